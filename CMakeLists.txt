@@ -1,0 +1,84 @@
+cmake_minimum_required(VERSION 3.21)
+project(softlane VERSION 0.1.0 LANGUAGES CXX)
+
+option(SOFTLANE_BUILD_TESTS "Build the C++ tests and examples (needs GoogleTest)" OFF)
+option(SOFTLANE_BUILD_PYTHON "Build the Python extension" OFF)
+option(SOFTLANE_OPENMP "Use OpenMP for threads, if the compiler has it" ON)
+option(SOFTLANE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "softlane needs GCC 11 or Clang 14, or later; found ${CMAKE_CXX_COMPILER_ID}")
+endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Compile.cmake)
+include(cmake/Kernels.cmake)
+
+# Everything that is compiled once, except the two files that know which kernels there are.
+add_library(softlane_common OBJECT
+  src/core/dtype.cpp
+  src/core/layout.cpp
+  src/core/message.cpp
+  src/core/version.cpp
+  src/core/view.cpp
+  src/core/workspace.cpp
+  src/cpu/cpu_quota.cpp
+  src/cpu/float_mode.cpp
+  src/cpu/launch.cpp
+  src/cpu/loss.cpp
+  src/cpu/plan.cpp
+  src/cpu/row_values.cpp
+  src/cpu/thread_count.cpp
+  src/cpu/threads.cpp
+  src/ops/checks.cpp
+  src/ops/cross_entropy.cpp
+  src/ops/overlap.cpp
+  src/ops/softmax.cpp)
+softlane_compile_settings(softlane_common)
+set_source_files_properties(src/core/version.cpp PROPERTIES
+  COMPILE_DEFINITIONS SOFTLANE_VERSION="${PROJECT_VERSION}")
+
+add_library(softlane_ops src/cpu/cpu_features.cpp src/cpu/isa.cpp $<TARGET_OBJECTS:softlane_common>)
+softlane_compile_settings(softlane_ops)
+foreach(isa IN LISTS SOFTLANE_ISAS)
+  softlane_add_kernels(softlane_ops ${isa} "${SOFTLANE_FLAGS_${isa}}")
+endforeach()
+target_include_directories(softlane_ops PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(softlane_ops PUBLIC cxx_std_20)
+set_target_properties(softlane_ops PROPERTIES EXPORT_NAME ops VERSION ${PROJECT_VERSION})
+
+find_package(Threads REQUIRED)
+set(SOFTLANE_RUNTIME_LIBRARIES Threads::Threads)
+set(SOFTLANE_USES_OPENMP OFF)
+if(SOFTLANE_OPENMP)
+  find_package(OpenMP COMPONENTS CXX)
+  if(OpenMP_CXX_FOUND)
+    set(SOFTLANE_USES_OPENMP ON)
+    list(APPEND SOFTLANE_RUNTIME_LIBRARIES OpenMP::OpenMP_CXX)
+  else()
+    message(WARNING "The compiler has no OpenMP, so softlane will run on one thread. "
+                    "For Clang, install libomp (Debian: libomp-dev).")
+  endif()
+endif()
+target_link_libraries(softlane_common PRIVATE ${SOFTLANE_RUNTIME_LIBRARIES})
+target_link_libraries(softlane_ops PRIVATE ${SOFTLANE_RUNTIME_LIBRARIES})
+
+# The whole library. Programs that only call the ops can link softlane::ops alone.
+add_library(softlane INTERFACE)
+target_link_libraries(softlane INTERFACE softlane_ops)
+add_library(softlane::ops ALIAS softlane_ops)
+add_library(softlane::softlane ALIAS softlane)
+
+if(SOFTLANE_BUILD_PYTHON)
+  add_subdirectory(bindings/python)
+endif()
+if(SOFTLANE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+include(cmake/Install.cmake)

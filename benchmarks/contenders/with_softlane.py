@@ -1,0 +1,28 @@
+"""softlane's array functions."""
+
+import numpy as np
+
+import softlane as sl
+from benchmarks.cases import Array, Case
+from benchmarks.contenders import Entry
+
+
+def version() -> str:
+    """Returns the library's version."""
+    return sl.__version__
+
+
+def prepare(case: Case, arguments: tuple[Array, ...]) -> Entry:
+    """Returns the calls for one case."""
+    sl.set_num_threads(case.threads)
+    x, second = arguments[0], arguments[-1]
+    if case.op == "logsumexp":
+        return Entry(lambda: sl.logsumexp(x, 1), lambda: sl.logsumexp(x, 1))
+    out = np.empty_like(x)
+    if case.op.startswith("cross_entropy"):
+        loss = sl.cross_entropy_with_grad
+        return Entry(lambda: loss(x, second)[1], lambda: loss(x, second, out=out)[1])
+    op = getattr(sl, case.op)
+    if len(arguments) == 2:
+        return Entry(lambda: op(x, second, 1), lambda: op(x, second, 1, out=out))
+    return Entry(lambda: op(x, 1), lambda: op(x, 1, out=out))

@@ -1,0 +1,13 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  arguments.cpp array.cpp block_cache.cpp module.cpp)
+softlane_compile_settings(_native)
+target_link_libraries(_native PRIVATE softlane::ops Python::NumPy)
+install(TARGETS _native DESTINATION softlane COMPONENT python)
+target_compile_definitions(_native PRIVATE
+  SOFTLANE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  SOFTLANE_HAS_OPENMP=$<BOOL:${SOFTLANE_USES_OPENMP}>)

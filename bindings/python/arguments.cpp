@@ -1,0 +1,89 @@
+#include "arguments.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <string>
+
+#include "array.h"
+#include "core/message.h"
+
+namespace softlane::python {
+namespace {
+
+using core::fail;
+
+std::string describe(nb::handle value) { return nb::repr(value).c_str(); }
+
+/// `E` is thrown for an integer beyond 64 bits.
+template <class E>
+std::int64_t read_index(std::string_view op, std::string_view name, nb::handle value) {
+  const nb::object index = nb::steal(PyBool_Check(value.ptr()) ? nullptr : PyNumber_Index(value.ptr()));
+  if (!index.is_valid()) {
+    PyErr_Clear();
+    fail<TypeError>(op, name, " is ", describe(value), ", but must be an integer");
+  }
+  int overflow = 0;
+  const std::int64_t result = PyLong_AsLongLongAndOverflow(index.ptr(), &overflow);
+  if (overflow != 0) fail<E>(op, name, " is ", describe(value), ", but must fit in 64 bits");
+  return result;
+}
+
+}  // namespace
+
+std::int64_t read_integer(std::string_view op, std::string_view name, nb::handle value) {
+  return read_index<ValueError>(op, name, value);
+}
+
+double read_number(std::string_view op, std::string_view name, nb::handle value) {
+  const double result = PyFloat_AsDouble(value.ptr());
+  if (PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    fail<TypeError>(op, name, " is ", describe(value), ", but must be a number");
+  }
+  return result;
+}
+
+nb::handle dim_or_axis(std::string_view op, nb::handle dim, nb::handle axis, nb::handle unset) {
+  if (axis.is_none()) return dim;
+  if (!dim.is_none() && !dim.equal(unset)) {
+    fail<TypeError>(op, "dim is ", describe(dim), " and axis is ", describe(axis),
+                    ", but they are two names for one argument; pass only one");
+  }
+  return axis;
+}
+
+std::int64_t read_dim(std::string_view op, nb::handle value) {
+  return read_index<IndexError>(op, "dim", value);
+}
+
+Dims read_dims(std::string_view op, nb::handle value) {
+  if (!PyTuple_Check(value.ptr()) && !PyList_Check(value.ptr())) return read_dim(op, value);
+  if (nb::len(value) > kMaxRank) {
+    fail<ValueError>(op, "dim has ", nb::len(value), " entries, but may have at most ", kMaxRank);
+  }
+  Dims dims;
+  for (const nb::handle dim : value) dims.push_back(read_dim(op, dim));
+  return dims;
+}
+
+DType read_dtype(std::string_view op, nb::handle value, DType otherwise) {
+  if (value.is_none()) return otherwise;
+  const nb::object name = interop().attr("dtype_name")(value);
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    if (nb::cast<std::string_view>(name) == name_of(dtype)) return dtype;
+  }
+  fail<TypeError>(op, "dtype is ", describe(value),
+                  ", but must be float16, bfloat16, float32 or float64");
+}
+
+ops::Reduction read_reduction(std::string_view op, nb::handle value) {
+  std::string_view name;
+  if (nb::try_cast(value, name)) {
+    if (name == "mean") return ops::Reduction::kMean;
+    if (name == "sum") return ops::Reduction::kSum;
+    if (name == "none") return ops::Reduction::kNone;
+  }
+  fail<ValueError>(op, "reduction is ", describe(value), ", but must be 'none', 'sum' or 'mean'");
+}
+
+}  // namespace softlane::python

@@ -1,0 +1,33 @@
+// Reads the arguments that are not arrays. Each error names the op and the argument.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <string_view>
+
+#include "softlane/ops.h"
+
+namespace softlane::python {
+
+namespace nb = nanobind;
+
+std::int64_t read_integer(std::string_view op, std::string_view name, nb::handle value);
+
+double read_number(std::string_view op, std::string_view name, nb::handle value);
+
+/// `dim`, or its other name `axis` if that is not None. `dim` must then be None or `unset`.
+nb::handle dim_or_axis(std::string_view op, nb::handle dim, nb::handle axis, nb::handle unset);
+
+/// One dim, which may be too large for any array.
+std::int64_t read_dim(std::string_view op, nb::handle value);
+
+/// One dim, or a tuple or list of them.
+Dims read_dims(std::string_view op, nb::handle value);
+
+/// A floating dtype of any library, or `otherwise` for None.
+DType read_dtype(std::string_view op, nb::handle value, DType otherwise);
+
+ops::Reduction read_reduction(std::string_view op, nb::handle value);
+
+}  // namespace softlane::python

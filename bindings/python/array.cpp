@@ -1,0 +1,203 @@
+#include "array.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <nanobind/stl/string_view.h>
+#include <numpy/arrayobject.h>
+
+#include <array>
+#include <memory>
+
+#include "block_cache.h"
+#include "core/layout.h"
+#include "core/message.h"
+
+namespace softlane::python {
+
+// Before 3.13, Python's own header declares these two with C++ linkage.
+extern "C" int PyTraceMalloc_Track(unsigned domain, std::uintptr_t address, std::size_t bytes);
+extern "C" int PyTraceMalloc_Untrack(unsigned domain, std::uintptr_t address);
+
+namespace {
+
+using core::fail;
+using Code = nb::dlpack::dtype_code;
+
+/// Smaller results come from NumPy's allocator, which reuses them well.
+constexpr std::size_t kCachedFromBytes = 64 << 10;
+
+/// The DType of each DLPack type code, by log2 of the size in bytes.
+constexpr std::array<std::pair<Code, std::array<std::optional<DType>, 4>>, 4> kDTypes = {{
+    {Code::Float, {std::nullopt, DType::kFloat16, DType::kFloat32, DType::kFloat64}},
+    {Code::Int, {DType::kInt8, DType::kInt16, DType::kInt32, DType::kInt64}},
+    {Code::UInt, {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64}},
+    {Code::Bfloat, {std::nullopt, DType::kBFloat16, std::nullopt, std::nullopt}},
+}};
+
+std::optional<DType> find_dtype(Code code, std::size_t bytes, Role role) {
+  for (const auto& [listed, by_size] : kDTypes) {
+    if (listed != code || !std::has_single_bit(bytes) || bytes > 8) continue;
+    const std::optional<DType> dtype = by_size[std::countr_zero(bytes)];
+    if (dtype && (role == Role::kTarget || is_floating(*dtype))) return dtype;
+  }
+  return std::nullopt;
+}
+
+Code code_of(PyArrayObject* array) {
+  if (PyArray_ISFLOAT(array)) return Code::Float;
+  if (PyArray_ISSIGNED(array)) return Code::Int;
+  if (PyArray_ISUNSIGNED(array)) return Code::UInt;
+  const bool is_bfloat16 = std::string_view(PyArray_DESCR(array)->typeobj->tp_name).ends_with("bfloat16");
+  return is_bfloat16 ? Code::Bfloat : Code::Complex;
+}
+
+PyArrayObject* as_array(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
+
+/// A new reference. An array that only holds memory for another library needs no real bfloat16.
+PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory) {
+  if (dtype == DType::kFloat32) return PyArray_DescrFromType(NPY_FLOAT32);
+  if (dtype == DType::kFloat64) return PyArray_DescrFromType(NPY_FLOAT64);
+  if (dtype == DType::kFloat16 || only_memory) return PyArray_DescrFromType(NPY_FLOAT16);
+  static const nb::handle bfloat16 = interop().attr("numpy_bfloat16")(op).release();
+  return reinterpret_cast<PyArray_Descr*>(bfloat16.inc_ref().ptr());
+}
+
+/// An object that owns `bytes` bytes from the cache, and their address.
+std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes) {
+  constexpr unsigned kNumpyTraceDomain = 389047;
+  auto block = std::make_unique<MemoryBlock>(acquire_block(bytes));
+  void* const data = block->data;
+  if (data == nullptr) fail<MemoryError>(op, "could not allocate ", bytes, " bytes for the result");
+  PyTraceMalloc_Track(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(data), bytes);
+  const auto release = [](void* pointer) noexcept {
+    const std::unique_ptr<MemoryBlock> owned(static_cast<MemoryBlock*>(pointer));
+    PyTraceMalloc_Untrack(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(owned->data));
+    release_block(*owned);
+  };
+  return {nb::capsule(block.release(), release), data};
+}
+
+/// Dense strides that keep the dims of `like` in their order in memory.
+Dims strides_like(const View& like) {
+  const Dims order = core::memory_order(like);
+  Dims strides = like.shape();
+  std::int64_t step = 1;
+  for (std::size_t i = order.size(); i-- > 0;) {
+    strides[order[i]] = step;
+    step *= std::max<std::int64_t>(like.shape()[order[i]], 1);
+  }
+  return strides;
+}
+
+}  // namespace
+
+void import_numpy() {
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+}
+
+nb::module_ interop() { return nb::module_::import_("softlane._interop"); }
+
+Array::Array(std::string_view op, std::string_view name, nb::handle object, Role role) {
+  if (role == Role::kOut) out_ = object;
+  if (PyArray_CheckExact(object.ptr()) && borrow_numpy(object, role)) return;
+  const nb::module_ helper = interop();
+  if (nb::cast<bool>(helper.attr("is_foreign")(op, name, object, role == Role::kOut))) {
+    foreign_ = object;
+    if (borrow_dlpack(op, name, object, role)) return;
+  }
+  const nb::object array = role == Role::kOut
+                               ? helper.attr("writable_numpy")(op, object)
+                               : helper.attr("to_numpy")(op, name, object, role == Role::kTarget);
+  if (!borrow_numpy(array, role)) fail<TypeError>(op, name, " could not be read as an array");
+}
+
+bool Array::borrow_numpy(nb::handle object, Role role) {
+  PyArrayObject* const array = as_array(object);
+  const npy_intp size = PyArray_ITEMSIZE(array);
+  const std::optional<DType> dtype = find_dtype(code_of(array), size, role);
+  if (!dtype || PyArray_ISBYTESWAPPED(array)) return false;
+  if (role == Role::kOut && !PyArray_ISWRITEABLE(array)) return false;
+  Dims shape;
+  Dims strides;
+  for (int d = 0; d < PyArray_NDIM(array); ++d) {
+    const npy_intp stride = PyArray_STRIDE(array, d);
+    if ((stride & (size - 1)) != 0) return false;
+    shape.push_back(PyArray_DIM(array, d));
+    strides.push_back(stride >> std::countr_zero(static_cast<std::size_t>(size)));
+  }
+  view_.emplace(PyArray_DATA(array), *dtype, shape, strides);
+  numpy_ = nb::borrow(object);
+  return true;
+}
+
+bool Array::borrow_dlpack(std::string_view op, std::string_view name, nb::handle object, Role role) {
+  if (role == Role::kOut) {
+    nb::ndarray<> writable;
+    if (!nb::try_cast(object, writable, false)) return false;
+    imported_ = nb::ndarray<nb::ro>(writable);
+  } else if (!nb::try_cast(object, imported_, false)) {
+    return false;
+  }
+  const std::optional<DType> dtype =
+      find_dtype(static_cast<Code>(imported_.dtype().code), imported_.itemsize(), role);
+  if (!dtype || imported_.dtype().lanes != 1) return false;
+  const std::size_t rank = imported_.ndim();
+  if (rank > kMaxRank) {
+    fail<ValueError>(op, name, " has rank ", rank, ", but the most accepted is ", kMaxRank);
+  }
+  view_.emplace(const_cast<void*>(imported_.data()), *dtype,
+                Dims(std::span(imported_.shape_ptr(), rank)),
+                Dims(std::span(imported_.stride_ptr(), rank)));
+  return true;
+}
+
+Array::Array(std::string_view op, const Array& like, DType dtype, const Dims& shape)
+    : foreign_(like.foreign_) {
+  const Dims no_strides;
+  const View layout(this, dtype, shape,
+                    shape == like.view().shape() ? strides_like(like.view()) : no_strides);
+  const auto size = static_cast<npy_intp>(size_of(dtype));
+  std::array<npy_intp, kMaxRank> dims;
+  std::array<npy_intp, kMaxRank> byte_strides;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    dims[d] = shape[d];
+    byte_strides[d] = layout.strides()[d] * size;
+  }
+
+  const std::size_t bytes = layout.numel() * size;
+  auto [owner, data] =
+      bytes >= kCachedFromBytes ? cached_memory(op, bytes) : std::pair<nb::object, void*>();
+  numpy_ = nb::steal(PyArray_NewFromDescr(
+      &PyArray_Type, new_descriptor(op, dtype, foreign_.is_valid()), static_cast<int>(shape.size()),
+      dims.data(), byte_strides.data(), data, data != nullptr ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  if (!numpy_.is_valid() ||
+      (data != nullptr && PyArray_SetBaseObject(as_array(numpy_), owner.release().ptr()) < 0)) {
+    throw nb::python_error();
+  }
+  view_.emplace(PyArray_DATA(as_array(numpy_)), dtype, shape, layout.strides());
+}
+
+nb::object Array::result() {
+  if (out_.is_valid()) {
+    if (!out_.is(numpy_)) interop().attr("finish_out")(out_, numpy_.is_valid() ? numpy_ : nb::none());
+    return nb::borrow(out_);
+  }
+  if (!foreign_.is_valid()) return numpy_;
+  const MutableView& array = view();
+  std::array<std::size_t, kMaxRank> shape{};
+  std::copy(array.shape().begin(), array.shape().end(), shape.begin());
+  const Code code = array.dtype() == DType::kBFloat16 ? Code::Bfloat : Code::Float;
+  const nb::ndarray<nb::array_api> exported(
+      array.data(), array.rank(), shape.data(), numpy_, array.strides().begin(),
+      {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(array.dtype())), 1},
+      nb::device::cpu::value);
+  return interop().attr("adopt")(exported, foreign_);
+}
+
+nb::object Array::reduced_result() {
+  if (foreign_.is_valid() || view().rank() > 0) return result();
+  PyObject* const scalar = PyArray_Return(as_array(numpy_.release()));
+  if (scalar == nullptr) throw nb::python_error();
+  return nb::steal(scalar);
+}
+
+}  // namespace softlane::python

@@ -1,0 +1,88 @@
+#include "block_cache.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <charconv>
+#include <cstdint>
+#include <cstdlib>
+#include <string_view>
+
+#include "core/message.h"
+
+namespace softlane::python {
+namespace {
+
+constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+
+/// The freed blocks, oldest first.
+std::array<MemoryBlock, 32> cached;
+std::size_t cached_count = 0;
+std::size_t cached_bytes = 0;
+
+MemoryBlock remove_cached(std::size_t index) {
+  const MemoryBlock block = cached[index];
+  std::copy(cached.begin() + index + 1, cached.begin() + cached_count, cached.begin() + index);
+  --cached_count;
+  cached_bytes -= block.bytes;
+  return block;
+}
+
+void free_oldest() { std::free(remove_cached(0).data); }
+
+void* allocate(std::size_t bytes) {
+  void* data = nullptr;
+  if (posix_memalign(&data, bytes >= kHugePage ? kHugePage : 64, bytes) != 0) return nullptr;
+#ifdef MADV_HUGEPAGE
+  if (bytes >= kHugePage) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return data;
+}
+
+std::size_t read_limit() {
+  const char* value = std::getenv("SOFTLANE_CACHE_MB");  // NOLINT(concurrency-mt-unsafe): only read
+  std::uint32_t megabytes = 512;
+  if (value != nullptr && *value != '\0') {
+    const std::string_view text(value);
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), megabytes);
+    if (error != std::errc() || end != text.end()) {
+      core::fail<ValueError>("softlane", "SOFTLANE_CACHE_MB is '", text,
+                             "', but must be a whole number, 0 or more");
+    }
+  }
+  return std::size_t{megabytes} << 20U;
+}
+
+}  // namespace
+
+std::size_t cache_limit() {
+  static const std::size_t limit = read_limit();
+  return limit;
+}
+
+MemoryBlock acquire_block(std::size_t bytes) {
+  // Eight sizes for each power of two, so that batches of varying length find each other's blocks.
+  if (const std::size_t step = std::bit_floor(bytes) / 8; step > 0 && bytes <= cache_limit()) {
+    bytes = (bytes + step - 1) / step * step;
+  }
+  for (std::size_t i = cached_count; i-- > 0;) {
+    if (cached[i].bytes == bytes) return remove_cached(i);
+  }
+  void* data = allocate(bytes);
+  if (data == nullptr) {
+    while (cached_count > 0) free_oldest();
+    data = allocate(bytes);
+  }
+  return {data, bytes};
+}
+
+void release_block(MemoryBlock block) noexcept {
+  if (block.bytes > cache_limit()) return std::free(block.data);
+  while (cached_count == cached.size() || cached_bytes + block.bytes > cache_limit()) free_oldest();
+  cached[cached_count++] = block;
+  cached_bytes += block.bytes;
+}
+
+}  // namespace softlane::python

@@ -1,0 +1,175 @@
+// softlane._native: the ops on Python arrays. The typed, documented signatures are in
+// softlane/_functions.py, which passes every argument by position.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
+
+#include <optional>
+
+#include "arguments.h"
+#include "array.h"
+#include "block_cache.h"
+#include "core/message.h"
+#include "ops/checks.h"
+#include "ops/cross_entropy.h"
+
+namespace softlane::python {
+namespace {
+
+using nb::handle;
+
+/// Runs `work`, without the GIL unless it takes about as long as handing the GIL over.
+template <class F>
+void run_op(const Array& lead, F&& work) {
+  constexpr std::int64_t kReleaseFrom = 4096;
+  std::optional<nb::gil_scoped_release> release;
+  if (lead.view().numel() >= kReleaseFrom) release.emplace();
+  work();
+}
+
+Dims read_class_dims(std::string_view op, handle dim, handle axis) {
+  return read_dims(op, axis.is_none() ? dim : dim_or_axis(op, dim, axis, nb::int_(-1)));
+}
+
+/// The caller's `out`, or a new array shaped as `like`.
+Array output_for(std::string_view op, const Array& like, DType dtype, handle out) {
+  if (out.is_none()) return {op, like, dtype, like.view().shape()};
+  return {op, "out", out, Role::kOut};
+}
+
+template <auto kForward>
+nb::object forward(std::string_view op, handle x, handle dim, handle axis, handle dtype, handle out) {
+  const Array input(op, "x", x);
+  const Dims dims = read_class_dims(op, dim, axis);
+  const DType wanted = read_dtype(op, dtype, input.view().dtype());
+  Array output = output_for(op, input, wanted, out);
+  if (!dtype.is_none() && output.view().dtype() != wanted) {
+    core::fail<TypeError>(op, "out has dtype ", output.view().dtype(), ", but must have dtype ",
+                          wanted, ", which was asked for");
+  }
+  run_op(input, [&] { kForward(input.view(), output.view(), dims, {}); });
+  return output.result();
+}
+
+template <auto kBackward>
+nb::object backward(std::string_view op, handle grad, handle output, handle dim, handle axis, handle out) {
+  const Array upstream(op, "grad", grad);
+  const Array saved(op, "output", output);
+  const Dims dims = read_class_dims(op, dim, axis);
+  Array result = output_for(op, saved, saved.view().dtype(), out);
+  run_op(saved, [&] { kBackward(upstream.view(), saved.view(), result.view(), dims, {}); });
+  return result.result();
+}
+
+nb::object logsumexp(handle x, handle dim, handle axis, bool keepdim) {
+  constexpr std::string_view kOp = "logsumexp";
+  const Array input(kOp, "x", x);
+  const Dims dims = read_class_dims(kOp, dim, axis);
+  const core::DimSet reduced = ops::check_dims(kOp, dims, {"x", &input.view()});
+  Array output(kOp, input, input.view().dtype(),
+               ops::reduced_shape(input.view().shape(), reduced, keepdim));
+  run_op(input, [&] { ops::logsumexp(input.view(), output.view(), dims); });
+  return output.reduced_result();
+}
+
+/// Borrows an argument that may be None into `array`, and returns its view.
+std::optional<View> borrow_optional(std::string_view op, std::string_view name, handle object,
+                                    std::optional<Array>& array) {
+  if (object.is_none()) return std::nullopt;
+  return array.emplace(op, name, object).view();
+}
+
+nb::object cross_entropy(bool with_grad, handle logits, handle target, handle weight,
+                         handle ignore_index, handle reduction, handle label_smoothing,
+                         handle sample_weight, handle dim, handle axis, handle dtype,
+                         handle grad_output, handle out) {
+  const std::string_view op = with_grad ? "cross_entropy_with_grad" : "cross_entropy";
+  const Array input(op, "logits", logits);
+  const Array labels(op, "target", target, Role::kTarget);
+  std::optional<Array> class_weights;
+  std::optional<Array> sample_weights;
+  std::optional<Array> upstream;
+  const handle class_dim = dim_or_axis(op, dim, axis, nb::none());
+  const ops::LossOptions options{
+      .weight = borrow_optional(op, "weight", weight, class_weights),
+      .ignore_index = read_integer(op, "ignore_index", ignore_index),
+      .reduction = read_reduction(op, reduction),
+      .label_smoothing = read_number(op, "label_smoothing", label_smoothing),
+      .sample_weight = borrow_optional(op, "sample_weight", sample_weight, sample_weights),
+      .dim = class_dim.is_none() ? std::nullopt : std::optional(read_dim(op, class_dim))};
+  if (!grad_output.is_none()) upstream.emplace(op, "grad_output", grad_output);
+
+  const DType own = input.view().dtype();
+  Array loss(op, input, read_dtype(op, dtype, own), ops::loss_shape(op, input.view(), options));
+  ops::LossCall call{.op = op,
+                     .logits = input.view(),
+                     .target = labels.view(),
+                     .options = options,
+                     .loss = &loss.view(),
+                     .grad_name = "out",
+                     .grad_output = upstream ? &upstream->view() : nullptr};
+  if (!with_grad) {
+    run_op(input, [&] { ops::run(call, {}); });
+    return loss.reduced_result();
+  }
+  Array grad = output_for(op, input, own, out);
+  call.grad = &grad.view();
+  run_op(input, [&] { ops::run(call, {}); });
+  return nb::make_tuple(loss.reduced_result(), grad.result());
+}
+
+void translate_error(const std::exception_ptr& error, void* /*payload*/) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const IndexError& e) {
+    PyErr_SetString(PyExc_IndexError, e.what());
+  } catch (const ValueError& e) {
+    PyErr_SetString(PyExc_ValueError, e.what());
+  } catch (const TypeError& e) {
+    PyErr_SetString(PyExc_TypeError, e.what());
+  } catch (const MemoryError& e) {
+    PyErr_SetString(PyExc_MemoryError, e.what());
+  }
+}
+
+/// Defines a function whose arguments are all positional, and may all be None.
+template <class... Args>
+void define(nb::module_& module, const char* name, nb::object (*function)(Args...)) {
+  module.def(name, function, (void(sizeof(Args)), nb::arg().none())...);
+}
+
+void define_module(nb::module_& module) {
+  import_numpy();
+  nb::register_exception_translator(translate_error);
+
+  define(module, "softmax", +[](handle x, handle dim, handle axis, handle dtype, handle out) {
+    return forward<ops::softmax>("softmax", x, dim, axis, dtype, out);
+  });
+  define(module, "log_softmax", +[](handle x, handle dim, handle axis, handle dtype, handle out) {
+    return forward<ops::log_softmax>("log_softmax", x, dim, axis, dtype, out);
+  });
+  define(module, "softmax_backward", +[](handle grad, handle output, handle dim, handle axis, handle out) {
+    return backward<ops::softmax_backward>("softmax_backward", grad, output, dim, axis, out);
+  });
+  define(module, "log_softmax_backward", +[](handle grad, handle output, handle dim, handle axis, handle out) {
+    return backward<ops::log_softmax_backward>("log_softmax_backward", grad, output, dim, axis, out);
+  });
+  define(module, "logsumexp", logsumexp);
+  define(module, "cross_entropy", cross_entropy);
+
+  define(module, "set_num_threads", +[](handle count) -> nb::object {
+    const std::int64_t value = read_integer("set_num_threads", "the count", count);
+    set_num_threads(static_cast<int>(std::clamp<std::int64_t>(value, INT_MIN, INT_MAX)));
+    return nb::none();
+  });
+  module.def("get_num_threads", get_num_threads);
+  module.def("isa", isa);
+  module.def("version", version);
+  module.def("cache_limit", cache_limit);
+  module.attr("compiler") = SOFTLANE_COMPILER;
+  module.attr("has_openmp") = SOFTLANE_HAS_OPENMP != 0;
+}
+
+}  // namespace
+}  // namespace softlane::python
+
+NB_MODULE(_native, module) { softlane::python::define_module(module); }

@@ -1,0 +1,13 @@
+# The settings that all of softlane's own code is compiled with.
+function(softlane_compile_settings target)
+  target_compile_features(${target} PRIVATE cxx_std_20)
+  target_include_directories(${target} PRIVATE
+    ${softlane_SOURCE_DIR}/include ${softlane_SOURCE_DIR}/src)
+  # The error-free sums and products hold only if the compiler fuses nothing of its own accord.
+  target_compile_options(${target} PRIVATE -ffp-contract=off -Wall -Wextra
+    $<$<BOOL:${SOFTLANE_WERROR}>:-Werror>)
+  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
+  if(NOT BUILD_SHARED_LIBS)
+    set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  endif()
+endfunction()

@@ -1,0 +1,50 @@
+# Compiles the one kernel source once per instruction set.
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(default_isas portable avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  set(default_isas portable neon)
+else()
+  set(default_isas portable)
+endif()
+set(SOFTLANE_ISAS "${default_isas}" CACHE STRING "The instruction sets to build kernels for")
+
+set(SOFTLANE_BYTES_portable 16)
+set(SOFTLANE_BYTES_neon 16)
+set(SOFTLANE_BYTES_avx2 32)
+set(SOFTLANE_BYTES_avx512 64)
+set(SOFTLANE_FLAGS_avx2 -mavx2 -mfma -mf16c)
+set(SOFTLANE_FLAGS_avx512 ${SOFTLANE_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC's default tuning splits unaligned 256-bit accesses in two, for CPUs older than AVX2.
+  list(APPEND SOFTLANE_FLAGS_avx2 -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+endif()
+
+# Adds the kernels of `isa`, compiled with `flags`, to a target that compiles src/cpu/isa.cpp.
+function(softlane_add_kernels target isa flags)
+  if(NOT DEFINED SOFTLANE_BYTES_${isa})
+    message(FATAL_ERROR "SOFTLANE_ISAS has '${isa}', but takes avx512, avx2, neon and portable")
+  endif()
+  set(sources loss_kernels.cpp softmax_kernels.cpp transfer.cpp loss_rows.cpp kernel_set.cpp)
+  list(TRANSFORM sources PREPEND ${softlane_SOURCE_DIR}/src/cpu/kernels/)
+  set(kernels ${target}_${isa})
+  add_library(${kernels} OBJECT ${sources})
+  softlane_compile_settings(${kernels})
+  target_compile_definitions(${kernels} PRIVATE SOFTLANE_ISA=${isa}
+    SOFTLANE_ISA_BYTES=${SOFTLANE_BYTES_${isa}} SOFTLANE_ISA_HEADER="cpu/simd/${isa}.h")
+  # Optimised in every build type: unoptimised code would call shared copies of inline functions,
+  # and the linker might keep the copy that was compiled for a wider instruction set.
+  target_compile_options(${kernels} PRIVATE ${SOFTLANE_KERNEL_OPTIMIZATION} ${flags})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Lanes and sums that a call does not use are left unset on purpose. -fno-tree-ter keeps the
+    # four registers of a Chunk interleaved, as they are written.
+    target_compile_options(${kernels} PRIVATE -Wno-maybe-uninitialized -Wno-uninitialized
+      -fno-tree-ter)
+  endif()
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:${kernels}>)
+  string(TOUPPER ${isa} upper)
+  target_compile_definitions(${target} PRIVATE SOFTLANE_WITH_${upper})
+endfunction()
+
+set(SOFTLANE_KERNEL_OPTIMIZATION -O2 CACHE STRING "The kernels' optimisation flags, -O1 or above")
+mark_as_advanced(SOFTLANE_KERNEL_OPTIMIZATION)

@@ -1,0 +1,29 @@
+"""Threads, and a report of how softlane was built and what it chose at run time."""
+
+from softlane import _native
+
+
+def set_num_threads(n: int) -> None:
+    """Sets the most threads that a call may use, from 1 to 1024. Results do not depend on it."""
+    _native.set_num_threads(n)
+
+
+def get_num_threads() -> int:
+    """Returns the most threads that a call may use.
+
+    That is the last `set_num_threads`, else `SOFTLANE_NUM_THREADS`, else `OMP_NUM_THREADS`, else
+    the CPUs that affinity and the container's quota allow. In a forked child it is 1.
+    """
+    return _native.get_num_threads()
+
+
+def show_config() -> None:
+    """Prints the version, the instruction set, the threads and the compiler."""
+    runtime = "OpenMP" if _native.has_openmp else "built without OpenMP"
+    print(
+        f"softlane {_native.version()}\n"
+        f"  ISA:          {_native.isa()}\n"
+        f"  threads:      {get_num_threads()} ({runtime})\n"
+        f"  result cache: up to {_native.cache_limit() >> 20} MiB\n"
+        f"  compiler:     {_native.compiler}"
+    )

@@ -1,0 +1,148 @@
+"""The array functions."""
+
+from softlane import _native
+from softlane._types import Array, ArrayLike, Dims, DTypeLike, Reduction
+
+
+def softmax(
+    x: ArrayLike,
+    dim: Dims = -1,
+    *,
+    dtype: DTypeLike = None,
+    out: ArrayLike | None = None,
+    axis: Dims | None = None,
+) -> Array:
+    """Returns `exp(x) / sum(exp(x))` along `dim`.
+
+    Args:
+        x: The logits. Integers and booleans count as float64.
+        dim: The dim of the classes, or several that count as one.
+        dtype: The result's dtype. The default is that of `out`, or else of `x`.
+        out: Where to put the result. It may be `x` itself.
+        axis: Another name for `dim`.
+    """
+    return _native.softmax(x, dim, axis, dtype, out)
+
+
+def log_softmax(
+    x: ArrayLike,
+    dim: Dims = -1,
+    *,
+    dtype: DTypeLike = None,
+    out: ArrayLike | None = None,
+    axis: Dims | None = None,
+) -> Array:
+    """Returns `x - log(sum(exp(x)))` along `dim`. The arguments are those of `softmax`.
+
+    A dominant entry keeps its small result: logits (30, 0) give (-9.36e-14, -30).
+    """
+    return _native.log_softmax(x, dim, axis, dtype, out)
+
+
+def logsumexp(
+    x: ArrayLike, dim: Dims = -1, keepdim: bool = False, *, axis: Dims | None = None
+) -> Array:
+    """Returns `log(sum(exp(x)))` along `dim`, without overflow.
+
+    Args:
+        x: The logits. Integers and booleans count as float64.
+        dim: The dim or dims to reduce.
+        keepdim: Whether they stay in the result, with size 1.
+        axis: Another name for `dim`.
+    """
+    return _native.logsumexp(x, dim, axis, bool(keepdim))
+
+
+def softmax_backward(
+    grad: ArrayLike, output: ArrayLike, dim: Dims = -1, *, out: ArrayLike | None = None, axis: Dims | None = None
+) -> Array:
+    """Returns the gradient of softmax's input, `output * (grad - sum(grad * output))`.
+
+    Args:
+        grad: The gradient of softmax's result.
+        output: That result. The gradient returned has its kind, shape and dtype.
+        dim: The dim that softmax was given.
+        out: Where to put the gradient. It may be `grad` or `output` itself.
+        axis: Another name for `dim`.
+    """
+    return _native.softmax_backward(grad, output, dim, axis, out)
+
+
+def log_softmax_backward(
+    grad: ArrayLike, output: ArrayLike, dim: Dims = -1, *, out: ArrayLike | None = None, axis: Dims | None = None
+) -> Array:
+    """Returns the gradient of log-softmax's input, `grad - exp(output) * sum(grad)`.
+
+    The arguments are those of `softmax_backward`, with `output` from `log_softmax`.
+    """
+    return _native.log_softmax_backward(grad, output, dim, axis, out)
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    sample_weight: ArrayLike | None = None,
+    dim: int | None = None,
+    dtype: DTypeLike = None,
+    axis: int | None = None,
+) -> Array:
+    """Returns the cross-entropy between `softmax(logits)` and `target`.
+
+    Args:
+        logits: Scores for each class. Integers and booleans count as float64.
+        target: Integer labels, shaped as `logits` without `dim`; or floating class probabilities,
+            shaped as `logits`.
+        weight: A weight for each class.
+        ignore_index: Rows with this label add nothing to the loss or to the mean's divisor.
+        reduction: "none" for each row's loss, "sum", or "mean". The mean divides by the sum of the
+            rows' weights: class weight times sample weight for labels, and sample weight alone for
+            probabilities.
+        label_smoothing: The share of the target that is spread over all classes, from 0 to 1.
+        sample_weight: A weight for each row, shaped as `logits` without `dim`.
+        dim: The dim of the classes. The default is 1, or 0 for 1-D logits.
+        dtype: The loss's dtype. The default is that of `logits`.
+        axis: Another name for `dim`.
+
+    Raises:
+        IndexError: A label is neither a class nor `ignore_index`.
+    """
+    return _native.cross_entropy(
+        False, logits, target, weight, ignore_index, reduction, label_smoothing, sample_weight,
+        dim, axis, dtype, None, None,
+    )  # fmt: skip
+
+
+def cross_entropy_with_grad(
+    logits: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    sample_weight: ArrayLike | None = None,
+    dim: int | None = None,
+    dtype: DTypeLike = None,
+    grad_output: ArrayLike | None = None,
+    out: ArrayLike | None = None,
+    axis: int | None = None,
+) -> tuple[Array, Array]:
+    """Returns the loss and its gradient with respect to `logits`, from one pass over them.
+
+    Takes the arguments of `cross_entropy`, and:
+
+    Args:
+        grad_output: The gradient of the loss: a scalar, or under `reduction="none"` one value for
+            each row. The default is 1.
+        out: Where to put the gradient. If it is `logits` itself, the gradient takes no memory.
+    """
+    result: tuple[Array, Array] = _native.cross_entropy(
+        True, logits, target, weight, ignore_index, reduction, label_smoothing, sample_weight,
+        dim, axis, dtype, grad_output, out,
+    )  # fmt: skip
+    return result

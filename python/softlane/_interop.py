@@ -1,0 +1,133 @@
+"""Puts unusual arguments in order for the native module, which reads plain arrays by itself."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_FLOATS_TEXT = "float16, bfloat16, float32 or float64"
+# DLPack's codes for memory that the CPU can read: its own, and pinned for CUDA or ROCm.
+_HOST_DEVICES = (1, 3, 11)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a class of a module that may never have been imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_foreign(op: str, name: str, value: Any, written: bool) -> bool:
+    """Returns whether `value` is another library's array, and raises if it is not usable."""
+    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__dlpack__"):
+        return False
+    if _is_instance(value, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        if value.requires_grad and (written or torch.is_grad_enabled()):
+            raise TypeError(
+                f"{op}: {name} requires a gradient, but this function is not seen by autograd; "
+                f"pass {name}.detach()"
+            )
+        if value.layout != torch.strided or value.is_nested or value.is_neg():
+            raise TypeError(f"{op}: {name} is sparse, nested or lazily negated, but must be dense")
+        on_host = value.device.type == "cpu"
+    elif written and _is_instance(value, "jax", "Array"):
+        raise ValueError(f"{op}: out is a JAX array, which is read-only, but must be writable")
+    else:
+        on_host = value.__dlpack_device__()[0] in _HOST_DEVICES
+    if not on_host:
+        raise RuntimeError(
+            f"{op}: {name} is on {getattr(value, 'device', 'another device')}, but this build of "
+            "softlane runs on cpu only; move it with .to('cpu')"
+        )
+    return True
+
+
+def _as_numpy(op: str, name: str, value: Any) -> npt.NDArray[Any]:
+    if _is_instance(value, "numpy.ma", "MaskedArray"):
+        raise TypeError(
+            f"{op}: {name} is a masked array, but must be a plain one; for logits, "
+            f"{name}.filled(-np.inf) gives masked entries probability 0"
+        )
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(
+            f"{op}: {name} must be an array of {_FLOATS_TEXT}, or nested lists of equal lengths, "
+            f"but could not be read as one ({error})"
+        ) from error
+
+
+def _viewable(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """Copies only if the byte order is foreign or a stride is not a whole number of elements."""
+    if array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides):
+        return array
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def to_numpy(op: str, name: str, value: Any, is_target: bool) -> npt.NDArray[Any]:
+    """Returns an input as a NumPy array that the native module can view."""
+    array = _as_numpy(op, name, value)
+    kind = array.dtype.kind
+    if kind in "biu" and not is_target:
+        return array.astype(np.float64)
+    if kind in "iu" or array.dtype.type.__name__ in _FLOATS:
+        return _viewable(array)
+    is_array = hasattr(value, "dtype") or isinstance(value, list | tuple)
+    found = f"has dtype {array.dtype}" if is_array else f"is of type {type(value).__name__}"
+    others = "integer labels" if is_target else "integers or booleans"
+    raise TypeError(f"{op}: {name} {found}, but must be an array of {_FLOATS_TEXT}, or of {others}")
+
+
+def writable_numpy(op: str, out: Any) -> npt.NDArray[Any]:
+    """Returns `out` as an array that the native module can write to, or else a stand-in."""
+    if not hasattr(out, "__dlpack__"):
+        raise TypeError(f"{op}: out is of type {type(out).__name__}, but must be an array")
+    array = _as_numpy(op, "out", out)
+    if array.dtype.type.__name__ not in _FLOATS:
+        raise TypeError(f"{op}: out has dtype {array.dtype}, but must be {_FLOATS_TEXT}")
+    if not array.flags.writeable:
+        raise ValueError(f"{op}: out is read-only, but must be writable")
+    return _viewable(array)
+
+
+def finish_out(out: Any, written: npt.NDArray[Any] | None) -> None:
+    """Completes a write to `out`, which went through `written` unless that is None."""
+    if written is not None and not np.may_share_memory(out, written):
+        out[...] = written
+    if _is_instance(out, "torch", "Tensor") and not out.is_inference():
+        # So that autograd refuses to use a saved value that has been overwritten.
+        sys.modules["torch"].autograd.graph.increment_version(out)
+
+
+def adopt(result: Any, like: Any) -> Any:
+    """Returns the DLPack array `result` as an array of the library that `like` belongs to."""
+    if hasattr(like, "__array_namespace__"):
+        return like.__array_namespace__().from_dlpack(result)
+    for kind in type(like).__mro__:
+        library = sys.modules.get(kind.__module__.partition(".")[0])
+        if library is not None and hasattr(library, "from_dlpack"):
+            return library.from_dlpack(result)
+    return np.from_dlpack(result)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Returns NumPy's name for a dtype of any library."""
+    try:
+        return str(np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        return str(dtype).rpartition(".")[2]
+
+
+def numpy_bfloat16(op: str) -> np.dtype[Any]:
+    """Returns the bfloat16 dtype, which NumPy does not have by itself."""
+    try:
+        import ml_dtypes  # noqa: PLC0415
+    except ImportError as error:
+        raise TypeError(
+            f"{op}: dtype is bfloat16, but NumPy has that only after `pip install ml_dtypes`"
+        ) from error
+    return np.dtype(ml_dtypes.bfloat16)

@@ -1,0 +1,143 @@
+// The exponential of a row of logits, shifted so that it cannot overflow.
+//
+// exp(x - max) would lose up to 64 ULP in the subtraction. Instead x itself is split into
+// n ln 2 + r, and the shift is an integer N taken from the maximum: the result is exp(r) 2^(n - N).
+#pragma once
+
+#include "core/constants.h"
+#include "core/wide.h"
+
+namespace softlane::core {
+
+/// The nearest finite number. NaN stays NaN.
+template <class V>
+SOFTLANE_INLINE V saturate(const V& x) {
+  const V largest(Constants<RealOf<V>>::kLargest);
+  return minimum(largest, maximum(-largest, x));
+}
+
+/// How a row's exponentials are scaled: a logit x stands for exp(x - offset) 2^-N.
+/// The largest of them lies between 0.7 and 1.42.
+template <class V>
+struct Shift {
+  /// The largest logit.
+  V max;
+  /// Half of the finite number nearest to it.
+  V half_max;
+  /// 0, or `max` when that is so large that n would not be exact, and x - max is.
+  V offset;
+  /// Adding this to (x - offset) / ln 2 leaves the biased exponent of 2^(n - N) in the low bits.
+  V rounder;
+  /// The x - offset at which that exponent is 0, and the result with it.
+  V floor;
+};
+
+template <class V>
+SOFTLANE_INLINE Shift<V> shift_for(const V& max) {
+  using C = Constants<RealOf<V>>;
+  const V finite = saturate(max);
+  const V offset = select(less(magnitude(finite), V(C::kExactFrom)), V(0), finite);
+  const V power = mul_add(finite - offset, V(C::kLog2E), V(C::kRounder)) - V(C::kRounder);
+  return {max, finite * V(0.5), offset, V(C::kRounder + C::kBias) - power,
+          (power - V(C::kBias)) * V(C::kLn2Hi + C::kLn2Lo)};
+}
+
+/// x = n ln 2 + coarse - n kLn2Lo, with no rounding error.
+template <class V>
+struct ReducedArgument {
+  V n;
+  V coarse;
+  /// 2^(n - N)
+  V power;
+};
+
+template <class V>
+SOFTLANE_INLINE ReducedArgument<V> reduce_argument(const V& x, const V& rounder) {
+  using C = Constants<RealOf<V>>;
+  const V exponent = mul_add(x, V(C::kLog2E), rounder);
+  const V n = exponent - rounder;
+  return {n, mul_add(n, V(-C::kLn2Hi), x), low_bits_to_exponent(exponent)};
+}
+
+/// exp(x) 2^-N to within 1.3 u, or 0 from `floor` down. NaN gives NaN.
+template <class V>
+SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder, const V& floor) {
+  using C = Constants<RealOf<V>>;
+  const auto [n, coarse, power] = reduce_argument(maximum(floor, x), rounder);
+  const V r = mul_add(n, V(-C::kLn2Lo), coarse);
+  if constexpr (LaneTraits<V>::kFused) {
+    return mul_add(mul_add(C::exp_tail(r), r, V(1)), r, V(1)) * power;
+  } else {
+    // One more step, but as accurate without a fused multiply-add as the form above is with one.
+    return (V(1) + (r + r * r * C::exp_tail(r))) * power;
+  }
+}
+
+/// The same to within 0.2 u, for x that is not below the floor.
+template <class V>
+SOFTLANE_INLINE Wide<V> scaled_exp_wide(const V& x, const V& rounder) {
+  using C = Constants<RealOf<V>>;
+  const auto [n, coarse, power] = reduce_argument(x, rounder);
+  const Wide<V> r = fast_two_sum(coarse, n * V(-C::kLn2Lo));
+  const Wide<V> above_one = fast_two_sum(r.hi, r.hi * r.hi * C::exp_tail(r.hi));
+  const Wide<V> sum = fast_two_sum(V(1), above_one.hi);
+  return scaled(Wide<V>{sum.hi, mul_add(r.lo, sum.hi, sum.lo + above_one.lo)}, power);
+}
+
+/// The shifted exponential of logits, with the shift seen through `at` (see row_op.h).
+template <class At, class R, class V>
+SOFTLANE_INLINE V shifted_exp(const At& at, const Shift<R>& shift, const V& x) {
+  return scaled_exp(x - at.row(shift.offset), at.row(shift.rounder), at.row(shift.floor));
+}
+
+/// The shifted exponential of one logit per row.
+template <class V>
+SOFTLANE_INLINE V shifted_exp(const Shift<V>& shift, const V& x) {
+  return scaled_exp(x - shift.offset, shift.rounder, shift.floor);
+}
+
+/// The shifted exponential of the maximum itself. It is 1 for an infinite maximum.
+template <class V>
+SOFTLANE_INLINE Wide<V> peak_of(const Shift<V>& shift) {
+  return scaled_exp_wide(saturate(shift.max) - shift.offset, shift.rounder);
+}
+
+/// The factor that takes exponentials from the shift of a part of a row to that of the whole row.
+/// It is an exact power of two unless a maximum is huge.
+template <class V>
+SOFTLANE_INLINE Wide<V> conversion(const Shift<V>& part, const Shift<V>& whole) {
+  using C = Constants<RealOf<V>>;
+  const V part_power = V(C::kRounder + C::kBias) - part.rounder;
+  const Wide<V> factor = scaled_exp_wide(part.offset - whole.offset, whole.rounder + part_power);
+  // The margin keeps the factor's exponent in range, and drops only terms below 1e-37 (1e-307).
+  const auto negligible = less(saturate(part.max) - whole.offset, whole.floor + V(1));
+  return select(negligible, widen(V(0)), factor);
+}
+
+/// The shift with N = 0.
+template <class V>
+SOFTLANE_INLINE Shift<V> no_shift() {
+  using C = Constants<RealOf<V>>;
+  return {V(0), V(0), V(0), V(C::kRounder + C::kBias), V(-C::kBias * (C::kLn2Hi + C::kLn2Lo))};
+}
+
+/// exp(x) for a log-probability. It overflows a little early, from 0.7 of the largest number.
+template <class V>
+SOFTLANE_INLINE V plain_exp(const V& x) {
+  using C = Constants<RealOf<V>>;
+  const Shift<V> shift = no_shift<V>();
+  const V ceiling((C::kBias + 1) * (C::kLn2Hi + C::kLn2Lo));
+  return scaled_exp(minimum(ceiling, x), shift.rounder, shift.floor);
+}
+
+/// exp(x - max) for x <= max, with no error from the subtraction. Equal infinities give 1.
+template <class V>
+SOFTLANE_INLINE Wide<V> exp_of_difference(const V& x, const V& max) {
+  const Shift<V> shift = no_shift<V>();
+  const Wide<V> difference = select(equal(x, max), widen(V(0)), two_sum(x, -max));
+  Wide<V> result = scaled_exp_wide(difference.hi, shift.rounder);
+  result.lo = mul_add(difference.lo, result.hi, result.lo);
+  return select(less(difference.hi, shift.floor), widen(V(0)), normalized(result));
+}
+
+}  // namespace softlane::core

@@ -1,0 +1,108 @@
+// Any view, folded into rows and classes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/lanes.h"
+#include "softlane/view.h"
+
+namespace softlane::core {
+
+/// Maps a flat index to a byte offset through nested dims. Dims that continue each other are
+/// joined, so most arrays need one and no division.
+class Axis {
+ public:
+  // Not defaulted: `Axis{}` would then clear all of the storage.
+  Axis() {}  // NOLINT(modernize-use-equals-default)
+
+  /// Adds a dim inside those added before.
+  void nest(std::int64_t size, std::int64_t byte_stride);
+
+  /// Whether one stride describes the whole axis.
+  SOFTLANE_INLINE bool is_uniform() const { return outer_dims_ == 0; }
+  /// The size and the byte stride of the innermost dim.
+  SOFTLANE_INLINE std::int64_t run() const { return inner_.size; }
+  SOFTLANE_INLINE std::int64_t stride() const { return inner_.stride; }
+
+  SOFTLANE_INLINE std::int64_t offset(std::int64_t index) const {
+    return is_uniform() ? index * inner_.stride : nested_offset(index);
+  }
+
+  /// Cuts [first, first + count) into runs that step by stride(), and calls
+  /// `f(position, length, offset)` for each. `position` counts from `first`.
+  template <class F>
+  SOFTLANE_INLINE void for_each_run(std::int64_t first, int count, F&& f) const {
+    for (int done = 0; done < count;) {
+      const std::int64_t room = is_uniform() ? count : run() - (first + done) % run();
+      const int length = room < count - done ? static_cast<int>(room) : count - done;
+      f(done, length, offset(first + done));
+      done += length;
+    }
+  }
+
+ private:
+  struct Dim {
+    std::int64_t size;
+    std::int64_t stride;
+  };
+
+  std::int64_t nested_offset(std::int64_t index) const;
+
+  Dim inner_{1, 0};
+  int outer_dims_ = 0;
+  Dim outer_[kMaxRank];
+};
+
+/// An array with one element per row, or per class. An argument that was left out has no data.
+struct Line {
+  std::byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Axis axis;
+};
+
+/// An array with one element per row and class.
+struct Matrix {
+  std::byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Axis rows;
+  Axis classes;
+};
+
+/// A set of dims: bit d stands for dim d.
+using DimSet = std::uint64_t;
+
+constexpr bool contains(DimSet set, std::size_t dim) { return ((set >> dim) & 1U) != 0; }
+
+/// The dims of `view` from the outermost in memory to the innermost. Dims that do not move through
+/// memory keep their place.
+Dims memory_order(const View& view);
+
+/// Numbers the rows and the classes of an op's arguments alike, in the order that walks `lead`
+/// through memory.
+class Folding {
+ public:
+  Folding(const View& lead, DimSet class_dims);
+
+  std::int64_t rows() const { return rows_; }
+  std::int64_t classes() const { return classes_; }
+
+  /// For a view of the lead's shape.
+  void fold(const View& view, Matrix& matrix) const;
+
+  /// For a view of the lead's shape with the class dims removed, or for one value for every row.
+  /// With `keepdim` they are still there, with size 1. Further dims at the end are left at index 0.
+  void fold(const View& view, Line& line, bool keepdim = false) const;
+
+ private:
+  const Dims& shape_;
+  DimSet class_dims_;
+  Dims order_;
+  std::int64_t rows_ = 1;
+  std::int64_t classes_ = 1;
+};
+
+/// The elements of `view` in row-major order.
+void flatten(const View& view, Line& line);
+
+}  // namespace softlane::core

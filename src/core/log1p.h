@@ -1,0 +1,32 @@
+// log(1 + x), which turns a row's `rest` into its log-sum without losing a small one.
+#pragma once
+
+#include "core/constants.h"
+#include "core/wide.h"
+
+namespace softlane::core {
+
+/// log(1 + x) for finite x >= 0, to within 0.5 u. NaN gives NaN.
+template <class V>
+SOFTLANE_INLINE Wide<V> log1p_wide(const Wide<V>& x) {
+  using C = Constants<RealOf<V>>;
+  // 1 + x = 2^k (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). For k = 0, f is x itself.
+  const V biased(C::kRounder + C::kBias);
+  const V k = exponent_to_low_bits(mul_add(x.hi, V(C::kSqrt2), V(C::kSqrt2))) - biased;
+  const V inverse_power = low_bits_to_exponent(biased - k);
+  const Wide<V> f = scaled(x, inverse_power) + (inverse_power - V(1));
+
+  // log(1 + f) = 2 atanh(s) for s = f / (2 + f), arranged as f less a small correction.
+  const V s = f.hi / (V(2) + f.hi);
+  const V s_squared = s * s;
+  const V half_square = V(0.5) * f.hi * f.hi;
+  const V series = mul_add(s_squared, C::atanh_tail(s_squared), half_square);
+  const V correction = mul_add(s, series, -half_square);
+
+  const Wide<V> head = fast_two_sum(k * V(C::kLn2Hi), f.hi);
+  const Wide<V> sum = fast_two_sum(head.hi, correction);
+  const V from_lo = mul_add(V(-2) * s, f.lo, f.lo);  // f.lo / (1 + f), near enough
+  return normalized(Wide<V>{sum.hi, mul_add(k, V(C::kLn2Lo), from_lo + (head.lo + sum.lo))});
+}
+
+}  // namespace softlane::core

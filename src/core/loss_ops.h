@@ -1,0 +1,295 @@
+// Softmax cross-entropy and its gradient, as row ops (see row_op.h).
+//
+// Class c carries the mass m_c = w_c ((1 - smoothing) t_c + smoothing / classes), where t is the
+// dense target or the one-hot label. With M the sum of the masses:
+//
+//   loss   = sum(m_c (max - x_c)) + M log1p(rest)
+//   grad_c = upstream (M p_c - m_c)
+//
+// No term of the loss is negative, so nothing cancels. Input 0 is the logits, input 1 the dense
+// target.
+#pragma once
+
+#include "core/statistics.h"
+
+namespace softlane::core {
+
+enum class Labels { kIndex, kDense };
+
+/// What is the same for every row of a call.
+template <class Real>
+struct LossSettings {
+  bool smoothed;
+  /// Whether at.class_weight() may be called.
+  bool weighted;
+  /// 1 - smoothing
+  Wide<Real> label_share;
+  /// smoothing / classes
+  Wide<Real> class_share;
+  /// The sum of the class weights.
+  Wide<Real> total_weight;
+  /// A power of two near 1 / classes. It keeps a sum over every class from overflowing.
+  Real shrink;
+};
+
+/// The per-row arguments.
+template <class R>
+struct LossInputs {
+  /// The row's sample weight, times the gradient that reaches its weighted loss.
+  R upstream;
+  // Index labels only. The label is kBlockClasses * label_block + label_index.
+  R label_block;
+  R label_index;
+  R label_logit;
+  Wide<R> label_weight;
+  /// The backward pass only: what the forward pass saved.
+  MaxRest<R> saved;
+};
+
+/// What the gradient of a row is made from.
+template <class R>
+struct GradientRow {
+  /// Turns a shifted exponential into upstream M p_c.
+  R scale;
+  /// Times w_c t_c, and times w_c, these make up -upstream m_c.
+  R per_target;
+  R per_class;
+  // Index labels only.
+  R label_block;
+  R label_index;
+  R label_gradient;
+};
+
+/// Masses, and how far below the maximum they lie.
+template <class R>
+struct Spread {
+  Wide<R> mass;
+  /// sum(mass (max - x)) / 2, halved so that it is finite for any finite logits.
+  Wide<R> half_gap;
+};
+
+/// mass * value, where no mass gives 0 even at an infinite value.
+template <class R>
+SOFTLANE_INLINE Wide<R> weigh(const Wide<R>& mass, const Wide<R>& value) {
+  return select(equal(mass.hi, R(0)), widen(R(0)), mass * value);
+}
+
+/// (max - x) / 2 exactly.
+template <class R>
+SOFTLANE_INLINE Wide<R> half_distance(const R& max, const R& x) {
+  return two_sum(max * R(0.5), x * R(-0.5));
+}
+
+/// Two blocks' spreads together, each measured from its own maximum.
+template <class R>
+Spread<R> merge_spread(const Spread<R>& a, const R& a_max, const Spread<R>& b, const R& b_max) {
+  const Wide<R> rise = half_distance(saturate(b_max), saturate(a_max));
+  const auto b_wins = less(a_max, b_max);
+  const Wide<R> lift = select(b_wins, a.mass, scaled(b.mass, R(-1))) * rise;
+  return {a.mass + b.mass, a.half_gap + b.half_gap + lift};
+}
+
+/// The gradient formula, which the fused pass and the backward pass share.
+template <class R, Labels kLabels>
+struct LossGradient {
+  using Real = RealOf<R>;
+  static constexpr bool kDense = kLabels == Labels::kDense;
+
+  LossSettings<Real> settings;
+
+  SOFTLANE_INLINE static Wide<R> splat(const Wide<Real>& x) { return {R(x.hi), R(x.lo)}; }
+
+  template <class At, class V>
+  SOFTLANE_INLINE V weighted(const At& at, const V& x) const {
+    return settings.weighted ? x * at.class_weight() : x;
+  }
+
+  /// M, from sum(w_c t_c).
+  SOFTLANE_INLINE Wide<R> total_mass(const Wide<R>& target_mass) const {
+    if (!settings.smoothed) return target_mass;
+    return splat(settings.label_share) * target_mass +
+           splat(settings.class_share) * splat(settings.total_weight);
+  }
+
+  GradientRow<R> gradient_row(const LossInputs<R>& in, const Shift<R>& shift, const Wide<R>& peak,
+                              const Wide<R>& rest, const Wide<R>& target_mass) const {
+    const Wide<R> sum = rest + R(1);
+    const Wide<R> unit = widen(in.upstream) / (peak * sum);
+    GradientRow<R> row;
+    row.scale = rounded(unit * total_mass(target_mass));
+    row.per_target = in.upstream * R(-settings.label_share.hi);
+    row.per_class = in.upstream * R(-settings.class_share.hi);
+    if constexpr (!kDense) {
+      // p - 1 would cancel for a confident row. Below the maximum p is at most a half.
+      const auto maximal = equal(in.label_logit, shift.max);
+      const R p = shifted_exp(shift, in.label_logit) / (peak.hi * sum.hi);
+      const R miss = select(maximal, rounded(rest / sum), R(1) - p);
+      row.label_gradient = row.per_target * target_mass.hi * miss;
+      if (settings.smoothed) {
+        const R excess = mul_add(-p, R(settings.total_weight.hi), target_mass.hi);
+        row.label_gradient = mul_add(row.per_class, excess, row.label_gradient);
+      }
+      row.label_block = in.label_block;
+      row.label_index = in.label_index;
+    }
+    return row;
+  }
+
+  /// Hides the label from the blocks that do not hold it.
+  SOFTLANE_INLINE void enter_block(GradientRow<R>& row, std::int64_t block) const {
+    if constexpr (!kDense) {
+      const R here(static_cast<Real>(block));
+      row.label_index = select(equal(row.label_block, here), row.label_index, R(-1));
+    }
+  }
+
+  /// The gradient of the elements whose shifted exponentials are `e`.
+  template <class At, class V>
+  SOFTLANE_INLINE V gradient(const At& at, const GradientRow<R>& row, const V& e) const {
+    if constexpr (kDense) {
+      const V mass = mul_add(at.input(1), at.row(row.per_target), at.row(row.per_class));
+      return mul_add(e, at.row(row.scale), weighted(at, mass));
+    } else {
+      const V elsewhere = mul_add(e, at.row(row.scale), weighted(at, at.row(row.per_class)));
+      const auto at_label = equal(at.class_index(), at.row(row.label_index));
+      return select(at_label, at.row(row.label_gradient), elsewhere);
+    }
+  }
+};
+
+/// The loss, and in the store step its gradient.
+template <class R, Labels kLabels>
+struct CrossEntropy : LossGradient<R, kLabels> {
+  using Base = LossGradient<R, kLabels>;
+  using Base::kDense;
+  using Base::settings;
+
+  // Sum 0 is the rest. Each Spread takes two more: the target's if dense, then the smoothing's.
+  static constexpr int kTargetSum = 1;
+  static constexpr int kSmoothingSum = kDense ? 3 : 1;
+  static constexpr OpTraits kTraits{
+      .inputs = kDense ? 2 : 1, .sums = kSmoothingSum + 2, .counts = true, .keeps = true};
+
+  struct Stats : MaxRest<R> {
+    /// peak_of(shift_for(max))
+    Wide<R> peak;
+    Spread<R> target;
+    /// With the masses w_c * settings.shrink.
+    Spread<R> smoothing;
+  };
+  struct Row : GradientRow<R> {
+    /// Before the sample weight.
+    Wide<R> loss;
+    MaxRest<R> statistics;
+  };
+
+  /// The sums that this call's options use: the first so many.
+  SOFTLANE_INLINE int sums_in_use() const {
+    return settings.smoothed ? kTraits.sums : kSmoothingSum;
+  }
+
+  template <class At, class Sums>
+  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
+    using V = typename At::Value;
+    const V x = at.input(0);
+    at.keep(gather_rest(at, shift, sums));
+    const auto add_spread = [&](int first_sum, const V& mass) SOFTLANE_INLINE_LAMBDA {
+      const V half_gap = mul_add(x, V(-0.5), at.row(shift.half_max));
+      sums.add(first_sum, mass);
+      sums.add(first_sum + 1, select(equal(mass, V(0)), V(0), mass * half_gap));
+    };
+    if constexpr (kDense) add_spread(kTargetSum, this->weighted(at, at.input(1)));
+    if (settings.smoothed) add_spread(kSmoothingSum, this->weighted(at, V(settings.shrink)));
+  }
+
+  Stats summarize(const Shift<R>& shift, const Totals<R, kTraits.sums>& totals) const {
+    Stats stats;
+    stats.peak = peak_of(shift);
+    static_cast<MaxRest<R>&>(stats) = summarize_rest(shift, stats.peak, totals);
+    if constexpr (kDense) stats.target = {totals.sum[kTargetSum], totals.sum[kTargetSum + 1]};
+    if (settings.smoothed) {
+      stats.smoothing = {totals.sum[kSmoothingSum], totals.sum[kSmoothingSum + 1]};
+    }
+    return stats;
+  }
+
+  Stats merge(const Stats& a, const Stats& b) const {
+    Stats stats;
+    static_cast<MaxRest<R>&>(stats) = merge_rest<R>(a, b);
+    stats.peak = select(less(a.max, b.max), b.peak, a.peak);
+    if constexpr (kDense) stats.target = merge_spread(a.target, a.max, b.target, b.max);
+    if (settings.smoothed) stats.smoothing = merge_spread(a.smoothing, a.max, b.smoothing, b.max);
+    return stats;
+  }
+
+  Row finish(const Stats& stats, const LossInputs<R>& in) const {
+    const Spread<R> target =
+        kDense ? stats.target
+               : Spread<R>{in.label_weight,
+                           weigh(in.label_weight, half_distance(stats.max, in.label_logit))};
+    Wide<R> half_gap = target.half_gap;
+    if (settings.smoothed) {
+      const Wide<R> class_share = scaled(this->splat(settings.class_share), R(1 / settings.shrink));
+      half_gap =
+          weigh(this->splat(settings.label_share), half_gap) + class_share * stats.smoothing.half_gap;
+    }
+    const Wide<R> rest = checked_rest<R>(stats);
+    return {this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass),
+            scaled(half_gap, R(2)) + this->total_mass(target.mass) * log1p_wide(rest),
+            {stats.max, rest}};
+  }
+
+  Row narrow(Row row, const R& row_max, const R& block_max, std::int64_t block) const {
+    row.scale = row.scale * rounded(conversion(shift_for(block_max), shift_for(row_max)));
+    this->enter_block(row, block);
+    return row;
+  }
+
+  template <class At>
+  SOFTLANE_INLINE auto output(const At& at, const GradientRow<R>& row) const {
+    return this->gradient(at, row, at.kept());
+  }
+};
+
+/// The gradient from saved statistics. Only a dense target has to be summed first.
+template <class R, Labels kLabels>
+struct CrossEntropyBackward : LossGradient<R, kLabels> {
+  using LossGradient<R, kLabels>::kDense;
+  static constexpr OpTraits kTraits{
+      .inputs = kDense ? 2 : 1, .sums = kDense ? 1 : 0, .shifts = false};
+
+  /// sum(w_c t_c)
+  using Stats = Wide<R>;
+  struct Row : GradientRow<R> {
+    Shift<R> shift;
+  };
+
+  template <class At, class Sums>
+  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
+    if constexpr (kDense) sums.add(0, this->weighted(at, at.input(1)));
+  }
+
+  Stats summarize(const Shift<R>& /*shift*/, const Totals<R, kTraits.sums>& totals) const {
+    return totals.sum[0];
+  }
+  Stats merge(const Stats& a, const Stats& b) const { return a + b; }
+
+  Row finish(const Stats& target_mass, const LossInputs<R>& in) const {
+    const Shift<R> shift = shift_for(in.saved.max);
+    return {this->gradient_row(in, shift, peak_of(shift), checked_rest(in.saved),
+                               kDense ? target_mass : in.label_weight),
+            shift};
+  }
+
+  Row narrow(Row row, const R& /*row_max*/, const R& /*block_max*/, std::int64_t block) const {
+    this->enter_block(row, block);
+    return row;
+  }
+
+  template <class At>
+  SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
+    return this->gradient(at, row, shifted_exp(at, row.shift, at.input(0)));
+  }
+};
+
+}  // namespace softlane::core

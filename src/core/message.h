@@ -1,0 +1,27 @@
+// Builds and throws error messages.
+#pragma once
+
+#include <concepts>
+#include <string>
+#include <string_view>
+
+#include "softlane/error.h"
+#include "softlane/view.h"
+
+namespace softlane::core {
+
+std::string text(std::string_view value);
+std::string text(DType dtype);
+std::string text(Device device);
+/// As Python prints a tuple.
+std::string text(const Dims& dims);
+std::string text(double value);
+std::string text(std::integral auto value) { return std::to_string(value); }
+
+/// Throws an E that reads "<op>: <parts>".
+template <class E, class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view op, const Parts&... parts) {
+  throw E(((text(op) + ": ") + ... + text(parts)));
+}
+
+}  // namespace softlane::core

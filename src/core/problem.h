@@ -1,0 +1,61 @@
+// A checked call, as the ops layer hands it to a back end.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.h"
+
+namespace softlane::core {
+
+enum class OpKind {
+  kSoftmax,
+  kLogSoftmax,
+  kLogSumExp,
+  kSoftmaxBackward,
+  kLogSoftmaxBackward,
+  kIndexLoss,
+  kDenseLoss,
+  kIndexLossBackward,
+  kDenseLossBackward,
+};
+
+/// The part of a call that every op has. There may be no rows, or no classes.
+struct Problem {
+  Problem(OpKind kind, const Folding& folding, bool computes_in_double)
+      : op(kind), rows(folding.rows()), classes(folding.classes()), is_double(computes_in_double) {}
+
+  OpKind op;
+  std::int64_t rows;
+  std::int64_t classes;
+  /// Whether to compute in float64 rather than float32.
+  bool is_double;
+  /// In the order that the op's formula numbers them.
+  Matrix inputs[2];
+  /// No data: the op has no store step, or the caller wants no gradient.
+  Matrix output;
+  /// One result per row: logsumexp, or a loss that is not reduced.
+  Line row_output;
+};
+
+/// The further arguments of a cross-entropy.
+struct LossProblem {
+  LossProblem(std::int64_t ignored_label, double label_smoothing, bool takes_mean)
+      : ignore_index(ignored_label), smoothing(label_smoothing), is_mean(takes_mean) {}
+
+  std::int64_t ignore_index;
+  double smoothing;
+  /// Whether the loss is divided by the sum of the weights.
+  bool is_mean;
+  /// No data for a dense target.
+  Line labels;
+  Line class_weight;
+  Line sample_weight;
+  Line grad_output;
+  /// Written by the forward pass if they have data, and read by the backward pass.
+  Line row_max;
+  Line row_rest;
+  /// Where the sum or the mean of the losses goes, if it has data.
+  Line reduced_loss;
+};
+
+}  // namespace softlane::core

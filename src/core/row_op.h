@@ -1,0 +1,61 @@
+// What an op must supply for a back end to walk it over rows: load, reduce, finish, store.
+//
+// Two vector types appear. R holds one value for each of several rows. V holds several elements,
+// of one row or of many, as the back end likes; the op sees them only through an accessor `at`:
+//
+//   at.input(i)         the elements of input i
+//   at.row(r)           the per-row value r (an R), lined up with those elements
+//   at.keep(v)          saves v for the store step, where at.kept() returns it
+//   at.class_weight()   the weights of the elements' classes
+//   at.class_index()    the indices of their classes, counted from the start of the block
+//
+// An op is a template over R with these members:
+//
+//   kTraits                              see OpTraits
+//   gather(at, shift, sums)              reduce: adds the elements' terms with sums.add(i, term)
+//   summarize(shift, totals) -> Stats    what a block of classes comes to
+//   merge(a, b) -> Stats                 joins two neighbouring blocks
+//   finish(stats, inputs) -> Row         once per row; `inputs` are the op's per-row arguments
+//   narrow(row, max, block_max, block)   optional: adapts a Row to one block of several
+//   output(at, row) -> V                 store: the results for the elements
+#pragma once
+
+#include <cstdint>
+
+#include "core/exp.h"
+
+namespace softlane::core {
+
+/// Rows are reduced in blocks of this many classes, whatever the plan, so that threads can share a
+/// row without changing its bits. A block of floats fits L1; joining it costs a few percent.
+inline constexpr int kBlockClasses = 8192;
+
+struct OpTraits {
+  /// The inputs that have one element per logit.
+  int inputs = 1;
+  /// The sums that gather() adds to. With none, there is no reduce step.
+  int sums = 1;
+  /// Whether gather() needs the Shift of input 0.
+  bool shifts = true;
+  /// Whether gather() counts maximal entries with sums.count().
+  bool counts = false;
+  /// Whether output() uses at.kept() in place of input 0.
+  bool keeps = false;
+  /// Whether there is a store step.
+  bool stores = true;
+  /// The sums start from this value and drop it at the end. One that no term's exponent exceeds
+  /// makes them exact, but hides terms far below it.
+  float seed = 0;
+};
+
+/// The sums of a block.
+template <class V, int kSums>
+struct Totals {
+  Wide<V> sum[kSums > 0 ? kSums : 1];
+  V count;
+};
+
+/// The `inputs` of an op that has no per-row arguments.
+struct NoInputs {};
+
+}  // namespace softlane::core

@@ -1,0 +1,150 @@
+// Softmax, log-softmax, logsumexp and the backward passes, as row ops (see row_op.h).
+#pragma once
+
+#include "core/statistics.h"
+
+namespace softlane::core {
+
+/// exp(x) / sum(exp(x))
+template <class R>
+struct Softmax {
+  static constexpr OpTraits kTraits{.keeps = true, .seed = 2};
+
+  struct Stats {
+    R max;
+    /// Of the exponentials under shift_for(max).
+    Wide<R> sum;
+  };
+  struct Row {
+    Wide<R> scale;
+  };
+
+  template <class At, class Sums>
+  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
+    const auto e = shifted_exp(at, shift, at.input(0));
+    at.keep(e);
+    sums.add(0, e);
+  }
+
+  Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
+    return {shift.max, normalized(totals.sum[0])};
+  }
+
+  Stats merge(const Stats& a, const Stats& b) const {
+    const auto b_wins = less(a.max, b.max);
+    const R max = select(b_wins, b.max, a.max);
+    const Wide<R> factor = conversion(shift_for(select(b_wins, a.max, b.max)), shift_for(max));
+    return {max, normalized(select(b_wins, b.sum, a.sum) + select(b_wins, a.sum, b.sum) * factor)};
+  }
+
+  Row finish(const Stats& stats, NoInputs /*inputs*/) const { return {widen(R(1)) / stats.sum}; }
+
+  Row narrow(const Row& row, const R& row_max, const R& block_max, std::int64_t /*block*/) const {
+    return {row.scale * conversion(shift_for(block_max), shift_for(row_max))};
+  }
+
+  template <class At>
+  SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
+    const auto e = at.kept();
+    return fused_mul_add(e, at.row(row.scale.hi), e * at.row(row.scale.lo));
+  }
+};
+
+/// The reduce step of an op that needs a row's (max, rest) and nothing else.
+template <class R>
+struct ReducesToRest {
+  using Stats = MaxRest<R>;
+
+  template <class At, class Sums>
+  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
+    gather_rest(at, shift, sums);
+  }
+
+  Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
+    return summarize_rest(shift, peak_of(shift), totals);
+  }
+
+  Stats merge(const Stats& a, const Stats& b) const { return merge_rest(a, b); }
+};
+
+/// (x - max) - log1p(rest)
+template <class R>
+struct LogSoftmax : ReducesToRest<R> {
+  static constexpr OpTraits kTraits{.counts = true};
+
+  struct Row {
+    R max;
+    R log_sum;
+  };
+
+  Row finish(const MaxRest<R>& stats, NoInputs /*inputs*/) const {
+    return {stats.max, log1p_wide(checked_rest(stats)).hi};
+  }
+
+  template <class At>
+  SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
+    return (at.input(0) - at.row(row.max)) - at.row(row.log_sum);
+  }
+};
+
+/// max + log1p(rest)
+template <class R>
+struct LogSumExp : ReducesToRest<R> {
+  static constexpr OpTraits kTraits{.counts = true, .stores = false};
+
+  struct Row {
+    R result;
+  };
+
+  Row finish(const MaxRest<R>& stats, NoInputs /*inputs*/) const {
+    return {rounded(log1p_wide(stats.rest) + stats.max)};
+  }
+};
+
+/// The per-row steps of an op that needs one sum over the row. Input 0 is the upstream gradient
+/// and input 1 the forward pass's output.
+template <class R>
+struct ReducesToSum {
+  static constexpr OpTraits kTraits{.inputs = 2, .shifts = false};
+
+  using Stats = Wide<R>;
+  struct Row {
+    R sum;
+  };
+
+  Stats summarize(const Shift<R>& /*shift*/, const Totals<R, 1>& totals) const {
+    return totals.sum[0];
+  }
+  Stats merge(const Stats& a, const Stats& b) const { return a + b; }
+  Row finish(const Stats& stats, NoInputs /*inputs*/) const { return {rounded(stats)}; }
+};
+
+/// output * (grad - sum(grad * output))
+template <class R>
+struct SoftmaxBackward : ReducesToSum<R> {
+  template <class At, class Sums>
+  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
+    sums.add(0, at.input(0) * at.input(1));
+  }
+
+  template <class At>
+  SOFTLANE_INLINE auto output(const At& at, const typename ReducesToSum<R>::Row& row) const {
+    return at.input(1) * (at.input(0) - at.row(row.sum));
+  }
+};
+
+/// grad - exp(output) * sum(grad)
+template <class R>
+struct LogSoftmaxBackward : ReducesToSum<R> {
+  template <class At, class Sums>
+  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
+    sums.add(0, at.input(0));
+  }
+
+  template <class At>
+  SOFTLANE_INLINE auto output(const At& at, const typename ReducesToSum<R>::Row& row) const {
+    return mul_add(plain_exp(at.input(1)), -at.row(row.sum), at.input(0));
+  }
+};
+
+}  // namespace softlane::core

@@ -1,0 +1,101 @@
+// Numbers of twice the working precision, for the few values computed once per row.
+#pragma once
+
+#include <limits>
+
+#include "core/lanes.h"
+
+namespace softlane::core {
+
+template <class V>
+SOFTLANE_INLINE V infinity() {
+  return V(std::numeric_limits<RealOf<V>>::infinity());
+}
+
+template <class V>
+SOFTLANE_INLINE V not_a_number() {
+  return V(std::numeric_limits<RealOf<V>>::quiet_NaN());
+}
+
+template <class V>
+SOFTLANE_INLINE auto is_finite(const V& x) {
+  return less(magnitude(x), infinity<V>());
+}
+
+/// The number hi + lo. The operators never let `lo` reach `hi`, so `hi` is what plain arithmetic
+/// would give, infinities included, and `lo` collects the rounding errors made on the way.
+template <class V>
+struct Wide {
+  V hi;
+  V lo;
+};
+
+template <class V>
+SOFTLANE_INLINE Wide<V> widen(const V& x) {
+  return {x, V(0)};
+}
+
+/// The nearest V. An infinite `hi` has a meaningless `lo`.
+template <class V>
+SOFTLANE_INLINE V rounded(const Wide<V>& x) {
+  return select(is_finite(x.hi), x.hi + x.lo, x.hi);
+}
+
+template <class Mask, class V>
+SOFTLANE_INLINE Wide<V> select(const Mask& mask, const Wide<V>& if_set, const Wide<V>& if_clear) {
+  return {select(mask, if_set.hi, if_clear.hi), select(mask, if_set.lo, if_clear.lo)};
+}
+
+/// a + b exactly (Knuth).
+template <class V>
+SOFTLANE_INLINE Wide<V> two_sum(const V& a, const V& b) {
+  const V sum = a + b;
+  const V from_b = sum - a;
+  return {sum, (a - (sum - from_b)) + (b - from_b)};
+}
+
+/// a + b in half the steps (Dekker): exact if a's exponent is at least b's, else within u |b|.
+template <class V>
+SOFTLANE_INLINE Wide<V> fast_two_sum(const V& a, const V& b) {
+  const V sum = a + b;
+  return {sum, b - (sum - a)};
+}
+
+/// The same finite number, with `hi` as near to it as can be.
+template <class V>
+SOFTLANE_INLINE Wide<V> normalized(const Wide<V>& x) {
+  return fast_two_sum(x.hi, x.lo);
+}
+
+template <class V>
+SOFTLANE_INLINE Wide<V> operator+(const Wide<V>& a, const Wide<V>& b) {
+  const Wide<V> sum = two_sum(a.hi, b.hi);
+  return {sum.hi, sum.lo + (a.lo + b.lo)};
+}
+
+template <class V>
+SOFTLANE_INLINE Wide<V> operator+(const Wide<V>& a, const V& b) {
+  const Wide<V> sum = two_sum(a.hi, b);
+  return {sum.hi, sum.lo + a.lo};
+}
+
+template <class V>
+SOFTLANE_INLINE Wide<V> operator*(const Wide<V>& a, const Wide<V>& b) {
+  const V product = a.hi * b.hi;
+  return {product, fused_mul_add(a.hi, b.hi, -product) + (a.hi * b.lo + a.lo * b.hi)};
+}
+
+template <class V>
+SOFTLANE_INLINE Wide<V> operator/(const Wide<V>& a, const Wide<V>& b) {
+  const V quotient = a.hi / b.hi;
+  const V remainder = fused_mul_add(-quotient, b.hi, a.hi) + (a.lo - quotient * b.lo);
+  return {quotient, remainder / b.hi};
+}
+
+/// x times a power of two, which is exact.
+template <class V>
+SOFTLANE_INLINE Wide<V> scaled(const Wide<V>& x, const V& power_of_two) {
+  return {x.hi * power_of_two, x.lo * power_of_two};
+}
+
+}  // namespace softlane::core

@@ -1,0 +1,15 @@
+// Runs checked calls on the CPU.
+#pragma once
+
+#include "core/problem.h"
+#include "softlane/context.h"
+
+namespace softlane::cpu {
+
+void run(const core::Problem& problem, const Context& context);
+
+/// Returns false, with nothing written, if a label is neither a class nor ignored.
+[[nodiscard]] bool run_loss(const core::Problem& problem, const core::LossProblem& loss,
+                            const Context& context);
+
+}  // namespace softlane::cpu

@@ -1,0 +1,29 @@
+#include "cpu/isa.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace softlane::cpu {
+
+bool cpu_supports(std::string_view isa) {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Not every compiler's __builtin_cpu_supports knows F16C.
+  unsigned unused = 0;
+  unsigned features = 0;
+  __get_cpuid(1, &unused, &unused, &features, &unused);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    (features & bit_F16C) != 0;
+  if (isa == "avx2") return avx2;
+  if (isa == "avx512") {
+    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  }
+#elif defined(__aarch64__)
+  if (isa == "neon") return true;
+#endif
+  return isa == "portable";
+}
+
+}  // namespace softlane::cpu

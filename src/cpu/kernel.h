@@ -1,0 +1,51 @@
+// What the code compiled for one instruction set offers to the rest of the back end.
+#pragma once
+
+#include <cstddef>
+
+#include "core/loss_ops.h"
+#include "core/problem.h"
+#include "cpu/loss_sum.h"
+#include "cpu/plan.h"
+#include "softlane/context.h"
+
+namespace softlane::cpu {
+
+/// A loss's arguments, made ready for the kernels.
+struct LossJob {
+  const core::LossProblem& problem;
+  /// The weights of the classes, or null.
+  const double* class_weight;
+  /// The same in the compute type and padded by a register, if the inner loop needs them.
+  const void* padded_class_weight;
+  core::Wide<double> total_weight;
+  /// What the losses are divided by. If it is 0, no row counts.
+  double divisor;
+  /// The sum of the losses in each share.
+  LossSum* share_sums;
+};
+
+struct Job {
+  const core::Problem& problem;
+  const Plan& plan;
+  ThreadPool& threads;
+  /// plan.worker_bytes() for each worker.
+  std::byte* scratch;
+  /// With plan.split_rows, Kernel::statistics_bytes for each of tuning::kSharedBlocks.
+  std::byte* block_statistics;
+  const LossJob* loss;
+};
+
+/// One op in one precision.
+struct Kernel {
+  core::OpTraits traits;
+  std::size_t statistics_bytes;
+  void (*run)(const Job& job);
+};
+
+struct KernelSet {
+  int register_bytes;
+  Kernel (*find)(core::OpKind op, bool is_double);
+};
+
+}  // namespace softlane::cpu

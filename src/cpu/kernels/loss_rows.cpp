@@ -1,0 +1,158 @@
+#include "cpu/kernels/loss_rows.h"
+
+#include "cpu/kernels/transfer.h"
+#include "cpu/row_values.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+namespace {
+
+/// Keeps the part of a double that a float has no room for.
+template <class Real>
+SOFTLANE_INLINE Wide<Real> split(const Wide<double>& x) {
+  const auto hi = static_cast<Real>(x.hi);
+  return {hi, static_cast<Real>((x.hi - hi) + x.lo)};
+}
+
+template <class Real>
+SOFTLANE_INLINE void set_lane(Wide<Chunk<Real>>& rows, int lane, double value) {
+  const Wide<Real> parts = split<Real>(core::widen(value));
+  rows.hi.set_lane(lane, parts.hi);
+  rows.lo.set_lane(lane, parts.lo);
+}
+
+}  // namespace
+
+template <class Real>
+core::LossSettings<Real> LossRows<Real>::settings(const Job& job) {
+  const double smoothing = job.loss->problem.smoothing;
+  const std::int64_t classes = job.problem.classes;
+  const int classes_log2 = 63 - __builtin_clzll(classes);
+  return {smoothing != 0,
+          job.loss->padded_class_weight != nullptr,
+          split<Real>(core::two_sum(1.0, -smoothing)),
+          split<Real>(core::widen(smoothing) / core::widen(static_cast<double>(classes))),
+          split<Real>(job.loss->total_weight),
+          Real{0.5} / static_cast<Real>(std::int64_t{1} << classes_log2)};
+}
+
+// What does not change from tile to tile is set here, once.
+template <class Real>
+LossRows<Real>::LossRows(const Job& job)
+    : problem_(job.problem),
+      loss_(*job.loss),
+      inputs_{R(static_cast<Real>(1 / loss_.divisor)), R(0), R(0), R(0), core::widen(R(1)),
+              {R(0), core::widen(R(0))}},
+      sample_weight_(core::widen(R(1))) {}
+
+template <class Real>
+const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
+  const core::LossProblem& loss = loss_.problem;
+  if (loss_.divisor == 0) tile.live = 0;
+  if (loss.sample_weight.data != nullptr || loss.grad_output.data != nullptr) read_weights(tile);
+  if (loss.labels.data != nullptr) read_label_values(tile);
+  if (problem_.op == core::OpKind::kIndexLossBackward ||
+      problem_.op == core::OpKind::kDenseLossBackward) {
+    read_rows(loss.row_max, tile, inputs_.saved.max);
+    read_rows(loss.row_rest, tile, inputs_.saved.rest.hi);
+  }
+  return inputs_;
+}
+
+template <class Real>
+void LossRows<Real>::read_weights(Tile& tile) {
+  const core::LossProblem& loss = loss_.problem;
+  double upstream[R::kSize];
+  for (double& value : upstream) value = 1;
+  if (loss.grad_output.data != nullptr) {
+    read_doubles(loss.grad_output, tile.first, tile.rows, upstream);
+  }
+  if (loss.sample_weight.data != nullptr) {
+    double weights[R::kSize];
+    read_doubles(loss.sample_weight, tile.first, tile.rows, weights);
+    for (int i = 0; i < tile.rows; ++i) {
+      set_lane(sample_weight_, i, weights[i]);
+      upstream[i] *= weights[i];
+      if (weights[i] == 0) tile.live &= ~(std::uint64_t{1} << i);
+    }
+  }
+  Real scaled[R::kSize];
+  for (int i = 0; i < R::kSize; ++i) scaled[i] = static_cast<Real>(upstream[i] / loss_.divisor);
+  // A caller's NaN may have any payload: see simd::round_to_upper_half.
+  const R x = load<Real, R>(scaled);
+  inputs_.upstream = select(equal(x, x), x, core::not_a_number<R>());
+}
+
+template <class Real>
+void LossRows<Real>::read_label_values(Tile& tile) {
+  const core::Matrix& logits = problem_.inputs[0];
+  const std::int64_t ignore_index = loss_.problem.ignore_index;
+  std::int64_t labels[R::kSize];
+  read_labels(loss_.problem.labels, tile.first, tile.rows, labels);
+  std::uint64_t live = tile.live;
+  core::with_floating(logits.dtype, [&]<class T>(std::type_identity<T>) {
+    const std::ptrdiff_t row_stride = logits.rows.stride();
+    const std::ptrdiff_t class_stride = logits.classes.stride();
+    logits.rows.for_each_run(tile.first, tile.rows, [&](int first, int rows, std::int64_t offset) {
+      const std::byte* const data = logits.data + offset;
+      for (int i = first; i < first + rows; ++i) {
+        if (labels[i] == ignore_index || !tile.is_live(i)) {
+          live &= ~(std::uint64_t{1} << i);
+          labels[i] = 0;
+          continue;
+        }
+        const std::byte* logit = data + (i - first) * row_stride + labels[i] * class_stride;
+        inputs_.label_logit.set_lane(i, core::convert<Real>(core::load_unaligned<T>(logit)));
+        inputs_.label_index.set_lane(i, static_cast<Real>(labels[i] & (kBlockClasses - 1)));
+      }
+    });
+  });
+  tile.live = live;
+  for (int i = 0; problem_.classes > kBlockClasses && i < tile.rows; ++i) {
+    const std::int64_t block = labels[i] / kBlockClasses;
+    inputs_.label_block.set_lane(i, static_cast<Real>(block));
+  }
+  for (int i = 0; loss_.class_weight != nullptr && i < tile.rows; ++i) {
+    set_lane(inputs_.label_weight, i, loss_.class_weight[labels[i]]);
+  }
+}
+
+template <class Real>
+void LossRows<Real>::write(const Tile& tile, const Wide<R>& unweighted,
+                           const core::MaxRest<R>& statistics, int share) const {
+  const core::LossProblem& problem = loss_.problem;
+  Wide<R> loss = problem.sample_weight.data != nullptr ? unweighted * sample_weight_ : unweighted;
+  R max = statistics.max;
+  R rest = core::rounded(statistics.rest);
+  if (tile.rows < R::kSize || tile.live != tile.all()) {
+    const auto live = tile.live_lanes<R>();
+    loss = select(live, loss, core::widen(R(0)));
+    max = select(live, max, R(0));
+    rest = select(live, rest, R(0));
+  }
+  if (problem.row_max.data != nullptr) {
+    write_rows(problem.row_max, tile, max);
+    write_rows(problem.row_rest, tile, rest);
+  }
+  if (problem_.row_output.data != nullptr) {
+    return write_rows(problem_.row_output, tile, core::rounded(loss));
+  }
+
+  loss.lo = select(core::is_finite(loss.hi), loss.lo, R(0));
+  LossSum& sum = loss_.share_sums[share];
+  if constexpr (std::is_same_v<Real, float>) {
+    // A plain double has bits to spare for a tile's worth of floats.
+    double parts[4] = {};
+    for (int i = 0; i < tile.rows; i += 4) {
+#pragma GCC unroll 4
+      for (int k = 0; k < 4; ++k) parts[k] += double{loss.hi.lane(i + k)} + loss.lo.lane(i + k);
+    }
+    sum.add(core::widen((parts[0] + parts[1]) + (parts[2] + parts[3])));
+  } else {
+    for (int i = 0; i < tile.rows; ++i) sum.add({loss.hi.lane(i), loss.lo.lane(i)});
+  }
+}
+
+template class LossRows<float>;
+template class LossRows<double>;
+
+}  // namespace softlane::cpu::SOFTLANE_ISA

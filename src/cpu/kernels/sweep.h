@@ -1,0 +1,224 @@
+// The inner loops for rows whose classes are adjacent in memory.
+//
+// One loop does the store step of the previous tile and the reduce step of this one, and prefetches
+// the next. Reading, arithmetic and writing then overlap, where separate passes would take turns.
+#pragma once
+
+#include <cstring>
+
+#include "cpu/kernels/tile.h"
+#include "cpu/tuning.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+/// Where one block of each row of a tile starts, in each input.
+template <class Real>
+struct RowPointers {
+  const std::byte* input[2][Chunk<Real>::kSize];
+};
+
+/// Everything that a sweep reads and writes. A step that is null is left out.
+template <class Op>
+struct Sweep {
+  using Real = typename RowVector<Op>::Real;
+  static constexpr int kRows = Chunk<Real>::kSize;
+
+  int classes;
+  const Real* class_weights;
+  /// Row i keeps its values at kept + i * pitch. The store step uses them up as the reduce step
+  /// replaces them.
+  Real* kept;
+  std::int64_t pitch;
+
+  const ReduceStep<Op>* reduce;
+  RowPointers<Real> reduce_rows;
+  /// From an element of an input to the one that the next sweep reads in its place.
+  std::ptrdiff_t next_sweep[2];
+  /// The results: each row's partial sums.
+  Wide<Vec<Real>> sums[Op::kTraits.sums > 0 ? Op::kTraits.sums : 1][kRows];
+  Vec<Real> counts[kRows];
+
+  const StoreStep<Op>* store;
+  RowPointers<Real> store_rows;
+  std::byte* output[kRows];
+  bool streaming;
+};
+
+/// One row of a sweep.
+template <class Real>
+struct RowSource {
+  const std::byte* input[2];
+  Real* kept;
+  const Real* class_weights;
+  int lane;
+};
+
+/// The accessor of core/row_op.h for classes [first, first + count) of a row with elements of type
+/// T. A Chunk is always full.
+template <class T, class V>
+struct AlongAccess {
+  using Value = V;
+  using Real = typename V::Real;
+
+  const RowSource<Real>& source;
+  std::ptrdiff_t first;
+  int count = V::kSize;
+
+  SOFTLANE_INLINE V input(int i) const {
+    if constexpr (V::kRegisters == 1) {
+      return load_first<T>(source.input[i] + first * sizeof(T), count);
+    } else {
+      return load<T, V>(source.input[i] + first * sizeof(T));
+    }
+  }
+  SOFTLANE_INLINE V row(const Chunk<Real>& values) const { return V(values.lane(source.lane)); }
+  SOFTLANE_INLINE void keep(const V& x) const { store<Real>(source.kept + first, x); }
+  SOFTLANE_INLINE V kept() const { return load<Real, V>(source.kept + first); }
+  SOFTLANE_INLINE V class_weight() const { return load<Real, V>(source.class_weights + first); }
+  SOFTLANE_INLINE V class_index() const { return V::iota() + V(static_cast<Real>(first)); }
+};
+
+/// Passes on the terms of the first lanes of a vector only.
+template <class Op>
+struct PartialSums {
+  using V = typename Sums<Op>::V;
+
+  Sums<Op>& sums;
+  typename V::Mask valid;
+
+  SOFTLANE_INLINE void add(int i, const V& term) { sums.add(i, select(valid, term, V(0))); }
+  SOFTLANE_INLINE void count(const V& ones) { sums.count(select(valid, ones, V(0))); }
+};
+
+template <class V>
+SOFTLANE_INLINE typename V::Mask first_lanes(int count) {
+  return less(V::iota(), V(static_cast<typename V::Real>(count)));
+}
+
+/// For each live row, a vector whose largest lane is the row's maximum.
+template <class T>
+void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int classes,
+                      Vec<ComputeType<T>>* maxima) {
+  using V = Vec<ComputeType<T>>;
+  using C = Chunk<ComputeType<T>>;
+  const V lowest = -core::infinity<V>();
+  for (int lane = 0; lane < tile.rows; ++lane) {
+    maxima[lane] = V(0);
+    if (!tile.is_live(lane)) continue;
+    const std::byte* row = rows[lane];
+    C wide = -core::infinity<C>();
+    int c = 0;
+    for (; c + C::kSize <= classes; c += C::kSize) {
+      wide = maximum(wide, load<T, C>(row + c * sizeof(T)));
+    }
+    V narrow = lowest;
+    for (; c + V::kSize <= classes; c += V::kSize) {
+      narrow = maximum(narrow, load<T, V>(row + c * sizeof(T)));
+    }
+    if (c < classes) {
+      const V last = load_first<T>(row + c * sizeof(T), classes - c);
+      narrow = maximum(narrow, select(first_lanes<V>(classes - c), last, lowest));
+    }
+    maxima[lane] = maximum(maximum(maximum(V(wide.part[0]), V(wide.part[1])),
+                                   maximum(V(wide.part[2]), V(wide.part[3]))),
+                           narrow);
+  }
+}
+
+/// The store step on classes [begin, end), a vector at a time.
+template <class T, class Op, class Real>
+[[gnu::noinline]] void store_edge(const Op& op, const typename Op::Row& row,
+                                  const RowSource<Real> source, std::byte* output, int begin,
+                                  int end) {
+  for (int c = begin; c < end; c += kLanes<Real>) {
+    const int count = end - c < kLanes<Real> ? end - c : kLanes<Real>;
+    store_first<T>(output + c * sizeof(T), op.output(AlongAccess<T, Vec<Real>>{source, c, count}, row),
+                   count);
+  }
+}
+
+template <class T, class Op>
+void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
+  using Real = ComputeType<T>;
+  using V = Vec<Real>;
+  using At = AlongAccess<T, Chunk<Real>>;
+  constexpr core::OpTraits kTraits = Op::kTraits;
+  constexpr int kStep = Chunk<Real>::kSize;
+  constexpr int kStepBytes = kStep * sizeof(T);
+
+  // Local copies, which the stores below cannot be suspected of changing.
+  const Op op = shared_op;
+  const int classes = sweep.classes;
+  const bool streaming = sweep.streaming;
+  const ReduceStep<Op>* const reduce = kTraits.sums > 0 ? sweep.reduce : nullptr;
+  const StoreStep<Op>* const store_step = kTraits.stores ? sweep.store : nullptr;
+  const typename Op::Row* const row = store_step != nullptr ? &store_step->row : nullptr;
+  const std::ptrdiff_t next_sweep[2] = {sweep.next_sweep[0], sweep.next_sweep[1]};
+  const int reduce_rows = reduce != nullptr ? reduce->tile.rows : 0;
+  const int store_rows = store_step != nullptr ? store_step->tile.rows : 0;
+
+  for (int lane = 0; lane < reduce_rows || lane < store_rows; ++lane) {
+    const auto source = [&](const RowPointers<Real>& rows) SOFTLANE_INLINE_LAMBDA {
+      return RowSource<Real>{{rows.input[0][lane], rows.input[1][lane]},
+                             sweep.kept + (kTraits.keeps ? lane * sweep.pitch : 0),
+                             sweep.class_weights,
+                             lane};
+    };
+    const RowSource<Real> current = source(sweep.reduce_rows);
+    const RowSource<Real> previous = source(sweep.store_rows);
+    std::byte* const output = sweep.output[lane];
+    const int reduce_classes = lane < reduce_rows && reduce->tile.is_live(lane) ? classes : 0;
+    const std::ptrdiff_t reduce_end = reduce_classes / kStep * kStep;
+
+    // Streaming stores start `head` classes in, at a cache line. The edges go first, while the
+    // kept values that they need are still there.
+    std::ptrdiff_t head = 0;
+    std::ptrdiff_t store_end = 0;
+    if constexpr (kTraits.stores) {
+      if (lane < store_rows && store_step->tile.is_live(lane)) {
+        if (streaming) head = (-reinterpret_cast<std::uintptr_t>(output) & 63U) / sizeof(T);
+        if (head > classes) head = classes;
+        store_end = (classes - head) / kStep * kStep;
+        if (head > 0) store_edge<T>(op, *row, previous, output, 0, head);
+        if (head + store_end < classes) {
+          store_edge<T>(op, *row, previous, output, head + store_end, classes);
+        }
+      } else if (lane < store_rows) {
+        std::memset(output, 0, classes * sizeof(T));
+      }
+    }
+
+    Sums<Op> sums(op);
+    for (std::ptrdiff_t c = 0; c < reduce_end || c < store_end; c += kStep) {
+      if constexpr (kTraits.stores) {
+        if (c < store_end) {
+          std::byte* const to = output + (head + c) * sizeof(T);
+          store<T>(to, op.output(At{previous, head + c}, *row), streaming);
+          if (!streaming) prefetch<kStepBytes, true>(to, tuning::kPrefetchBytes);
+          if constexpr (!kTraits.keeps && !kTraits.shifts) {
+            // The reduce step may not have touched the first input.
+            prefetch<kStepBytes>(previous.input[0], c * sizeof(T) + tuning::kPrefetchBytes);
+          }
+        }
+      }
+      if (c < reduce_end) {
+        op.gather(At{current, c}, reduce->shift, sums);
+        prefetch<kStepBytes>(current.input[0], c * sizeof(T) + next_sweep[0]);
+        if constexpr (kTraits.inputs > 1) {
+          prefetch<kStepBytes>(current.input[1], c * sizeof(T) + next_sweep[1]);
+        }
+      }
+    }
+    for (int c = reduce_end; c < reduce_classes; c += V::kSize) {
+      const int count = classes - c < V::kSize ? classes - c : V::kSize;
+      PartialSums<Op> partial{sums, first_lanes<V>(count)};
+      op.gather(AlongAccess<T, V>{current, c, count}, reduce->shift, partial);
+      prefetch<1>(current.input[0], c * sizeof(T) + next_sweep[0]);
+    }
+
+    for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { sweep.sums[i][lane] = sums.sum(i); });
+    if constexpr (kTraits.counts) sweep.counts[lane] = sums.count();
+  }
+}
+
+}  // namespace softlane::cpu::SOFTLANE_ISA

@@ -1,0 +1,33 @@
+// Moves elements of any floating dtype and strides to and from scratch memory in the compute type.
+#pragma once
+
+#include "core/layout.h"
+#include "cpu/kernels/tile.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+/// Elements [first, first + count) along `axis`.
+template <class Real>
+void read_line(std::byte* data, DType dtype, const core::Axis& axis, std::int64_t first, int count,
+               Real* line);
+template <class Real>
+void write_line(std::byte* data, DType dtype, const core::Axis& axis, std::int64_t first, int count,
+                Real* line);
+
+/// One value for each row of a tile.
+template <class Real>
+SOFTLANE_INLINE void read_rows(const core::Line& line, const Tile& tile, Chunk<Real>& rows) {
+  read_line(line.data, line.dtype, line.axis, tile.first, tile.rows, reinterpret_cast<Real*>(&rows));
+}
+template <class Real>
+SOFTLANE_INLINE void write_rows(const core::Line& line, const Tile& tile, Chunk<Real> rows) {
+  write_line(line.data, line.dtype, line.axis, tile.first, tile.rows, reinterpret_cast<Real*>(&rows));
+}
+
+/// A block of a tile, as one Chunk per class. Lanes beyond the tile's rows are left alone.
+template <class Real>
+void read_panel(const core::Matrix& matrix, const Tile& tile, const Block& block, Real* panel);
+template <class Real>
+void write_panel(const core::Matrix& matrix, const Tile& tile, const Block& block, Real* panel);
+
+}  // namespace softlane::cpu::SOFTLANE_ISA

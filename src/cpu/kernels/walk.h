@@ -1,0 +1,226 @@
+// The walk that every op takes: over tiles of rows, and over the blocks of each tile.
+//
+// `Op` is a row op (core/row_op.h). `Rows` moves its per-row arguments and results:
+//
+//   Rows(job)
+//   read(tile) -> the op's inputs; may mark rows of the tile as ignored
+//   write(tile, row, share)
+#pragma once
+
+#include "cpu/kernels/across.h"
+#include "cpu/kernels/along.h"
+#include "cpu/threads.h"
+#include "cpu/tuning.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+/// A tile that has been reduced, and awaits its store step.
+template <class Op>
+struct Reduced {
+  Tile tile;
+  RowVector<Op> max;
+  typename Op::Row row;
+};
+
+/// Does the steps for one worker, one block at a time.
+template <class Op>
+class BlockWalker {
+  using R = RowVector<Op>;
+  using Row = typename Op::Row;
+  static constexpr core::OpTraits kTraits = Op::kTraits;
+
+ public:
+  BlockWalker(const Job& job, const Op& op, int worker) : job_(job), op_(op) {
+    const Plan& plan = job.plan;
+    std::byte* const own = job.scratch + worker * plan.worker_bytes();
+    // Workers that split a row hand its kept values over from one step to the next.
+    kept_ = plan.split_rows && plan.resident ? job.scratch : own;
+    buffers_ = own + plan.kept_bytes;
+    block_maxima_ = reinterpret_cast<R*>(kept_ + plan.worker_bytes() - plan.maxima_bytes);
+  }
+
+  /// Reduces a block of `tile`, and stores that block of `previous` unless it is null.
+  typename Op::Stats reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous) const {
+    ReduceStep<Op> step(tile);
+    run(block, kTraits.sums > 0 ? &step : nullptr, previous, block_maxima_ + kept_index(block));
+    if (job_.plan.maxima_bytes > 0) block_maxima_[block] = step.shift.max;
+    if constexpr (kTraits.sums > 0) {
+      return op_.summarize(step.shift, step.totals);
+    } else {
+      return {};
+    }
+  }
+
+  void store(const Reduced<Op>& reduced, std::int64_t block) const {
+    if (!kTraits.keeps || job_.plan.resident) {
+      return run(block, nullptr, &reduced, block_maxima_ + kept_index(block));
+    }
+    ReduceStep<Op> again(reduced.tile);
+    run(block, &again, nullptr, nullptr);
+    run(block, nullptr, &reduced, &again.shift.max);
+  }
+
+  /// Makes streamed stores visible to other threads.
+  void publish() const {
+    if (job_.plan.streaming) simd::stream_fence();
+  }
+
+ private:
+  std::int64_t kept_index(std::int64_t block) const { return job_.plan.maxima_bytes > 0 ? block : 0; }
+
+  /// `block_max` is the maximum that the kept values of `reduced` were shifted by.
+  [[gnu::noinline]] void run(std::int64_t index, ReduceStep<Op>* reduce, const Reduced<Op>* reduced,
+                             const R* block_max) const {
+    const Block block(index, job_.problem.classes);
+    if (reduced == nullptr) return step(block, reduce, nullptr);
+    if constexpr (requires { &Op::narrow; }) {
+      if (job_.plan.blocks > 1) {
+        const Row row = op_.narrow(reduced->row, reduced->max,
+                                   kTraits.keeps ? *block_max : reduced->max, index);
+        const StoreStep<Op> store{reduced->tile, row};
+        return step(block, reduce, &store);
+      }
+    }
+    const StoreStep<Op> store{reduced->tile, reduced->row};
+    step(block, reduce, &store);
+  }
+
+  void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) const {
+    if (job_.plan.across) {
+      Across<Op>(job_, op_, buffers_).step(block, reduce, store);
+    } else {
+      Along<Op>(job_, op_, kept_, buffers_).step(block, reduce, store);
+    }
+  }
+
+  const Job& job_;
+  const Op& op_;
+  std::byte* kept_;
+  std::byte* buffers_;
+  R* block_maxima_;
+};
+
+template <class Op, class Rows>
+class Walk {
+  using Stats = typename Op::Stats;
+
+ public:
+  Walk(const Job& job, const Op& op)
+      : job_(job),
+        plan_(job.plan),
+        op_(op),
+        stores_(Op::kTraits.stores && job.problem.output.data != nullptr) {}
+
+  void run() const {
+    if (plan_.split_rows) {
+      for (std::int64_t tile = 0; tile < plan_.tiles; ++tile) run_split(tile);
+    } else {
+      ShareQueue queue(plan_.shares, plan_.workers);
+      parallel_for(job_.threads, plan_.workers, [&](int worker) { run_shares(queue, worker); });
+    }
+  }
+
+ private:
+  Tile tile_at(std::int64_t index) const {
+    Tile tile;
+    tile.first = index * plan_.tile_rows;
+    const std::int64_t left = job_.problem.rows - tile.first;
+    tile.rows = left < plan_.tile_rows ? static_cast<int>(left) : plan_.tile_rows;
+    tile.live = tile.all();
+    return tile;
+  }
+
+  [[gnu::noinline]] void merge(Stats& stats, const Stats& next) const {
+    stats = op_.merge(stats, next);
+  }
+
+  template <class Inputs>
+  [[gnu::noinline]] void finish(const Tile& tile, const Stats& stats, const Inputs& inputs,
+                                Reduced<Op>& reduced) const {
+    reduced.tile = tile;
+    if constexpr (Op::kTraits.keeps) reduced.max = stats.max;
+    reduced.row = op_.finish(stats, inputs);
+  }
+
+  /// One worker takes whole tiles. Each is stored while the next is reduced.
+  void run_shares(ShareQueue& queue, int worker) const {
+    const BlockWalker<Op> walker(job_, op_, worker);
+    Rows rows(job_);
+    Reduced<Op> reduced;
+    const Reduced<Op>* pending = nullptr;
+    const auto store_all = [&] {
+      for (std::int64_t block = 0; block < plan_.blocks; ++block) walker.store(reduced, block);
+    };
+
+    for (int visited = 0, share = 0; (share = queue.take(worker, visited)) >= 0;) {
+      const std::int64_t first = share * plan_.tiles_per_share;
+      for (std::int64_t i = first; i < first + plan_.tiles_per_share && i < plan_.tiles; ++i) {
+        Tile tile = tile_at(i);
+        const auto& inputs = rows.read(tile);
+        Stats stats = walker.reduce(tile, 0, pending);
+        for (std::int64_t block = 1; block < plan_.blocks; ++block) {
+          merge(stats, walker.reduce(tile, block, pending));
+        }
+        finish(tile, stats, inputs, reduced);
+        rows.write(tile, reduced.row, share);
+        if (stores_ && plan_.resident) pending = &reduced;
+        if (stores_ && !plan_.resident) store_all();
+      }
+    }
+    if (pending != nullptr) store_all();
+    walker.publish();
+  }
+
+  /// Calls `f(walker, block)` for `count` blocks from `first`, each worker taking a run of them.
+  template <class F>
+  void split_blocks(std::int64_t first, std::int64_t count, F f) const {
+    parallel_for(job_.threads, plan_.workers, [&](int worker) {
+      const BlockWalker<Op> walker(job_, op_, worker);
+      const std::int64_t end = count * (worker + 1) / plan_.workers;
+      for (std::int64_t i = count * worker / plan_.workers; i < end; ++i) f(walker, first + i);
+      walker.publish();
+    });
+  }
+
+  /// All workers take one tile. Its blocks are merged in the same order as by one worker.
+  void run_split(std::int64_t index) const {
+    Rows rows(job_);
+    Tile tile = tile_at(index);
+    const auto& inputs = rows.read(tile);
+    auto* const parts = reinterpret_cast<Stats*>(job_.block_statistics);
+    Stats stats{};
+    for (std::int64_t first = 0; Op::kTraits.sums > 0 && first < plan_.blocks;
+         first += tuning::kSharedBlocks) {
+      const std::int64_t left = plan_.blocks - first;
+      const std::int64_t count = left < tuning::kSharedBlocks ? left : tuning::kSharedBlocks;
+      split_blocks(first, count, [&](const BlockWalker<Op>& walker, std::int64_t block) {
+        parts[block - first] = walker.reduce(tile, block, nullptr);
+      });
+      if (first == 0) stats = parts[0];
+      for (std::int64_t i = first == 0 ? 1 : 0; i < count; ++i) merge(stats, parts[i]);
+    }
+    Reduced<Op> reduced;
+    finish(tile, stats, inputs, reduced);
+    rows.write(tile, reduced.row, static_cast<int>(index / plan_.tiles_per_share));
+    if (!stores_) return;
+    split_blocks(0, plan_.blocks, [&](const BlockWalker<Op>& walker, std::int64_t block) {
+      walker.store(reduced, block);
+    });
+  }
+
+  const Job& job_;
+  const Plan& plan_;
+  const Op& op_;
+  bool stores_;
+};
+
+/// The Kernel for an op that `Rows::make<Op>(job)` builds.
+template <class Op, class Rows>
+Kernel kernel_for() {
+  return {Op::kTraits, sizeof(typename Op::Stats), [](const Job& job) {
+            const Op op = Rows::template make<Op>(job);
+            Walk<Op, Rows>(job, op).run();
+          }};
+}
+
+}  // namespace softlane::cpu::SOFTLANE_ISA

@@ -1,0 +1,51 @@
+#include "cpu/launch.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "cpu/backend.h"
+#include "cpu/float_mode.h"
+#include "cpu/isa.h"
+#include "cpu/row_values.h"
+#include "cpu/threads.h"
+#include "cpu/tuning.h"
+
+namespace softlane::cpu {
+
+Launch::Launch(const core::Problem& problem, const Context& context, std::size_t extra_bytes)
+    : problem_(problem),
+      threads_(context.threads != nullptr ? *context.threads : default_pool()),
+      kernel_(active_kernels().find(problem.op, problem.is_double)) {
+  if (problem.rows > 0 && problem.classes > 0) {
+    plan_ = make_plan(problem, kernel_.traits, active_kernels().register_bytes,
+                      std::max(threads_.size(), 1));
+  }
+  const std::size_t worker_bytes = plan_.workers * plan_.worker_bytes();
+  const std::size_t statistics_bytes =
+      plan_.split_rows
+          ? kernel_.statistics_bytes * std::min<std::int64_t>(plan_.blocks, tuning::kSharedBlocks)
+          : 0;
+  // All of it comes from the calling thread, so running out shows before anything is written.
+  thread_local Workspace own_workspace;
+  Workspace& workspace = context.workspace != nullptr ? *context.workspace : own_workspace;
+  scratch_ = workspace.reserve(worker_bytes + statistics_bytes + extra_bytes);
+  block_statistics_ = scratch_ + worker_bytes;
+  extra_ = block_statistics_ + statistics_bytes;
+}
+
+void Launch::run(const LossJob* loss) const {
+  if (plan_.tiles > 0) kernel_.run({problem_, plan_, threads_, scratch_, block_statistics_, loss});
+}
+
+void run(const core::Problem& problem, const Context& context) {
+  const Launch launch(problem, context);
+  const KernelFloatMode mode;
+  launch.run();
+  if (problem.classes == 0 && problem.op == core::OpKind::kLogSumExp) {
+    for (std::int64_t row = 0; row < problem.rows; ++row) {
+      write_double(problem.row_output, row, -std::numeric_limits<double>::infinity());
+    }
+  }
+}
+
+}  // namespace softlane::cpu

@@ -1,0 +1,61 @@
+// Decides how a call is laid over vectors, threads and scratch memory. Every plan adds a row's
+// terms in the same order, so the choice affects speed alone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.h"
+#include "core/row_op.h"
+
+namespace softlane::cpu {
+
+struct Plan {
+  /// Each lane holds a different row (short rows, and `inner > 1`). Otherwise a vector holds
+  /// neighbouring classes of one row.
+  bool across;
+  /// The partial sums of a row: one for short rows, otherwise one per lane of a register.
+  int ways;
+  /// The element type that the inner loop reads and writes. Other operands, and any whose classes
+  /// are not adjacent, pass through scratch memory.
+  DType storage;
+
+  int tile_rows;
+  std::int64_t tiles;
+  std::int64_t blocks;
+  /// Whether all of a tile's blocks are still at hand when its store step comes.
+  bool resident;
+  /// Whether stores bypass the caches.
+  bool streaming;
+
+  int workers;
+  /// Whether the workers split each tile by blocks. Otherwise they take whole tiles.
+  bool split_rows;
+  /// A share is a run of tiles. Shares do not depend on the number of workers.
+  std::int64_t tiles_per_share;
+  int shares;
+
+  /// The elements from one row to the next in scratch memory.
+  std::int64_t pitch;
+  /// Scratch bytes: each worker has the first, then `buffers` of the second, then the third.
+  std::size_t kept_bytes;
+  std::size_t buffer_bytes;
+  int buffers;
+  std::size_t maxima_bytes;
+
+  SOFTLANE_INLINE std::size_t worker_bytes() const {
+    return kept_bytes + buffers * buffer_bytes + maxima_bytes;
+  }
+};
+
+/// For a problem with rows and classes.
+Plan make_plan(const core::Problem& problem, const core::OpTraits& traits, int register_bytes,
+               int threads);
+
+/// Whether the inner loop can use the rows of `matrix` where they lie.
+SOFTLANE_INLINE bool is_direct(const core::Matrix& matrix, DType storage) {
+  return matrix.dtype == storage && matrix.classes.is_uniform() &&
+         matrix.classes.stride() == static_cast<std::int64_t>(size_of(storage));
+}
+
+}  // namespace softlane::cpu

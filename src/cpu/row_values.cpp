@@ -1,0 +1,52 @@
+#include "cpu/row_values.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/convert.h"
+#include "core/dispatch.h"
+
+namespace softlane::cpu {
+namespace {
+
+template <class T, class To, class Convert>
+void read(const core::Line& line, std::int64_t first, int count, To* to, Convert convert) {
+  const std::int64_t stride = line.axis.stride();
+  line.axis.for_each_run(first, count, [&](int position, int length, std::int64_t offset) {
+    const std::byte* from = line.data + offset;
+    if (std::is_same_v<T, To> && stride == sizeof(T)) {
+      std::memcpy(to + position, from, length * sizeof(T));
+      return;
+    }
+    for (int i = 0; i < length; ++i) {
+      to[position + i] = convert(core::load_unaligned<T>(from + i * stride));
+    }
+  });
+}
+
+}  // namespace
+
+void read_doubles(const core::Line& line, std::int64_t first, int count, double* to) {
+  core::with_floating(line.dtype, [&]<class T>(std::type_identity<T>) {
+    read<T>(line, first, count, to, [](T x) { return core::convert<double>(x); });
+  });
+}
+
+void read_labels(const core::Line& line, std::int64_t first, int count, std::int64_t* to) {
+  core::with_integer(line.dtype, [&]<class T>(std::type_identity<T>) {
+    read<T>(line, first, count, to, [](T x) {
+      if constexpr (std::is_same_v<T, std::uint64_t>) {
+        x = std::min<T>(x, std::numeric_limits<std::int64_t>::max());
+      }
+      return static_cast<std::int64_t>(x);
+    });
+  });
+}
+
+void write_double(const core::Line& line, std::int64_t index, double value) {
+  core::with_floating(line.dtype, [&]<class T>(std::type_identity<T>) {
+    core::store_unaligned(line.data + line.axis.offset(index), core::convert<T>(value));
+  });
+}
+
+}  // namespace softlane::cpu

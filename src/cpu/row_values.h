@@ -1,0 +1,19 @@
+// Reads the small per-row arguments of a loss, whatever their dtype and strides.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.h"
+
+namespace softlane::cpu {
+
+/// Elements [first, first + count) of a floating line.
+void read_doubles(const core::Line& line, std::int64_t first, int count, double* to);
+
+/// The same for an integer line. Values above the largest int64 come out as that.
+void read_labels(const core::Line& line, std::int64_t first, int count, std::int64_t* to);
+
+/// Element `index` of a floating line.
+void write_double(const core::Line& line, std::int64_t index, double value);
+
+}  // namespace softlane::cpu

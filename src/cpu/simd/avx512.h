@@ -1,0 +1,92 @@
+// x86-64 with AVX-512 F, BW, DQ and VL (Skylake and later, Zen 4 and later).
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/simd/registers.h"
+
+namespace softlane::cpu::avx512::simd {
+
+inline constexpr bool kFused = true;
+
+SOFTLANE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+SOFTLANE_INLINE F64 fused_mul_add(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
+SOFTLANE_INLINE F32 maximum(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+SOFTLANE_INLINE F64 maximum(F64 a, F64 b) { return _mm512_max_pd(a, b); }
+SOFTLANE_INLINE F32 minimum(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+SOFTLANE_INLINE F64 minimum(F64 a, F64 b) { return _mm512_min_pd(a, b); }
+
+SOFTLANE_INLINE __mmask16 equal(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
+SOFTLANE_INLINE __mmask8 equal(F64 a, F64 b) { return _mm512_cmp_pd_mask(a, b, _CMP_EQ_OQ); }
+SOFTLANE_INLINE __mmask16 less(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+SOFTLANE_INLINE __mmask8 less(F64 a, F64 b) { return _mm512_cmp_pd_mask(a, b, _CMP_LT_OQ); }
+
+SOFTLANE_INLINE F32 select(__mmask16 mask, F32 if_set, F32 if_clear) {
+  return _mm512_mask_blend_ps(mask, if_clear, if_set);
+}
+
+SOFTLANE_INLINE F64 select(__mmask8 mask, F64 if_set, F64 if_clear) {
+  return _mm512_mask_blend_pd(mask, if_clear, if_set);
+}
+
+SOFTLANE_INLINE F32 widen(Halves halves, Float16 /*type*/) {
+  return _mm512_cvtph_ps(bits_as<__m256i>(halves));
+}
+
+SOFTLANE_INLINE F32 widen(Halves halves, BFloat16 /*type*/) {
+  return bits_as<F32>(bits_as<U32>(_mm512_cvtepu16_epi32(bits_as<__m256i>(halves))) << 16U);
+}
+
+SOFTLANE_INLINE Bytes narrow(F32 a, F32 b, Float16 /*type*/) {
+  const __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph(a, 0));
+  return bits_as<Bytes>(_mm512_inserti64x4(low, _mm512_cvtps_ph(b, 0), 1));
+}
+
+SOFTLANE_INLINE Bytes narrow(F32 a, F32 b, BFloat16 /*type*/) {
+  // Word i of the result is word 2 i + 1 of a and b laid end to end.
+  const U32 pair = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const U32 odd_words = pair * 0x4'0004U + 0x3'0001U;
+  return bits_as<Bytes>(_mm512_permutex2var_epi16(bits_as<__m512i>(round_to_upper_half(a)),
+                                                  bits_as<__m512i>(odd_words),
+                                                  bits_as<__m512i>(round_to_upper_half(b))));
+}
+
+/// The 16-bit words of the first `count` elements.
+template <class T>
+SOFTLANE_INLINE __mmask32 first_words(int count) {
+  return (1U << (count * sizeof(T) / 2)) - 1U;
+}
+
+template <class T>
+SOFTLANE_INLINE Bytes load_first(const std::byte* from, int count) {
+  return bits_as<Bytes>(_mm512_maskz_loadu_epi16(first_words<T>(count), from));
+}
+
+template <class T>
+SOFTLANE_INLINE void store_first(std::byte* to, Bytes bytes, int count) {
+  _mm512_mask_storeu_epi16(to, first_words<T>(count), bits_as<__m512i>(bytes));
+}
+
+SOFTLANE_INLINE Bytes load_pieces(const std::byte* from, std::ptrdiff_t stride) {
+  __m512i pieces = _mm512_castsi128_si512(load_unaligned<__m128i>(from));
+  pieces = _mm512_inserti32x4(pieces, load_unaligned<__m128i>(from + stride), 1);
+  pieces = _mm512_inserti32x4(pieces, load_unaligned<__m128i>(from + 2 * stride), 2);
+  pieces = _mm512_inserti32x4(pieces, load_unaligned<__m128i>(from + 3 * stride), 3);
+  return bits_as<Bytes>(pieces);
+}
+
+SOFTLANE_INLINE void store_pieces(std::byte* to, std::ptrdiff_t stride, Bytes bytes) {
+  const auto pieces = bits_as<__m512i>(bytes);
+  store_unaligned(to, _mm512_castsi512_si128(pieces));
+  store_unaligned(to + stride, _mm512_extracti32x4_epi32(pieces, 1));
+  store_unaligned(to + 2 * stride, _mm512_extracti32x4_epi32(pieces, 2));
+  store_unaligned(to + 3 * stride, _mm512_extracti32x4_epi32(pieces, 3));
+}
+
+SOFTLANE_INLINE void stream(std::byte* to, Bytes bytes) {
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), bits_as<__m512i>(bytes));
+}
+
+SOFTLANE_INLINE void stream_fence() { _mm_sfence(); }
+
+}  // namespace softlane::cpu::avx512::simd

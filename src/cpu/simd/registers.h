@@ -1,0 +1,46 @@
+// The register types of the instruction set being compiled.
+//
+// The kernels are compiled once per instruction set, each time into the namespace SOFTLANE_ISA and
+// with registers of SOFTLANE_ISA_BYTES bytes. Arithmetic and shuffles use the compiler's vector
+// types. The header SOFTLANE_ISA_HEADER supplies the rest, in the namespace `simd`:
+//
+//   kFused                         whether the hardware has a fused multiply-add
+//   fused_mul_add(a, b, c)         a * b + c, rounded once
+//   maximum(a, b), minimum(a, b)   NaN if b is
+//   equal, less, select            on a mask type of its choice
+//   widen(halves, Float16 or BFloat16)    half a register of 16-bit numbers as floats
+//   narrow(a, b, Float16 or BFloat16)     two registers of floats as one of 16-bit numbers
+//   load_first<T>(p, n), store_first<T>(p, bytes, n)   less than a register, and not a byte more
+//   load_pieces(p, stride), store_pieces(p, stride, bytes)   16 bytes at each of p + i * stride
+//   stream(p, bytes), stream_fence()      an aligned store that bypasses the caches
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/convert.h"
+
+namespace softlane::cpu::SOFTLANE_ISA::simd {
+
+static_assert(std::endian::native == std::endian::little);
+
+using core::bits_as;
+using core::load_unaligned;
+using core::store_unaligned;
+
+inline constexpr int kRegisterBytes = SOFTLANE_ISA_BYTES;
+
+using F32 [[gnu::vector_size(kRegisterBytes)]] = float;
+using F64 [[gnu::vector_size(kRegisterBytes)]] = double;
+using U32 [[gnu::vector_size(kRegisterBytes)]] = std::uint32_t;
+using U64 [[gnu::vector_size(kRegisterBytes)]] = std::uint64_t;
+using Bytes = U64;
+using Halves [[gnu::vector_size(kRegisterBytes / 2)]] = std::uint16_t;
+
+/// The bits of x, with its bfloat16 rounding (see core::to_bfloat16) in the upper halves. A NaN
+/// must not have a payload that the addition can carry out of.
+SOFTLANE_INLINE U32 round_to_upper_half(F32 x) { return bits_as<U32>(x) + 0x8000U; }
+
+}  // namespace softlane::cpu::SOFTLANE_ISA::simd

@@ -1,0 +1,137 @@
+// Vectors of one or four registers, with the operations that core's formulas are written in.
+#pragma once
+
+#include <limits>
+#include <utility>
+
+#include SOFTLANE_ISA_HEADER
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+template <class Real>
+using Register = std::conditional_t<std::is_same_v<Real, float>, simd::F32, simd::F64>;
+
+/// The lanes of one register.
+template <class Real>
+inline constexpr int kLanes = simd::kRegisterBytes / sizeof(Real);
+
+/// One register for each I. An operation is applied to all of them before the next begins, which
+/// hands the processor independent work to overlap.
+template <class T, int... I>
+struct Registers {
+  using Real = T;
+  static constexpr bool kFused = simd::kFused;
+  static constexpr int kRegisters = sizeof...(I);
+  static constexpr int kSize = kRegisters * kLanes<T>;
+
+  Register<T> part[kRegisters];
+
+  Registers() = default;
+  SOFTLANE_INLINE explicit Registers(T x) : part{(void(I), x - Register<T>{})...} {}
+  SOFTLANE_INLINE explicit Registers(std::conditional_t<I >= 0, Register<T>, void>... parts)
+      : part{parts...} {}
+
+  /// Register i is `f(i)`.
+  template <class F>
+  SOFTLANE_INLINE static Registers generate(F&& f) {
+    return Registers(f(I)...);
+  }
+
+  /// 0, 1, 2, ...
+  SOFTLANE_INLINE static Registers iota() {
+    const Register<T> first = lane_numbers(std::make_index_sequence<kLanes<T>>());
+    return Registers((first + static_cast<T>(I * kLanes<T>))...);
+  }
+
+  SOFTLANE_INLINE T lane(int i) const {
+    return core::load_unaligned<T>(reinterpret_cast<const T*>(part) + i);
+  }
+  SOFTLANE_INLINE void set_lane(int i, T x) { core::store_unaligned(reinterpret_cast<T*>(part) + i, x); }
+
+  using V = Registers;
+  friend SOFTLANE_INLINE V operator+(const V& a, const V& b) { return V(a.part[I] + b.part[I]...); }
+  friend SOFTLANE_INLINE V operator-(const V& a, const V& b) { return V(a.part[I] - b.part[I]...); }
+  friend SOFTLANE_INLINE V operator*(const V& a, const V& b) { return V(a.part[I] * b.part[I]...); }
+  friend SOFTLANE_INLINE V operator/(const V& a, const V& b) { return V(a.part[I] / b.part[I]...); }
+  friend SOFTLANE_INLINE V operator-(const V& a) { return V(-a.part[I]...); }
+
+  /// a * b + c, rounded once.
+  friend SOFTLANE_INLINE V fused_mul_add(const V& a, const V& b, const V& c) {
+    return V(simd::fused_mul_add(a.part[I], b.part[I], c.part[I])...);
+  }
+  /// a * b + c, rounded once where that is free.
+  friend SOFTLANE_INLINE V mul_add(const V& a, const V& b, const V& c) {
+    if constexpr (kFused) {
+      return fused_mul_add(a, b, c);
+    } else {
+      return a * b + c;
+    }
+  }
+
+  /// NaN if b is.
+  friend SOFTLANE_INLINE V maximum(const V& a, const V& b) {
+    return V(simd::maximum(a.part[I], b.part[I])...);
+  }
+  friend SOFTLANE_INLINE V minimum(const V& a, const V& b) {
+    return V(simd::minimum(a.part[I], b.part[I])...);
+  }
+  friend SOFTLANE_INLINE V magnitude(const V& a) {
+    return V(from_bits(to_bits(a.part[I]) & ~to_bits(-Register<T>{}))...);
+  }
+
+  struct Mask {
+    decltype(simd::equal(Register<T>{}, Register<T>{})) part[kRegisters];
+  };
+  friend SOFTLANE_INLINE Mask equal(const V& a, const V& b) {
+    return {{simd::equal(a.part[I], b.part[I])...}};
+  }
+  friend SOFTLANE_INLINE Mask less(const V& a, const V& b) {
+    return {{simd::less(a.part[I], b.part[I])...}};
+  }
+  friend SOFTLANE_INLINE V select(const Mask& mask, const V& if_set, const V& if_clear) {
+    return V(simd::select(mask.part[I], if_set.part[I], if_clear.part[I])...);
+  }
+
+  /// The power of two whose exponent field is the low bits of a.
+  friend SOFTLANE_INLINE V low_bits_to_exponent(const V& a) {
+    return V(from_bits(to_bits(a.part[I]) << kFractionBits)...);
+  }
+  /// The inverse: the exponent field of a positive a, plus 1.5 * 2^kFractionBits.
+  friend SOFTLANE_INLINE V exponent_to_low_bits(const V& a) {
+    const Bits rounder = to_bits(static_cast<T>(3LL << (kFractionBits - 1)) - Register<T>{});
+    return V(from_bits(to_bits(a.part[I]) >> kFractionBits | rounder)...);
+  }
+
+  // For the friends above.
+  using Bits = std::conditional_t<std::is_same_v<T, float>, simd::U32, simd::U64>;
+  static constexpr unsigned kFractionBits = std::numeric_limits<T>::digits - 1;
+  SOFTLANE_INLINE static Bits to_bits(Register<T> x) { return core::bits_as<Bits>(x); }
+  SOFTLANE_INLINE static Register<T> from_bits(Bits x) { return core::bits_as<Register<T>>(x); }
+
+ private:
+  template <std::size_t... L>
+  SOFTLANE_INLINE static Register<T> lane_numbers(std::index_sequence<L...> /*lanes*/) {
+    return Register<T>{static_cast<T>(L)...};
+  }
+};
+
+template <class Real>
+using Vec = Registers<Real, 0>;
+
+/// What one step of an inner loop takes, and the per-row values of a tile of rows.
+template <class Real>
+using Chunk = Registers<Real, 0, 1, 2, 3>;
+
+/// Lane i of the result is lane kPick(i) of a and b laid end to end.
+template <auto kPick, class Real>
+SOFTLANE_INLINE Vec<Real> shuffle(const Vec<Real>& a, const Vec<Real>& b) {
+  return [&]<int... L>(std::integer_sequence<int, L...>) SOFTLANE_INLINE_LAMBDA {
+#if __has_builtin(__builtin_shufflevector)
+    return Vec<Real>(__builtin_shufflevector(a.part[0], b.part[0], kPick(L)...));
+#else
+    return Vec<Real>(__builtin_shuffle(a.part[0], b.part[0], typename Vec<Real>::Bits{kPick(L)...}));
+#endif
+  }(std::make_integer_sequence<int, kLanes<Real>>());
+}
+
+}  // namespace softlane::cpu::SOFTLANE_ISA

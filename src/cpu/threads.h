@@ -1,0 +1,42 @@
+// The one way that work gets onto threads.
+#pragma once
+
+#include "core/lanes.h"
+#include "softlane/context.h"
+
+namespace softlane::cpu {
+
+/// OpenMP, with get_num_threads() threads.
+ThreadPool& default_pool();
+
+/// Calls `task(state, i)` for each i in [0, count), each in KernelFloatMode. The caller is in that
+/// mode already.
+void parallel_for(ThreadPool& pool, int count, ThreadPool::Task task, void* state);
+
+template <class F>
+SOFTLANE_INLINE void parallel_for(ThreadPool& pool, int count, F f) {
+  parallel_for(pool, count, [](void* state, int i) { (*static_cast<F*>(state))(i); }, &f);
+}
+
+/// Hands out the shares [0, shares). A worker gets the same run of them in every call, which its
+/// caches may still hold, and then helps with the runs of the others.
+class ShareQueue {
+ public:
+  ShareQueue(int shares, int workers);
+
+  /// The next share for a worker, or -1 when all are taken. `visited` starts at 0.
+  int take(int worker, int& visited);
+
+ private:
+  static constexpr int kMaxRuns = 64;
+  struct alignas(64) Run {
+    // Not a std::atomic, which would have every unused run initialised on each call.
+    int next;
+    int end;
+  };
+
+  int runs_;
+  Run run_[kMaxRuns];
+};
+
+}  // namespace softlane::cpu

@@ -1,0 +1,93 @@
+#include "ops/checks.h"
+
+#include <algorithm>
+
+#include "core/message.h"
+#include "ops/overlap.h"
+
+namespace softlane::ops {
+
+using core::fail;
+
+core::DimSet check_dims(std::string_view op, const Dims& dims, Named x) {
+  const auto rank = static_cast<std::int64_t>(std::max<std::size_t>(x.view->rank(), 1));
+  core::DimSet set = 0;
+  for (const std::int64_t dim : dims) {
+    if (dim < -rank || dim >= rank) {
+      fail<IndexError>(op, "dim is ", dim, ", but ", x.name, " has shape ", x.view->shape(),
+                       " (valid: ", -rank, "..", rank - 1, ")");
+    }
+    const std::int64_t position = dim < 0 ? dim + rank : dim;
+    if (core::contains(set, position)) {
+      fail<ValueError>(op, "dim is ", dims, ", but may name dim ", position, " only once");
+    }
+    set |= core::DimSet{1} << position;
+  }
+  return set;
+}
+
+Dims reduced_shape(const Dims& shape, core::DimSet reduced, bool keepdim) {
+  Dims result;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (!core::contains(reduced, d)) {
+      result.push_back(shape[d]);
+    } else if (keepdim) {
+      result.push_back(1);
+    }
+  }
+  return result;
+}
+
+void check_floating(std::string_view op, std::initializer_list<Named> arguments) {
+  for (const auto& [name, view] : arguments) {
+    if (view != nullptr && !is_floating(view->dtype())) {
+      fail<TypeError>(op, name, " has dtype ", view->dtype(),
+                      ", but must be float16, bfloat16, float32 or float64");
+    }
+  }
+}
+
+void check_shape(std::string_view op, Named argument, const Dims& shape, std::string_view why) {
+  if (argument.view != nullptr && argument.view->shape() != shape) {
+    fail<ValueError>(op, argument.name, " has shape ", argument.view->shape(), ", but must be ",
+                     shape, ", ", why);
+  }
+}
+
+void check_devices(std::string_view op, std::initializer_list<Named> arguments) {
+  for (const auto& [name, view] : arguments) {
+    if (view != nullptr && view->device().type != DeviceType::kCpu) {
+      fail<DeviceError>(op, name, " is on ", view->device(),
+                        ", but this build of softlane runs on cpu only; move it with .to('cpu')");
+    }
+  }
+}
+
+void check_overlap(std::string_view op, Named output, std::initializer_list<Named> replaceable,
+                   std::initializer_list<Named> others) {
+  if (output.view == nullptr) return;
+  const View& written = *output.view;
+  if (may_overlap_itself(written)) {
+    fail<ValueError>(op, output.name, " has shape ", written.shape(), " and strides ",
+                     written.strides(), ", so its elements overlap; each needs a place of its own");
+  }
+  for (const auto& [name, view] : replaceable) {
+    if (view != nullptr && !is_same_memory(written, *view) && may_overlap(written, *view)) {
+      fail<ValueError>(op, output.name, " partly overlaps ", name, ", but must be ", name,
+                       " itself or share no memory with it");
+    }
+  }
+  for (const auto& [name, view] : others) {
+    if (view != nullptr && may_overlap(written, *view)) {
+      fail<ValueError>(op, output.name, " overlaps ", name, ", but must share no memory with it");
+    }
+  }
+}
+
+bool any_double(std::initializer_list<const View*> views) {
+  return std::any_of(views.begin(), views.end(), [](const View* view) {
+    return view != nullptr && view->dtype() == DType::kFloat64;
+  });
+}
+
+}  // namespace softlane::ops

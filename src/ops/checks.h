@@ -1,0 +1,40 @@
+// The argument checks that the ops share. Each throws with the op's and the argument's name.
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include "core/layout.h"
+#include "softlane/view.h"
+
+namespace softlane::ops {
+
+/// An argument and what the caller knows it as. One that was left out has no view.
+struct Named {
+  std::string_view name;
+  const View* view;
+};
+
+/// The set that `dims` names among the dims of `x`. A 0-D array accepts 0 and -1.
+core::DimSet check_dims(std::string_view op, const Dims& dims, Named x);
+
+/// `shape` without the dims in `reduced`, or with them set to 1.
+Dims reduced_shape(const Dims& shape, core::DimSet reduced, bool keepdim);
+
+void check_floating(std::string_view op, std::initializer_list<Named> arguments);
+
+/// `why` completes "..., but must be (2, 3), ".
+void check_shape(std::string_view op, Named argument, const Dims& shape, std::string_view why);
+
+/// That the arguments are all on one device that this build can use.
+void check_devices(std::string_view op, std::initializer_list<Named> arguments);
+
+/// That writing `output` cannot change itself twice, nor any of `others`. It may be one of
+/// `replaceable` exactly, as each of their elements is read before its place is written.
+void check_overlap(std::string_view op, Named output, std::initializer_list<Named> replaceable,
+                   std::initializer_list<Named> others = {});
+
+/// Whether any of the arguments is float64.
+bool any_double(std::initializer_list<const View*> views);
+
+}  // namespace softlane::ops

@@ -1,0 +1,74 @@
+// Softmax, log-softmax, logsumexp and the backward passes: check, fold, dispatch.
+#include "cpu/backend.h"
+#include "ops/checks.h"
+#include "softlane/ops.h"
+
+namespace softlane::ops {
+namespace {
+
+using core::OpKind;
+
+/// An op with one result per element. `second` has no view unless it is a backward pass.
+void map_rows(std::string_view op, OpKind kind, Named first, Named second, const MutableView& out,
+              const Dims& dim, const Context& context) {
+  const Named result{"out", &out};
+  // The saved output has the layout of the forward pass, and the gradient may well be broadcast.
+  const Named lead = second.view != nullptr ? second : first;
+  const std::string_view why = second.view != nullptr ? "the shape of output" : "the shape of x";
+  check_floating(op, {first, second, result});
+  check_devices(op, {first, second, result});
+  const core::DimSet class_dims = check_dims(op, dim, lead);
+  check_shape(op, first, lead.view->shape(), why);
+  check_shape(op, result, lead.view->shape(), why);
+  check_overlap(op, result, {first, second});
+
+  const core::Folding folding(*lead.view, class_dims);
+  core::Problem problem(kind, folding, any_double({first.view, second.view, &out}));
+  folding.fold(*first.view, problem.inputs[0]);
+  if (second.view != nullptr) folding.fold(*second.view, problem.inputs[1]);
+  folding.fold(out, problem.output);
+  cpu::run(problem, context);
+}
+
+}  // namespace
+
+void softmax(const View& x, const MutableView& out, const Dims& dim, const Context& context) {
+  map_rows("softmax", OpKind::kSoftmax, {"x", &x}, {}, out, dim, context);
+}
+
+void log_softmax(const View& x, const MutableView& out, const Dims& dim, const Context& context) {
+  map_rows("log_softmax", OpKind::kLogSoftmax, {"x", &x}, {}, out, dim, context);
+}
+
+void softmax_backward(const View& grad, const View& output, const MutableView& out, const Dims& dim,
+                      const Context& context) {
+  map_rows("softmax_backward", OpKind::kSoftmaxBackward, {"grad", &grad}, {"output", &output}, out,
+           dim, context);
+}
+
+void log_softmax_backward(const View& grad, const View& output, const MutableView& out,
+                          const Dims& dim, const Context& context) {
+  map_rows("log_softmax_backward", OpKind::kLogSoftmaxBackward, {"grad", &grad},
+           {"output", &output}, out, dim, context);
+}
+
+void logsumexp(const View& x, const MutableView& out, const Dims& dim, const Context& context) {
+  constexpr std::string_view kOp = "logsumexp";
+  const Named input{"x", &x};
+  const Named result{"out", &out};
+  check_floating(kOp, {input, result});
+  check_devices(kOp, {input, result});
+  const core::DimSet class_dims = check_dims(kOp, dim, input);
+  const bool keepdim = out.rank() == x.rank();
+  check_shape(kOp, result, reduced_shape(x.shape(), class_dims, keepdim),
+              "the shape of x with dim removed or of size 1");
+  check_overlap(kOp, result, {input});
+
+  const core::Folding folding(x, class_dims);
+  core::Problem problem(OpKind::kLogSumExp, folding, any_double({&x, &out}));
+  folding.fold(x, problem.inputs[0]);
+  folding.fold(out, problem.row_output, keepdim);
+  cpu::run(problem, context);
+}
+
+}  // namespace softlane::ops
