@@ -74,16 +74,25 @@ def _cpu_name() -> str:
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
+def _set_up_environment() -> None:
+    """For the measuring processes, which inherit it."""
+    os.environ.pop("OPENBLAS_CORETYPE", None)
+    os.environ.pop("OPENBLAS_L2_SIZE", None)
+    if os.environ.get("SOFTLANE_ISA") == "avx2":
+        os.environ.update(HELD_TO_AVX2)
+    # A oneDNN from conda-forge needs its own C++ runtime, and NumPy would load the system's first.
+    runtime = Path(os.environ.get("ONEDNN_LIBRARY", "")).parent / "libstdc++.so.6"
+    if runtime.is_absolute() and runtime.exists():
+        os.environ["LD_PRELOAD"] = str(runtime)
+
+
 def main() -> None:
     """Runs each number of threads in a process of its own, as thread pools cannot be resized."""
     # Not at the top, where the measuring processes would load OpenMP before they are set up.
     from softlane import _native  # noqa: PLC0415
 
     flags = _parse_flags()
-    os.environ.pop("OPENBLAS_CORETYPE", None)
-    os.environ.pop("OPENBLAS_L2_SIZE", None)
-    if os.environ.get("SOFTLANE_ISA") == "avx2":
-        os.environ.update(HELD_TO_AVX2)
+    _set_up_environment()
     machine = f"{_cpu_name()}, {_native.isa()}"
     flags.output.mkdir(parents=True, exist_ok=True)
     results: list[measure.Result] = []

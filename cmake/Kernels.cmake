@@ -16,8 +16,12 @@ set(SOFTLANE_BYTES_avx512 64)
 set(SOFTLANE_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(SOFTLANE_FLAGS_avx512 ${SOFTLANE_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  # GCC's default tuning splits unaligned 256-bit accesses in two, for CPUs older than AVX2.
+  # GCC's default tuning moves vectors in 16-byte pieces, and a wider load of those then stalls.
   list(APPEND SOFTLANE_FLAGS_avx2 -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+    list(APPEND SOFTLANE_FLAGS_avx2 -mmove-max=256 -mstore-max=256)
+    list(APPEND SOFTLANE_FLAGS_avx512 -mmove-max=512 -mstore-max=512)
+  endif()
 endif()
 
 # Adds the kernels of `isa`, compiled with `flags`, to a target that compiles src/cpu/isa.cpp.

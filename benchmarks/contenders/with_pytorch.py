@@ -56,5 +56,5 @@ def prepare(case: Case, arguments: tuple[Array, ...]) -> Entry:
     call = call_for(case, arguments, function)
     if case.op.startswith("cross_entropy"):
         return Entry(call, None, to_numpy)
-    into = {"grad_input" if case.op.endswith("_backward") else "out": call()}
+    into = {"grad_input" if case.op == "softmax_backward" else "out": call()}
     return Entry(call, call_for(case, arguments, lambda *a: function(*a, **into)), to_numpy)

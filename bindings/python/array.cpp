@@ -62,9 +62,10 @@ PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory
 }
 
 /// An object that owns `bytes` bytes from the cache, and their address.
-std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes) {
+std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes, const void* input) {
+  constexpr std::uintptr_t kPage = 4096;
   constexpr unsigned kNumpyTraceDomain = 389047;
-  auto block = std::make_unique<MemoryBlock>(acquire_block(bytes));
+  auto block = std::make_unique<MemoryBlock>(acquire_block(bytes + kPage));
   void* const data = block->data;
   if (data == nullptr) fail<MemoryError>(op, "could not allocate ", bytes, " bytes for the result");
   PyTraceMalloc_Track(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(data), bytes);
@@ -73,7 +74,10 @@ std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t byte
     PyTraceMalloc_Untrack(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(owned->data));
     release_block(*owned);
   };
-  return {nb::capsule(block.release(), release), data};
+  // Half a page from the input: a load waits for any recent store with the same place in a page.
+  const std::uintptr_t wanted = reinterpret_cast<std::uintptr_t>(input) + kPage / 2;
+  const std::uintptr_t skip = (wanted - reinterpret_cast<std::uintptr_t>(data)) % kPage / 64 * 64;
+  return {nb::capsule(block.release(), release), static_cast<std::byte*>(data) + skip};
 }
 
 /// Dense strides that keep the dims of `like` in their order in memory.
@@ -165,7 +169,7 @@ Array::Array(std::string_view op, const Array& like, DType dtype, const Dims& sh
 
   const std::size_t bytes = layout.numel() * size;
   auto [owner, data] =
-      bytes >= kCachedFromBytes ? cached_memory(op, bytes) : std::pair<nb::object, void*>();
+      bytes >= kCachedFromBytes ? cached_memory(op, bytes, like.view().data()) : std::pair<nb::object, void*>();
   numpy_ = nb::steal(PyArray_NewFromDescr(
       &PyArray_Type, new_descriptor(op, dtype, foreign_.is_valid()), static_cast<int>(shape.size()),
       dims.data(), byte_strides.data(), data, data != nullptr ? NPY_ARRAY_WRITEABLE : 0, nullptr));

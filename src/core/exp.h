@@ -26,20 +26,25 @@ struct Shift {
   V half_max;
   /// 0, or `max` when that is so large that n would not be exact, and x - max is.
   V offset;
+  /// max - offset
+  V top;
   /// Adding this to (x - offset) / ln 2 leaves the biased exponent of 2^(n - N) in the low bits.
   V rounder;
   /// The x - offset at which that exponent is 0, and the result with it.
   V floor;
+  /// Whether any lane's offset is not 0.
+  bool has_offset;
 };
 
 template <class V>
 SOFTLANE_INLINE Shift<V> shift_for(const V& max) {
   using C = Constants<RealOf<V>>;
   const V finite = saturate(max);
-  const V offset = select(less(magnitude(finite), V(C::kExactFrom)), V(0), finite);
+  const auto is_moderate = less(magnitude(finite), V(C::kExactFrom));
+  const V offset = select(is_moderate, V(0), finite);
   const V power = mul_add(finite - offset, V(C::kLog2E), V(C::kRounder)) - V(C::kRounder);
-  return {max, finite * V(0.5), offset, V(C::kRounder + C::kBias) - power,
-          (power - V(C::kBias)) * V(C::kLn2Hi + C::kLn2Lo)};
+  return {max, finite * V(0.5), offset, max - offset, V(C::kRounder + C::kBias) - power,
+          (power - V(C::kBias)) * V(C::kLn2Hi + C::kLn2Lo), !all_of(is_moderate)};
 }
 
 /// x = n ln 2 + coarse - n kLn2Lo, with no rounding error.
@@ -65,12 +70,7 @@ SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder, const V& floor) {
   using C = Constants<RealOf<V>>;
   const auto [n, coarse, power] = reduce_argument(maximum(floor, x), rounder);
   const V r = mul_add(n, V(-C::kLn2Lo), coarse);
-  if constexpr (LaneTraits<V>::kFused) {
-    return mul_add(mul_add(C::exp_tail(r), r, V(1)), r, V(1)) * power;
-  } else {
-    // One more step, but as accurate without a fused multiply-add as the form above is with one.
-    return (V(1) + (r + r * r * C::exp_tail(r))) * power;
-  }
+  return mul_add(mul_add(C::exp_tail(r), r * r, r), power, power);
 }
 
 /// The same to within 0.2 u, for x that is not below the floor.
@@ -84,10 +84,20 @@ SOFTLANE_INLINE Wide<V> scaled_exp_wide(const V& x, const V& rounder) {
   return scaled(Wide<V>{sum.hi, mul_add(r.lo, sum.hi, sum.lo + above_one.lo)}, power);
 }
 
-/// The shifted exponential of logits, with the shift seen through `at` (see row_op.h).
+/// The logits that `at` stands for (see row_op.h), less the offset.
+template <class At, class R>
+SOFTLANE_INLINE auto offset_logits(const At& at, const Shift<R>& shift) {
+  auto x = at.input(0);
+  if (shift.has_offset) [[unlikely]] {
+    x = x - at.row(shift.offset);
+  }
+  return x;
+}
+
+/// The shifted exponentials of offset_logits().
 template <class At, class R, class V>
 SOFTLANE_INLINE V shifted_exp(const At& at, const Shift<R>& shift, const V& x) {
-  return scaled_exp(x - at.row(shift.offset), at.row(shift.rounder), at.row(shift.floor));
+  return scaled_exp(x, at.row(shift.rounder), at.row(shift.floor));
 }
 
 /// The shifted exponential of one logit per row.
@@ -118,10 +128,10 @@ SOFTLANE_INLINE Wide<V> conversion(const Shift<V>& part, const Shift<V>& whole) 
 template <class V>
 SOFTLANE_INLINE Shift<V> no_shift() {
   using C = Constants<RealOf<V>>;
-  return {V(0), V(0), V(0), V(C::kRounder + C::kBias), V(-C::kBias * (C::kLn2Hi + C::kLn2Lo))};
+  return {V(0), V(0), V(0), V(0), V(C::kRounder + C::kBias), V(-C::kBias * (C::kLn2Hi + C::kLn2Lo)), false};
 }
 
-/// exp(x) for a log-probability. It overflows a little early, from 0.7 of the largest number.
+/// exp(x) for a log-probability. It is not finite from 0.7 of the largest number on.
 template <class V>
 SOFTLANE_INLINE V plain_exp(const V& x) {
   using C = Constants<RealOf<V>>;

@@ -16,14 +16,11 @@ namespace softlane::core {
 template <class V>
 struct LaneTraits {
   using Real = typename V::Real;
-  static constexpr bool kFused = V::kFused;
 };
 
 template <std::floating_point T>
 struct LaneTraits<T> {
   using Real = T;
-  /// Whether mul_add rounds once.
-  static constexpr bool kFused = true;
 };
 
 template <class V>

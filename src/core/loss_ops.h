@@ -10,6 +10,8 @@
 // target.
 #pragma once
 
+#include <type_traits>
+
 #include "core/statistics.h"
 
 namespace softlane::core {
@@ -48,13 +50,16 @@ struct LossInputs {
 
 /// What the gradient of a row is made from.
 template <class R>
-struct GradientRow {
+struct DenseGradientRow {
   /// Turns a shifted exponential into upstream M p_c.
   R scale;
   /// Times w_c t_c, and times w_c, these make up -upstream m_c.
   R per_target;
   R per_class;
-  // Index labels only.
+};
+
+template <class R>
+struct IndexGradientRow : DenseGradientRow<R> {
   R label_block;
   R label_index;
   R label_gradient;
@@ -95,6 +100,8 @@ struct LossGradient {
   using Real = RealOf<R>;
   static constexpr bool kDense = kLabels == Labels::kDense;
 
+  using GradientRow = std::conditional_t<kDense, DenseGradientRow<R>, IndexGradientRow<R>>;
+
   LossSettings<Real> settings;
 
   SOFTLANE_INLINE static Wide<R> splat(const Wide<Real>& x) { return {R(x.hi), R(x.lo)}; }
@@ -111,11 +118,11 @@ struct LossGradient {
            splat(settings.class_share) * splat(settings.total_weight);
   }
 
-  GradientRow<R> gradient_row(const LossInputs<R>& in, const Shift<R>& shift, const Wide<R>& peak,
+  GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift, const Wide<R>& peak,
                               const Wide<R>& rest, const Wide<R>& target_mass) const {
     const Wide<R> sum = rest + R(1);
     const Wide<R> unit = widen(in.upstream) / (peak * sum);
-    GradientRow<R> row;
+    GradientRow row;
     row.scale = rounded(unit * total_mass(target_mass));
     row.per_target = in.upstream * R(-settings.label_share.hi);
     row.per_class = in.upstream * R(-settings.class_share.hi);
@@ -136,7 +143,7 @@ struct LossGradient {
   }
 
   /// Hides the label from the blocks that do not hold it.
-  SOFTLANE_INLINE void enter_block(GradientRow<R>& row, std::int64_t block) const {
+  SOFTLANE_INLINE void enter_block(GradientRow& row, std::int64_t block) const {
     if constexpr (!kDense) {
       const R here(static_cast<Real>(block));
       row.label_index = select(equal(row.label_block, here), row.label_index, R(-1));
@@ -145,12 +152,13 @@ struct LossGradient {
 
   /// The gradient of the elements whose shifted exponentials are `e`.
   template <class At, class V>
-  SOFTLANE_INLINE V gradient(const At& at, const GradientRow<R>& row, const V& e) const {
+  SOFTLANE_INLINE V gradient(const At& at, const GradientRow& row, const V& e) const {
     if constexpr (kDense) {
       const V mass = mul_add(at.input(1), at.row(row.per_target), at.row(row.per_class));
       return mul_add(e, at.row(row.scale), weighted(at, mass));
     } else {
       const V elsewhere = mul_add(e, at.row(row.scale), weighted(at, at.row(row.per_class)));
+      if (!at.may_hold_label()) [[likely]] return elsewhere;
       const auto at_label = equal(at.class_index(), at.row(row.label_index));
       return select(at_label, at.row(row.label_gradient), elsewhere);
     }
@@ -177,7 +185,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     /// With the masses w_c * settings.shrink.
     Spread<R> smoothing;
   };
-  struct Row : GradientRow<R> {
+  struct Row : Base::GradientRow {
     /// Before the sample weight.
     Wide<R> loss;
     MaxRest<R> statistics;
@@ -196,7 +204,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     const auto add_spread = [&](int first_sum, const V& mass) SOFTLANE_INLINE_LAMBDA {
       const V half_gap = mul_add(x, V(-0.5), at.row(shift.half_max));
       sums.add(first_sum, mass);
-      sums.add(first_sum + 1, select(equal(mass, V(0)), V(0), mass * half_gap));
+      sums.add(first_sum + 1, zero_where(equal(mass, V(0)), mass * half_gap));
     };
     if constexpr (kDense) add_spread(kTargetSum, this->weighted(at, at.input(1)));
     if (settings.smoothed) add_spread(kSmoothingSum, this->weighted(at, V(settings.shrink)));
@@ -246,7 +254,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
   }
 
   template <class At>
-  SOFTLANE_INLINE auto output(const At& at, const GradientRow<R>& row) const {
+  SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
     return this->gradient(at, row, at.kept());
   }
 };
@@ -260,7 +268,7 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
 
   /// sum(w_c t_c)
   using Stats = Wide<R>;
-  struct Row : GradientRow<R> {
+  struct Row : LossGradient<R, kLabels>::GradientRow {
     Shift<R> shift;
   };
 
@@ -288,7 +296,7 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
 
   template <class At>
   SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
-    return this->gradient(at, row, shifted_exp(at, row.shift, at.input(0)));
+    return this->gradient(at, row, shifted_exp(at, row.shift, offset_logits(at, row.shift)));
   }
 };
 

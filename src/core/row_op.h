@@ -8,6 +8,7 @@
 //   at.keep(v)          saves v for the store step, where at.kept() returns it
 //   at.class_weight()   the weights of the elements' classes
 //   at.class_index()    the indices of their classes, counted from the start of the block
+//   at.may_hold_label() false only if none of those is the Row's `label_index`
 //
 // An op is a template over R with these members:
 //
@@ -43,6 +44,8 @@ struct OpTraits {
   bool keeps = false;
   /// Whether there is a store step.
   bool stores = true;
+  /// Whether the op has no per-row arguments or results.
+  bool self_contained = false;
   /// The sums start from this value and drop it at the end. One that no term's exponent exceeds
   /// makes them exact, but hides terms far below it.
   float seed = 0;

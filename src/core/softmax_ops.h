@@ -21,7 +21,7 @@ struct Softmax {
 
   template <class At, class Sums>
   SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
-    const auto e = shifted_exp(at, shift, at.input(0));
+    const auto e = shifted_exp(at, shift, offset_logits(at, shift));
     at.keep(e);
     sums.add(0, e);
   }
@@ -105,7 +105,7 @@ struct LogSumExp : ReducesToRest<R> {
 /// and input 1 the forward pass's output.
 template <class R>
 struct ReducesToSum {
-  static constexpr OpTraits kTraits{.inputs = 2, .shifts = false};
+  static constexpr OpTraits kTraits{.inputs = 2, .shifts = false, .self_contained = true};
 
   using Stats = Wide<R>;
   struct Row {

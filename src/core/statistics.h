@@ -18,11 +18,11 @@ struct MaxRest {
 template <class At, class R, class Sums>
 SOFTLANE_INLINE auto gather_rest(const At& at, const Shift<R>& shift, Sums& sums) {
   using V = typename At::Value;
-  const V x = at.input(0);
+  const V x = offset_logits(at, shift);
   const V e = shifted_exp(at, shift, x);
-  const auto maximal = equal(x, at.row(shift.max));
-  sums.add(0, select(maximal, V(0), e));
-  sums.count(select(maximal, V(1), V(0)));
+  const auto maximal = equal(x, at.row(shift.top));
+  sums.add(0, zero_where(maximal, e));
+  sums.count(maximal);
   return e;
 }
 

@@ -1,7 +1,10 @@
 #include "cpu/plan.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 
 #include "cpu/tuning.h"
 
@@ -30,16 +33,33 @@ bool all_direct(const Problem& problem, int inputs, DType storage) {
   return std::all_of(problem.inputs, problem.inputs + inputs, direct) && direct(problem.output);
 }
 
-bool should_stream(const Problem& problem, const Plan& plan) {
+bool is_in_place(const Problem& problem) {
+  return problem.output.data == problem.inputs[0].data || problem.output.data == problem.inputs[1].data;
+}
+
+/// The bytes that a call can touch and still find in the last-level cache afterwards.
+std::int64_t cached_bytes() {
+  std::int64_t reported = 0;
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
+#endif
+  if (reported <= 0) return tuning::kMostCachedBytes;
+  return std::clamp(reported / 4 * 3, tuning::kLeastCachedBytes, tuning::kMostCachedBytes);
+}
+
+bool should_stream(const Problem& problem, const core::OpTraits& traits, const Plan& plan) {
   const Matrix& output = problem.output;
-  if (plan.across || output.data == nullptr || !is_direct(output, plan.storage)) return false;
-  const std::int64_t size = output.classes.stride();
-  const std::int64_t row_bytes = problem.classes * size;
   // An output that overwrites an input is in the cache already.
-  const bool in_place = output.data == problem.inputs[0].data || output.data == problem.inputs[1].data;
-  if (in_place || problem.rows * row_bytes < tuning::kStreamingBytes) return false;
+  if (output.data == nullptr || is_in_place(problem)) return false;
+  const auto size = static_cast<std::int64_t>(size_of(output.dtype));
+  static const std::int64_t cached = cached_bytes();
+  if (problem.rows * problem.classes < cached / size / (traits.inputs + 1)) return false;
+  // Stores across rows check their own alignment.
+  if (plan.geometry != Geometry::kAlong) return output.rows.stride() == size;
+
   const auto address = reinterpret_cast<std::intptr_t>(output.data);
-  if (address % size != 0) return false;
+  if (!is_direct(output, plan.storage) || address % size != 0) return false;
+  const std::int64_t row_bytes = problem.classes * size;
   return row_bytes >= tuning::kStreamingRowBytes ||
          (address | row_bytes | output.rows.stride()) % kCacheLine == 0;
 }
@@ -51,55 +71,124 @@ void assign_workers(const Problem& problem, int threads, Plan& plan) {
   const std::int64_t by_tiles = divide_up(plan.tiles, workers) * plan.blocks;
   const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + 1);
   plan.split_rows = by_blocks < by_tiles;
-  plan.tiles_per_share = divide_up(plan.tiles, tuning::kShares);
+  const std::int64_t fewest = tuning::kShareElements / (plan.tile_rows * problem.classes);
+  plan.tiles_per_share = round_up(std::max(divide_up(plan.tiles, tuning::kShares), fewest), plan.band_tiles);
   plan.shares = static_cast<int>(divide_up(plan.tiles, plan.tiles_per_share));
   plan.workers =
       static_cast<int>(std::min<std::int64_t>(workers, plan.split_rows ? plan.blocks : plan.shares));
+}
+
+/// The sizes that the geometries are measured out in.
+struct Units {
+  std::int64_t real_bytes;
+  /// The elements of a Chunk, and its bytes.
+  int chunk;
+  std::int64_t chunk_bytes;
+  /// The classes of the largest block.
+  std::int64_t block;
+};
+
+/// The lead's dtype, if the op computes in that type's own precision.
+std::optional<DType> native_storage(const Problem& problem) {
+  const DType own = problem.inputs[0].dtype;
+  if ((own == DType::kFloat64) != problem.is_double) return std::nullopt;
+  return own;
+}
+
+/// Returns false unless the op and every operand allow strips.
+bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Units& units, Plan& plan) {
+  const std::optional<DType> storage = native_storage(problem);
+  if (!traits.self_contained || plan.blocks > 1 || !storage || is_in_place(problem)) return false;
+  const auto size = static_cast<std::int64_t>(size_of(*storage));
+  std::int64_t run = problem.rows;
+  for (const Matrix* matrix : {&problem.inputs[0], &problem.inputs[traits.inputs - 1], &problem.output}) {
+    if (matrix->dtype != storage || matrix->rows.stride() != size || !matrix->classes.is_uniform()) {
+      return false;
+    }
+    run = std::min(run, matrix->rows.run());
+  }
+  if (run < units.chunk) return false;
+
+  plan.geometry = Geometry::kStrips;
+  plan.storage = *storage;
+  plan.run_rows = run;
+  plan.tile_rows = static_cast<int>(std::min(run, tuning::kStripBytes / units.real_bytes));
+  plan.tiles = problem.rows / run * (run / plan.tile_rows);
+  // For each chunk of the longest strip: Totals for each way, running Sums, and a Row.
+  plan.pitch = divide_up(2 * std::int64_t{plan.tile_rows}, units.chunk);
+  plan.buffers = plan.ways + 2;
+  plan.buffer_bytes = plan.pitch * (2 * traits.sums + 1) * units.chunk_bytes;
+  return true;
+}
+
+void plan_across(const Problem& problem, const core::OpTraits& traits, const Units& units, Plan& plan) {
+  plan.geometry = Geometry::kAcross;
+  plan.tile_rows = units.chunk;
+  plan.tiles = divide_up(problem.rows, plan.tile_rows);
+  plan.resident = plan.blocks == 1;
+  while (plan.resident && plan.band_tiles < std::min<std::int64_t>(tuning::kBandTiles, plan.tiles) &&
+         2 * units.block * units.chunk_bytes * plan.band_tiles <= tuning::kBandBytes) {
+    plan.band_tiles *= 2;
+  }
+  // An odd number of chunks, so that a tile's classes do not crowd into a few cache sets.
+  plan.pitch = std::int64_t{plan.band_tiles | 1} * units.chunk;
+  plan.buffers = traits.inputs;
+  plan.buffer_bytes = units.block * plan.pitch * units.real_bytes;
+}
+
+void plan_along(const Problem& problem, const core::OpTraits& traits, const Units& units, Plan& plan) {
+  plan.geometry = Geometry::kAlong;
+  const std::int64_t row_bytes = problem.classes * units.real_bytes;
+  const int wanted_bytes = traits.shifts ? tuning::kTileBytes : tuning::kLightTileBytes;
+  plan.tile_rows = static_cast<int>(std::clamp<std::int64_t>(wanted_bytes / row_bytes, 1, units.chunk));
+  plan.tiles = divide_up(problem.rows, plan.tile_rows);
+  plan.resident = problem.output.data != nullptr && (!traits.keeps || row_bytes <= tuning::kKeptBytes);
+  plan.pitch = round_up(units.block, units.chunk);
+  plan.buffer_bytes = plan.tile_rows * plan.pitch * units.real_bytes;
+
+  const std::optional<DType> storage = native_storage(problem);
+  if (storage && all_direct(problem, traits.inputs, *storage)) {
+    plan.storage = *storage;
+  } else {
+    // Each input for the reduce step and for the store step, and the output.
+    plan.buffers = 2 * traits.inputs + 1;
+  }
+  if (traits.keeps) {
+    // One more register, for the last load of a row whose stores are shifted into alignment.
+    plan.kept_bytes = (plan.resident ? plan.blocks : 1) * plan.buffer_bytes + kCacheLine;
+    if (plan.resident && plan.blocks > 1) plan.maxima_bytes = plan.blocks * units.chunk_bytes;
+  }
+
+  plan.prefetch_bytes[0] = plan.prefetch_bytes[1] = tuning::kPrefetchBytes;
+  if (traits.shifts) {
+    // The search for the maximum is too quick to hide a wait, so its tile must already be there.
+    const Matrix& logits = problem.inputs[0];
+    plan.prefetch_bytes[0] = plan.blocks > 1 ? kBlockClasses * logits.classes.stride()
+                                             : plan.tile_rows * logits.rows.stride();
+  }
 }
 
 }  // namespace
 
 Plan make_plan(const Problem& problem, const core::OpTraits& traits, int register_bytes,
                int threads) {
-  const std::int64_t real_bytes = problem.is_double ? 8 : 4;
-  const int lanes = register_bytes / static_cast<int>(real_bytes);
-  const int chunk = 4 * lanes;
+  const int real_bytes = problem.is_double ? 8 : 4;
+  const int lanes = register_bytes / real_bytes;
+  const Units units{real_bytes, 4 * lanes, std::int64_t{4} * register_bytes,
+                    std::min<std::int64_t>(problem.classes, kBlockClasses)};
   const bool is_short = problem.classes * real_bytes <= tuning::kShortRowBytes;
-  const std::int64_t block = std::min<std::int64_t>(problem.classes, kBlockClasses);
 
   Plan plan{};
-  plan.across = is_short || rows_interleave(problem, lanes);
   plan.ways = is_short ? 1 : lanes;
-  plan.blocks = divide_up(problem.classes, kBlockClasses);
   plan.storage = problem.is_double ? DType::kFloat64 : DType::kFloat32;
-
-  if (plan.across) {
-    plan.tile_rows = chunk;
-    plan.resident = plan.blocks == 1;
-    plan.buffers = traits.inputs;
-    plan.buffer_bytes = block * chunk * real_bytes;
-  } else {
-    const DType own = problem.inputs[0].dtype;
-    const bool same_precision = (own == DType::kFloat64) == problem.is_double;
-    const bool direct = same_precision && all_direct(problem, traits.inputs, own);
-    if (direct) plan.storage = own;
-    plan.pitch = round_up(block, chunk);
-    plan.tile_rows = static_cast<int>(
-        std::clamp<std::int64_t>(tuning::kTileBytes / (problem.classes * real_bytes), 1, chunk));
-    plan.resident = problem.output.data != nullptr &&
-                    (!traits.keeps || problem.classes * real_bytes <= tuning::kKeptBytes);
-    const std::int64_t tile_bytes = plan.tile_rows * plan.pitch * real_bytes;
-    // One more register, for the last load of a row whose stores are shifted into alignment.
-    if (traits.keeps) plan.kept_bytes = (plan.resident ? plan.blocks : 1) * tile_bytes + kCacheLine;
-    // Each input for the reduce step and for the store step, and the output.
-    plan.buffers = direct ? 0 : 2 * traits.inputs + 1;
-    plan.buffer_bytes = tile_bytes;
+  plan.blocks = divide_up(problem.classes, kBlockClasses);
+  plan.band_tiles = 1;
+  if (!is_short && !rows_interleave(problem, lanes)) {
+    plan_along(problem, traits, units, plan);
+  } else if (!plan_strips(problem, traits, units, plan)) {
+    plan_across(problem, traits, units, plan);
   }
-  if (traits.keeps && plan.resident && plan.blocks > 1) {
-    plan.maxima_bytes = plan.blocks * chunk * real_bytes;
-  }
-  plan.tiles = divide_up(problem.rows, plan.tile_rows);
-  plan.streaming = should_stream(problem, plan);
+  plan.streaming = should_stream(problem, traits, plan);
   assign_workers(problem, threads, plan);
   return plan;
 }

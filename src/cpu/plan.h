@@ -10,10 +10,17 @@
 
 namespace softlane::cpu {
 
+enum class Geometry {
+  /// A vector holds neighbouring classes of one row.
+  kAlong,
+  /// Each lane holds a different row, by way of scratch memory: short rows, and `inner > 1`.
+  kAcross,
+  /// Each lane holds a different row, straight from memory. A tile is then a strip.
+  kStrips,
+};
+
 struct Plan {
-  /// Each lane holds a different row (short rows, and `inner > 1`). Otherwise a vector holds
-  /// neighbouring classes of one row.
-  bool across;
+  Geometry geometry;
   /// The partial sums of a row: one for short rows, otherwise one per lane of a register.
   int ways;
   /// The element type that the inner loop reads and writes. Other operands, and any whose classes
@@ -22,20 +29,27 @@ struct Plan {
 
   int tile_rows;
   std::int64_t tiles;
+  /// Across: this many tiles, a power of two, move to and from memory together.
+  int band_tiles;
+  /// Strips: the rows that are adjacent in every operand. The last strip of such a run takes what
+  /// is left of it.
+  std::int64_t run_rows;
   std::int64_t blocks;
   /// Whether all of a tile's blocks are still at hand when its store step comes.
   bool resident;
+  /// Along: how many bytes ahead of the reduce step each input is prefetched.
+  std::ptrdiff_t prefetch_bytes[2];
   /// Whether stores bypass the caches.
   bool streaming;
 
   int workers;
   /// Whether the workers split each tile by blocks. Otherwise they take whole tiles.
   bool split_rows;
-  /// A share is a run of tiles. Shares do not depend on the number of workers.
+  /// A share is a run of whole bands. Shares do not depend on the number of workers.
   std::int64_t tiles_per_share;
   int shares;
 
-  /// The elements from one row to the next in scratch memory.
+  /// The elements in scratch memory from one row to the next, or across, from one class.
   std::int64_t pitch;
   /// Scratch bytes: each worker has the first, then `buffers` of the second, then the third.
   std::size_t kept_bytes;

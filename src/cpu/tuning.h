@@ -8,11 +8,15 @@ namespace softlane::cpu::tuning {
 
 /// Rows up to this many bytes, in the compute type, share vectors with their neighbours. Up to
 /// here transposing costs less than a horizontal reduction and a masked tail for each row.
-inline constexpr int kShortRowBytes = 160;
+inline constexpr int kShortRowBytes = 192;
 
 /// The bytes of rows, in the compute type, that go through the steps together. Enough to spread
 /// the per-row arithmetic; few enough that the tiles in flight stay in L1 and L2.
 inline constexpr int kTileBytes = 32 << 10;
+
+/// The same for an op that finds no maximum. It has little to do per row or per element, so what
+/// counts is that the store step finds the inputs still in L1.
+inline constexpr int kLightTileBytes = 16 << 10;
 
 /// The most exponentials, in bytes, that a thread keeps between the reduce and the store step.
 /// They cover vocabularies of 512k floats. Longer rows compute theirs twice.
@@ -26,12 +30,17 @@ inline constexpr std::int64_t kElementsPerThread = 12 << 10;
 /// that each is a long run through memory.
 inline constexpr int kShares = 1024;
 
+/// The elements that make a share worth the atomic operation that takes it.
+inline constexpr std::int64_t kShareElements = 8 << 10;
+
 /// When threads share a row, they join their statistics after this many blocks.
 inline constexpr int kSharedBlocks = 256;
 
-/// Outputs this large would not stay in the last-level cache beside their inputs, so they bypass
-/// it and save the read that a cached store begins with.
-inline constexpr std::int64_t kStreamingBytes = 16 << 20;
+/// A call that touches more than the last-level cache holds writes past it, and saves the read that
+/// a cached store begins with. The size that the system reports is held between these two: a large
+/// cache is shared by many cores, and a small one is seldom the whole story.
+inline constexpr std::int64_t kLeastCachedBytes = 8 << 20;
+inline constexpr std::int64_t kMostCachedBytes = 20 << 20;
 
 /// Rows that do not start and end on cache lines stream only from this size, because their edges
 /// are cached stores that nothing prefetches.
@@ -40,7 +49,13 @@ inline constexpr std::int64_t kStreamingRowBytes = 16 << 10;
 /// How far a prefetch runs ahead of a sequential store: about a memory latency's worth.
 inline constexpr int kPrefetchBytes = 2048;
 
-/// How many tiles ahead each class of interleaved rows is prefetched.
-inline constexpr int kPrefetchTiles = 2;
+/// The most tiles, and bytes, in a band. One tile of interleaved rows takes only two cache lines
+/// from each class, and memory is slow to serve runs so short.
+inline constexpr int kBandTiles = 4;
+inline constexpr std::int64_t kBandBytes = 256 << 10;
+
+/// The bytes that a strip takes from each class: a run that the hardware's prefetcher can follow,
+/// with sums that fit L1.
+inline constexpr int kStripBytes = 2048;
 
 }  // namespace softlane::cpu::tuning

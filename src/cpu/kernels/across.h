@@ -1,20 +1,25 @@
 // The geometry in which each lane holds a different row: short rows, and rows that interleave in
 // memory. No lane idles and nothing is reduced horizontally.
 //
-// A block of a tile is loaded into a panel, one Chunk per class. The steps work there, in the
-// compute type, so they need no tails and no variant per dtype or layout.
+// A band of tiles is loaded into a panel, class by class. The steps work there, in the compute
+// type, so they need no tails and no variant per dtype or layout.
 #pragma once
 
-#include "cpu/kernels/fold.h"
+#include "cpu/kernels/sums.h"
 #include "cpu/kernels/transfer.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
+/// One tile's part of the panels.
 template <class Real>
-struct Panels {
+struct TilePanels {
   /// Kept values, and then the results, replace input 0.
   Chunk<Real>* input[2];
+  /// In chunks.
+  std::ptrdiff_t pitch;
   const Real* class_weights;
+
+  SOFTLANE_INLINE Chunk<Real>& at(int i, std::ptrdiff_t c) const { return input[i][c * pitch]; }
 };
 
 /// The accessor of core/row_op.h for one class of every row.
@@ -22,137 +27,178 @@ template <class Real>
 struct ClassAccess {
   using Value = Chunk<Real>;
 
-  const Panels<Real>& panels;
+  const TilePanels<Real>& panels;
   int index;
 
-  SOFTLANE_INLINE Value input(int i) const { return panels.input[i][index]; }
+  SOFTLANE_INLINE Value input(int i) const { return panels.at(i, index); }
   SOFTLANE_INLINE Value row(const Value& values) const { return values; }
+  SOFTLANE_INLINE void keep(const Value& x) const { panels.at(0, index) = x; }
   SOFTLANE_INLINE Value kept() const { return input(0); }
   SOFTLANE_INLINE Value class_weight() const { return Value(panels.class_weights[index]); }
   SOFTLANE_INLINE Value class_index() const { return Value(static_cast<Real>(index)); }
+  SOFTLANE_INLINE static bool may_hold_label() { return true; }
 };
 
-/// The accessor for one register of rows. Register i of a V is class first + i * ways.
-template <class V>
-struct WayAccess {
-  using Value = V;
-  using Real = typename V::Real;
+/// Prefetches a band of one matrix in as many runs as it has classes, so that the waiting for memory
+/// can be spread over the arithmetic on the band before it.
+class BandPrefetcher {
+ public:
+  BandPrefetcher() = default;
 
-  const Panels<Real>& panels;
-  int part;
-  std::ptrdiff_t first;
-  std::ptrdiff_t ways;
+  /// For the band of `rows` rows that starts `skip` rows after `first_row`.
+  SOFTLANE_INLINE BandPrefetcher(const core::Matrix& matrix, const Block& block,
+                                 std::int64_t first_row, int skip, int rows)
+      : base_(matrix.data + matrix.rows.offset(first_row)),
+        next_(skip * matrix.rows.stride() + block.first * matrix.classes.stride()) {
+    const bool by_rows = matrix.rows.stride() > matrix.classes.stride();
+    const std::ptrdiff_t step = by_rows ? matrix.classes.stride() : matrix.rows.stride();
+    run_bytes_ = step <= std::ptrdiff_t{sizeof(double)} ? rows * step : 0;
+    run_stride_ = by_rows ? run_bytes_ : matrix.classes.stride();
+  }
 
-  SOFTLANE_INLINE V input(int input) const {
-    return V::generate(
-        [&](int i) SOFTLANE_INLINE_LAMBDA { return panels.input[input][first + i * ways].part[part]; });
+  SOFTLANE_INLINE void next_run() {
+    for (std::ptrdiff_t i = 0; i < run_bytes_; i += 128) prefetch<128, Intent::kLater>(base_, next_ + i);
+    next_ += run_stride_;
   }
-  SOFTLANE_INLINE V row(const Chunk<Real>& values) const {
-    return V::generate([&](int /*i*/) SOFTLANE_INLINE_LAMBDA { return values.part[part]; });
-  }
-  SOFTLANE_INLINE void keep(const V& x) const {
-#pragma GCC unroll 4
-    for (int i = 0; i < V::kRegisters; ++i) panels.input[0][first + i * ways].part[part] = x.part[i];
-  }
-  SOFTLANE_INLINE V class_weight() const {
-    return V::generate([&](int i) SOFTLANE_INLINE_LAMBDA {
-      return Vec<Real>(panels.class_weights[first + i * ways]).part[0];
-    });
-  }
+
+ private:
+  const std::byte* base_ = nullptr;
+  std::ptrdiff_t next_ = 0;
+  std::ptrdiff_t run_bytes_ = 0;
+  std::ptrdiff_t run_stride_ = 0;
 };
 
 template <class Op>
 class Across {
   using R = RowVector<Op>;
   using Real = typename R::Real;
-  using V = Vec<Real>;
   static constexpr core::OpTraits kTraits = Op::kTraits;
 
  public:
-  Across(const Job& job, const Op& op, std::byte* buffers) : job_(job), op_(op), buffers_(buffers) {}
+  Across(const Job& job, const Op& op, std::byte* buffers)
+      : job_(job), op_(op), buffers_(buffers), band_rows_(job.plan.band_tiles * R::kSize) {}
 
-  /// Either step may be null.
-  void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) const {
-    std::byte* const last = buffers_ + (kTraits.inputs - 1) * job_.plan.buffer_bytes;
-    const Panels<Real> panels{{reinterpret_cast<R*>(buffers_), reinterpret_cast<R*>(last)},
-                              class_weights_of<Real>(job_, block)};
+  /// Either step may be null. A worker must take the tiles of a band in order.
+  void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
     if constexpr (kTraits.stores) {
       if (store != nullptr) {
         // For an op that keeps values, the walk has repeated the reduce step if it had to.
         const bool loaded = kTraits.keeps || (kTraits.sums > 0 && job_.plan.resident);
-        if (!loaded) fill(panels, store->tile, block);
-        run_store(panels, block, *store);
+        if (!loaded) enter(store->tile, block);
+        run_store(panels_of(store->tile, block), block.classes, *store);
+        leave(store->tile, block);
       }
     }
     if constexpr (kTraits.sums > 0) {
       if (reduce != nullptr) {
-        fill(panels, reduce->tile, block);
-        run_reduce(panels, block.classes, *reduce);
+        enter(reduce->tile, block);
+        run_reduce(panels_of(reduce->tile, block), block.classes, *reduce);
       }
     }
   }
 
  private:
-  void fill(const Panels<Real>& panels, const Tile& tile, const Block& block) const {
-    for (int i = 0; i < kTraits.inputs && tile.live != 0; ++i) {
-      read_panel(job_.problem.inputs[i], tile, block, reinterpret_cast<Real*>(panels.input[i]));
-    }
+  int row_in_band(const Tile& tile) const { return static_cast<int>(tile.first & (band_rows_ - 1)); }
+
+  Panel<Real> panel(int input, const Tile& tile) const {
+    const std::int64_t first = tile.first - row_in_band(tile);
+    const std::int64_t left = job_.problem.rows - first;
+    return {reinterpret_cast<Real*>(buffers_ + input * job_.plan.buffer_bytes), job_.plan.pitch, first,
+            left < band_rows_ ? static_cast<int>(left) : band_rows_};
   }
 
-  [[gnu::noinline]] void run_reduce(const Panels<Real> panels, int classes,
-                                    ReduceStep<Op>& reduce) const {
-    const Op op = op_;
+  TilePanels<Real> panels_of(const Tile& tile, const Block& block) const {
+    const auto start = [&](int input) {
+      return reinterpret_cast<R*>(panel(input, tile).data + row_in_band(tile));
+    };
+    return {{start(0), start(kTraits.inputs - 1)}, job_.plan.pitch / R::kSize,
+            class_weights_of<Real>(job_, block)};
+  }
+
+  /// Loads the band at its first tile.
+  void enter(const Tile& tile, const Block& block) {
+    if (row_in_band(tile) != 0) return;
+    const core::Problem& problem = job_.problem;
+    for (int i = 0; i < kTraits.inputs; ++i) {
+      read_panel(problem.inputs[i], block, panel(i, tile));
+      ahead_[i] = {problem.inputs[i], block, tile.first, band_rows_, band_rows_};
+    }
+    if (problem.output.data != nullptr && !job_.plan.streaming) {
+      ahead_[kTraits.inputs] = {problem.output, block, tile.first, 0, band_rows_};
+    }
+    until_prefetch_ = 1;
+  }
+
+  /// Writes the band's results at its last tile.
+  void leave(const Tile& tile, const Block& block) const {
+    const Panel<Real> results = panel(0, tile);
+    if (row_in_band(tile) + tile.rows < results.rows) return;
+    write_panel(job_.problem.output, block, results, job_.plan.streaming);
+  }
+
+  void run_reduce(const TilePanels<Real> panels, int classes,
+                                    ReduceStep<Op>& reduce) {
     if constexpr (kTraits.shifts) {
-      R max = panels.input[0][0];
-      for (int c = 1; c < classes; ++c) max = maximum(max, panels.input[0][c]);
+      R max = panels.at(0, 0);
+      for (int c = 1; c < classes; ++c) max = maximum(max, panels.at(0, c));
       reduce.shift = core::shift_for(max);
     }
 
-    // The same terms in the same order as a sweep along each row would add: see Sums.
     const int ways = job_.plan.ways;
-    const int chunked = classes & -(4 * ways);
-    for (int part = 0; part < 4; ++part) {
-      const bool has_rows = part * V::kSize < reduce.tile.rows && reduce.tile.live != 0;
-      Wide<V> sums[kTraits.sums][V::kSize];
-      V count(0);
-      for (int way = 0; way < ways; ++way) {
-        Sums<Op> partial(op);
-        int c = has_rows ? way : classes;
-        for (; c < chunked; c += 4 * ways) {
-          op.gather(WayAccess<R>{panels, part, c, ways}, reduce.shift, partial);
-        }
-        for (; c < classes; c += ways) {
-          op.gather(WayAccess<V>{panels, part, c, ways}, reduce.shift, partial);
-        }
-        for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { sums[i][way] = partial.sum(i); });
-        count = count + partial.count();
-      }
-      for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA {
-        for (int width = ways; width > 1; width /= 2) {
-          for (int way = 0; way < width; way += 2) sums[i][way / 2] = sums[i][way] + sums[i][way + 1];
-        }
-        set_part(reduce.totals.sum[i], part, sums[i][0]);
-      });
-      set_part(reduce.totals.count, part, count);
-    }
+    if (ways == 1) return sum_way(panels, 0, classes, reduce.shift, reduce.totals);
+    Totals<R, kTraits.sums> totals[kLanes<Real>];
+    for (int way = 0; way < ways; ++way) sum_way(panels, way, classes, reduce.shift, totals[way]);
+    join_ways(op_, totals, ways, 1);
+    reduce.totals = totals[0];
   }
 
-  [[gnu::noinline]] void run_store(const Panels<Real> panels, const Block& block,
+  /// The same terms in the same order as one lane of a sweep along each row would add: see Sums.
+  [[gnu::noinline]] void sum_way(const TilePanels<Real> panels, int way, int classes,
+                                 const Shift<R>& shift, Totals<R, kTraits.sums>& totals) {
+    const Op op = op_;
+    const int ways = job_.plan.ways;
+    const int band_tiles = job_.plan.band_tiles;
+    int until_prefetch = until_prefetch_;
+    const auto gather = [&](int c, auto& sink) SOFTLANE_INLINE_LAMBDA {
+      op.gather(ClassAccess<Real>{panels, c}, shift, sink);
+      if (--until_prefetch > 0) return;
+      until_prefetch = band_tiles;
+#pragma GCC unroll 3
+      for (BandPrefetcher& matrix : ahead_) matrix.next_run();
+    };
+
+    Sums<Op, R> sums(op);
+    const int paired_end = paired_classes(classes, ways);
+    int c = way;
+    for (; c < paired_end; c += 2 * ways) {
+      PairedSums<Op> pair{sums};
+      gather(c, pair);
+      pair.is_second = true;
+      gather(c + ways, pair);
+    }
+    for (; c < classes; c += ways) gather(c, sums);
+    sums.get(op, totals);
+    until_prefetch_ = until_prefetch;
+  }
+
+  [[gnu::noinline]] void run_store(const TilePanels<Real> panels, int classes,
                                    const StoreStep<Op>& store) const {
     const Op op = op_;
-    const int classes = block.classes;
-    R* const results = panels.input[0];
-    for (int c = 0; c < classes; ++c) results[c] = op.output(ClassAccess<Real>{panels, c}, store.row);
+    for (int c = 0; c < classes; ++c) panels.at(0, c) = op.output(ClassAccess<Real>{panels, c}, store.row);
     if (store.tile.live != store.tile.all()) {
       const auto live = store.tile.template live_lanes<R>();
-      for (int c = 0; c < classes; ++c) results[c] = select(live, results[c], R(0));
+      for (int c = 0; c < classes; ++c) panels.at(0, c) = select(live, panels.at(0, c), R(0));
     }
-    write_panel(job_.problem.output, store.tile, block, reinterpret_cast<Real*>(results));
   }
 
   const Job& job_;
   const Op& op_;
   std::byte* buffers_;
+  int band_rows_;
+  /// For the next band of each input, and this band of the output.
+  BandPrefetcher ahead_[kTraits.inputs + 1];
+  /// Counts classes down to the next run, as each tile of the band does its part.
+  int until_prefetch_ = 1;
 };
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

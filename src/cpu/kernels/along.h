@@ -33,18 +33,16 @@ class Along {
     sweep.streaming = plan.streaming;
 
     for (int i = 0; i < kTraits.inputs; ++i) {
-      const core::Matrix& input = job_.problem.inputs[i];
-      sweep.next_sweep[i] = plan.blocks > 1 ? kBlockClasses * input.classes.stride()
-                                            : plan.tile_rows * input.rows.stride();
-      if (reduce != nullptr) fetch(i, reduce->tile, block, buffer(i), sweep.reduce_rows.input[i]);
+      sweep.prefetch_bytes[i] = plan.prefetch_bytes[i];
+      if (reduce != nullptr) fetch(i, reduce->tile, block, i, sweep.reduce_rows.input[i]);
       if (store != nullptr && (i > 0 || !kTraits.keeps)) {
-        fetch(i, store->tile, block, buffer(kTraits.inputs + i), sweep.store_rows.input[i]);
+        fetch(i, store->tile, block, kTraits.inputs + i, sweep.store_rows.input[i]);
       }
     }
     const bool stages_output = store != nullptr && stages(output);
-    for (int lane = 0; store != nullptr && lane < store->tile.rows; ++lane) {
-      sweep.output[lane] = stages_output ? in_buffer(buffer(2 * kTraits.inputs), lane)
-                                         : in_place(output, store->tile.first + lane, block);
+    if (store != nullptr && !stages_output) locate(output, store->tile, block, sweep.output);
+    for (int lane = 0; stages_output && lane < store->tile.rows; ++lane) {
+      sweep.output[lane] = in_buffer(2 * kTraits.inputs, lane);
     }
 
     core::with_floating(plan.storage, [&]<class T>(std::type_identity<T>) {
@@ -82,28 +80,30 @@ class Along {
     return job_.plan.buffers > 0 && !is_direct(matrix, job_.plan.storage);
   }
 
-  std::byte* buffer(int index) const {
-    return job_.plan.buffers > 0 ? buffers_ + index * job_.plan.buffer_bytes : nullptr;
+  std::byte* in_buffer(int buffer, int lane) const {
+    return buffers_ + buffer * job_.plan.buffer_bytes + lane * job_.plan.pitch * sizeof(Real);
   }
 
-  std::byte* in_buffer(std::byte* buffer, int lane) const {
-    return buffer + lane * job_.plan.pitch * sizeof(Real);
-  }
-
-  static std::byte* in_place(const core::Matrix& matrix, std::int64_t row, const Block& block) {
-    return matrix.data + matrix.rows.offset(row) + block.first * matrix.classes.stride();
+  /// Where a block of each row of a tile starts in `matrix` itself.
+  template <class Byte>
+  SOFTLANE_INLINE static void locate(const core::Matrix& matrix, const Tile& tile, const Block& block, Byte** rows) {
+    std::byte* const start = matrix.data + block.first * matrix.classes.stride();
+    const std::ptrdiff_t stride = matrix.rows.stride();
+    matrix.rows.for_each_run(tile.first, tile.rows, [&](int lane, int count, std::int64_t offset) SOFTLANE_INLINE_LAMBDA {
+      for (int i = 0; i < count; ++i) rows[lane + i] = start + offset + i * stride;
+    });
   }
 
   /// Finds a block of each row of an input, after copying it to `buffer` if need be.
-  void fetch(int input, const Tile& tile, const Block& block, std::byte* buffer,
+  SOFTLANE_INLINE void fetch(int input, const Tile& tile, const Block& block, int buffer,
              const std::byte** rows) const {
     const core::Matrix& matrix = job_.problem.inputs[input];
-    if (!stages(matrix)) {
-      for (int lane = 0; lane < tile.rows; ++lane) {
-        rows[lane] = in_place(matrix, tile.first + lane, block);
-      }
-      return;
-    }
+    if (stages(matrix)) return stage(matrix, tile, block, buffer, rows);
+    locate(matrix, tile, block, rows);
+  }
+
+  void stage(const core::Matrix& matrix, const Tile& tile, const Block& block, int buffer,
+             const std::byte** rows) const {
     for (int lane = 0; lane < tile.rows; ++lane) {
       rows[lane] = in_buffer(buffer, lane);
       if (!tile.is_live(lane)) continue;

@@ -36,6 +36,18 @@ SOFTLANE_INLINE Item fold_register(Item* items, int count, Join join) {
   }
 }
 
+/// Sets one register of a tile's per-row values.
+template <class Real>
+SOFTLANE_INLINE void set_part(Chunk<Real>& rows, int part, const Vec<Real>& value) {
+  rows.part[part] = value.part[0];
+}
+
+template <class Real>
+SOFTLANE_INLINE void set_part(Wide<Chunk<Real>>& rows, int part, const Wide<Vec<Real>>& value) {
+  set_part(rows.hi, part, value.hi);
+  set_part(rows.lo, part, value.lo);
+}
+
 /// The same for the `count` rows of a tile. Lanes beyond them hold copies.
 template <class Real, class Item, class Rows, class Join>
 [[gnu::noinline]] void fold_tile(Item* items, int count, Rows& rows, Join join) {

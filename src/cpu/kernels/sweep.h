@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/sums.h"
 #include "cpu/tuning.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
@@ -32,8 +32,7 @@ struct Sweep {
 
   const ReduceStep<Op>* reduce;
   RowPointers<Real> reduce_rows;
-  /// From an element of an input to the one that the next sweep reads in its place.
-  std::ptrdiff_t next_sweep[2];
+  std::ptrdiff_t prefetch_bytes[2];
   /// The results: each row's partial sums.
   Wide<Vec<Real>> sums[Op::kTraits.sums > 0 ? Op::kTraits.sums : 1][kRows];
   Vec<Real> counts[kRows];
@@ -51,6 +50,8 @@ struct RowSource {
   Real* kept;
   const Real* class_weights;
   int lane;
+  /// The class of an index label, in the store step.
+  int label = 0;
 };
 
 /// The accessor of core/row_op.h for classes [first, first + count) of a row with elements of type
@@ -76,18 +77,21 @@ struct AlongAccess {
   SOFTLANE_INLINE V kept() const { return load<Real, V>(source.kept + first); }
   SOFTLANE_INLINE V class_weight() const { return load<Real, V>(source.class_weights + first); }
   SOFTLANE_INLINE V class_index() const { return V::iota() + V(static_cast<Real>(first)); }
+  SOFTLANE_INLINE bool may_hold_label() const {
+    return static_cast<std::size_t>(source.label - first) < V::kSize;
+  }
 };
 
 /// Passes on the terms of the first lanes of a vector only.
 template <class Op>
 struct PartialSums {
-  using V = typename Sums<Op>::V;
+  using V = Vec<typename Sums<Op>::Real>;
 
   Sums<Op>& sums;
   typename V::Mask valid;
 
   SOFTLANE_INLINE void add(int i, const V& term) { sums.add(i, select(valid, term, V(0))); }
-  SOFTLANE_INLINE void count(const V& ones) { sums.count(select(valid, ones, V(0))); }
+  SOFTLANE_INLINE void count(const typename V::Mask& mask) { sums.count(both(valid, mask)); }
 };
 
 template <class V>
@@ -125,24 +129,26 @@ void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int classe
   }
 }
 
-/// The store step on classes [begin, end), a vector at a time.
+/// The store step on the classes outside [begin, end), a vector at a time.
 template <class T, class Op, class Real>
-[[gnu::noinline]] void store_edge(const Op& op, const typename Op::Row& row,
-                                  const RowSource<Real> source, std::byte* output, int begin,
-                                  int end) {
-  for (int c = begin; c < end; c += kLanes<Real>) {
-    const int count = end - c < kLanes<Real> ? end - c : kLanes<Real>;
+SOFTLANE_INLINE void store_edges(const Op& op, const typename Op::Row& row,
+                                 const RowSource<Real>& source, std::byte* output, int begin, int end, int classes) {
+  for (int c = 0; (c = c == begin ? end : c) < classes;) {
+    const int left = (c < begin ? begin : classes) - c;
+    const int count = left < kLanes<Real> ? left : kLanes<Real>;
     store_first<T>(output + c * sizeof(T), op.output(AlongAccess<T, Vec<Real>>{source, c, count}, row),
                    count);
+    c += count;
   }
 }
 
 template <class T, class Op>
-void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
+[[gnu::noinline]] void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
   using Real = ComputeType<T>;
   using V = Vec<Real>;
   using At = AlongAccess<T, Chunk<Real>>;
   constexpr core::OpTraits kTraits = Op::kTraits;
+  constexpr Intent kFirstInput = kTraits.shifts ? Intent::kLater : Intent::kSoon;
   constexpr int kStep = Chunk<Real>::kSize;
   constexpr int kStepBytes = kStep * sizeof(T);
 
@@ -153,7 +159,7 @@ void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
   const ReduceStep<Op>* const reduce = kTraits.sums > 0 ? sweep.reduce : nullptr;
   const StoreStep<Op>* const store_step = kTraits.stores ? sweep.store : nullptr;
   const typename Op::Row* const row = store_step != nullptr ? &store_step->row : nullptr;
-  const std::ptrdiff_t next_sweep[2] = {sweep.next_sweep[0], sweep.next_sweep[1]};
+  const std::ptrdiff_t prefetch_bytes[2] = {sweep.prefetch_bytes[0], sweep.prefetch_bytes[1]};
   const int reduce_rows = reduce != nullptr ? reduce->tile.rows : 0;
   const int store_rows = store_step != nullptr ? store_step->tile.rows : 0;
 
@@ -165,10 +171,10 @@ void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
                              lane};
     };
     const RowSource<Real> current = source(sweep.reduce_rows);
-    const RowSource<Real> previous = source(sweep.store_rows);
+    RowSource<Real> previous = source(sweep.store_rows);
     std::byte* const output = sweep.output[lane];
     const int reduce_classes = lane < reduce_rows && reduce->tile.is_live(lane) ? classes : 0;
-    const std::ptrdiff_t reduce_end = reduce_classes / kStep * kStep;
+    const std::ptrdiff_t reduce_end = reduce_classes & -kStep;
 
     // Streaming stores start `head` classes in, at a cache line. The edges go first, while the
     // kept values that they need are still there.
@@ -176,13 +182,13 @@ void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
     std::ptrdiff_t store_end = 0;
     if constexpr (kTraits.stores) {
       if (lane < store_rows && store_step->tile.is_live(lane)) {
+        if constexpr (requires { row->label_index; }) {
+          previous.label = static_cast<int>(row->label_index.lane(lane));
+        }
         if (streaming) head = (-reinterpret_cast<std::uintptr_t>(output) & 63U) / sizeof(T);
         if (head > classes) head = classes;
-        store_end = (classes - head) / kStep * kStep;
-        if (head > 0) store_edge<T>(op, *row, previous, output, 0, head);
-        if (head + store_end < classes) {
-          store_edge<T>(op, *row, previous, output, head + store_end, classes);
-        }
+        store_end = (classes - head) & -kStep;
+        store_edges<T>(op, *row, previous, output, head, head + store_end, classes);
       } else if (lane < store_rows) {
         std::memset(output, 0, classes * sizeof(T));
       }
@@ -194,18 +200,17 @@ void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
         if (c < store_end) {
           std::byte* const to = output + (head + c) * sizeof(T);
           store<T>(to, op.output(At{previous, head + c}, *row), streaming);
-          if (!streaming) prefetch<kStepBytes, true>(to, tuning::kPrefetchBytes);
-          if constexpr (!kTraits.keeps && !kTraits.shifts) {
-            // The reduce step may not have touched the first input.
+          if (!streaming) prefetch<kStepBytes>(to, tuning::kPrefetchBytes);
+          if constexpr (kTraits.sums == 0) {
             prefetch<kStepBytes>(previous.input[0], c * sizeof(T) + tuning::kPrefetchBytes);
           }
         }
       }
       if (c < reduce_end) {
         op.gather(At{current, c}, reduce->shift, sums);
-        prefetch<kStepBytes>(current.input[0], c * sizeof(T) + next_sweep[0]);
+        prefetch<kStepBytes, kFirstInput>(current.input[0], c * sizeof(T) + prefetch_bytes[0]);
         if constexpr (kTraits.inputs > 1) {
-          prefetch<kStepBytes>(current.input[1], c * sizeof(T) + next_sweep[1]);
+          prefetch<kStepBytes>(current.input[1], c * sizeof(T) + prefetch_bytes[1]);
         }
       }
     }
@@ -213,7 +218,7 @@ void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
       const int count = classes - c < V::kSize ? classes - c : V::kSize;
       PartialSums<Op> partial{sums, first_lanes<V>(count)};
       op.gather(AlongAccess<T, V>{current, c, count}, reduce->shift, partial);
-      prefetch<1>(current.input[0], c * sizeof(T) + next_sweep[0]);
+      prefetch<1>(current.input[0], c * sizeof(T) + prefetch_bytes[0]);
     }
 
     for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { sweep.sums[i][lane] = sums.sum(i); });

@@ -1,4 +1,4 @@
-// The units of a walk, and the running sums that both of its geometries add to.
+// The units of a walk, and what its steps are given.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 #include "core/row_op.h"
 #include "cpu/kernel.h"
 #include "cpu/simd/memory.h"
+#include "cpu/threads.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
@@ -31,6 +32,15 @@ struct Tile {
     return less(R(0), load<typename R::Real, R>(flags));
   }
 };
+
+/// Calls `f(tile_index, share)` for the tiles of each share that a worker gets from `queue`.
+template <class F>
+SOFTLANE_INLINE void for_each_tile(const Plan& plan, ShareQueue& queue, int worker, F&& f) {
+  for (int visited = 0, share = 0; (share = queue.take(worker, visited)) >= 0;) {
+    const std::int64_t first = share * plan.tiles_per_share;
+    for (std::int64_t i = first; i < first + plan.tiles_per_share && i < plan.tiles; ++i) f(i, share);
+  }
+}
 
 /// Up to kBlockClasses classes of a row.
 struct Block {
@@ -78,73 +88,6 @@ struct StoreStep {
   const Tile& tile;
   const typename Op::Row& row;
 };
-
-/// Calls `f(i)` for each sum that the op adds to in this call, with the loop unrolled.
-template <class Op, class F>
-SOFTLANE_INLINE void for_each_sum(const Op& op, F&& f) {
-  int in_use = Op::kTraits.sums;
-  if constexpr (requires { op.sums_in_use(); }) in_use = op.sums_in_use();
-  [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA {
-    ((I < in_use ? f(I) : void()), ...);
-  }(std::make_integer_sequence<int, Op::kTraits.sums>());
-}
-
-/// One partial sum per lane, for each of an op's sums. Terms are added in pairs, and each pair
-/// joins a compensated sum, so the error does not grow with the width.
-///
-/// The order is fixed by the width alone. With w ways, way i takes the classes i, i + w, i + 2 w,
-/// and so on: four at a time while every way has four left, then singly. The ways are joined in a
-/// binary tree.
-template <class Op>
-class Sums {
- public:
-  using Real = typename RowVector<Op>::Real;
-  using V = Vec<Real>;
-
-  SOFTLANE_INLINE explicit Sums(const Op& op) {
-    totals_.count = V(0);
-    for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { totals_.sum[i] = {V(kSeed), V(0)}; });
-  }
-
-  SOFTLANE_INLINE void add(int i, const V& term) {
-    const Wide<V> next = core::fast_two_sum(totals_.sum[i].hi, term);
-    totals_.sum[i] = {next.hi, totals_.sum[i].lo + next.lo};
-  }
-
-  SOFTLANE_INLINE void add(int i, const Chunk<Real>& terms) {
-    add(i, V(terms.part[0] + terms.part[1]));
-    add(i, V(terms.part[2] + terms.part[3]));
-  }
-
-  SOFTLANE_INLINE void count(const V& ones) { totals_.count = totals_.count + ones; }
-
-  SOFTLANE_INLINE void count(const Chunk<Real>& ones) {
-    count(V((ones.part[0] + ones.part[1]) + (ones.part[2] + ones.part[3])));
-  }
-
-  SOFTLANE_INLINE Wide<V> sum(int i) const {
-    return {totals_.sum[i].hi - V(kSeed), totals_.sum[i].lo};
-  }
-
-  SOFTLANE_INLINE V count() const { return totals_.count; }
-
- private:
-  static constexpr Real kSeed = Op::kTraits.seed;
-
-  Totals<V, Op::kTraits.sums> totals_{};
-};
-
-/// Sets one register of a tile's per-row values.
-template <class Real>
-SOFTLANE_INLINE void set_part(Chunk<Real>& rows, int part, const Vec<Real>& value) {
-  rows.part[part] = value.part[0];
-}
-
-template <class Real>
-SOFTLANE_INLINE void set_part(Wide<Chunk<Real>>& rows, int part, const Wide<Vec<Real>>& value) {
-  set_part(rows.hi, part, value.hi);
-  set_part(rows.lo, part, value.lo);
-}
 
 /// The class weights from a block's first class on, or null.
 template <class Real>

@@ -1,7 +1,5 @@
 #include "cpu/kernels/transfer.h"
 
-#include "cpu/tuning.h"
-
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
@@ -43,6 +41,9 @@ struct Patch {
   int classes;
   std::ptrdiff_t row_stride;
   std::ptrdiff_t class_stride;
+  /// Of the panel.
+  std::ptrdiff_t pitch;
+  bool streaming;
 };
 
 /// Copies between memory that holds elements of type T and scratch, in either direction.
@@ -52,8 +53,6 @@ struct Mover {
   using C = Chunk<Real>;
   static constexpr bool kVectorized = std::is_same_v<ComputeType<T>, Real>;
   static constexpr std::ptrdiff_t kSize = sizeof(T);
-  /// From one class of a panel to the next.
-  static constexpr std::ptrdiff_t kPitch = C::kSize;
 
   SOFTLANE_INLINE static void element(std::byte* memory, Real* scratch) {
     if constexpr (kRead) {
@@ -64,7 +63,7 @@ struct Mover {
   }
 
   template <class Vector>
-  SOFTLANE_INLINE static void vector(std::byte* memory, Real* scratch) {
+  SOFTLANE_INLINE static void vector(std::byte* memory, Real* scratch, bool streaming = false) {
     if constexpr (kRead) {
       store<Real>(scratch, load<T, Vector>(memory));
     } else {
@@ -74,34 +73,29 @@ struct Mover {
       if constexpr (Vector::kRegisters == 1) {
         store_first<T>(memory, x, V::kSize);
       } else {
-        store<T>(memory, x);
+        store<T>(memory, x, streaming);
       }
     }
   }
 
   SOFTLANE_INLINE static void run(std::byte* memory, std::ptrdiff_t stride, int count,
-                                  Real* scratch) {
+                                  Real* scratch, bool streaming = false) {
     std::ptrdiff_t i = 0;
     if constexpr (kVectorized) {
       if (stride == kSize) {
-        for (; i + C::kSize <= count; i += C::kSize) vector<C>(memory + i * kSize, scratch + i);
+        for (; i + C::kSize <= count; i += C::kSize) vector<C>(memory + i * kSize, scratch + i, streaming);
         for (; i + V::kSize <= count; i += V::kSize) vector<V>(memory + i * kSize, scratch + i);
       }
     }
     for (; i < count; ++i) element(memory + i * stride, scratch + i);
   }
 
-  /// The rows are adjacent in memory, so each class is a short run.
+  /// The rows are adjacent in memory, so each class is a run.
   static void interleaved(const Patch patch, Real* panel) {
+    const auto address = reinterpret_cast<std::intptr_t>(patch.data);
+    const bool streaming = patch.streaming && (address | patch.class_stride) % 64 == 0;
     for (int c = 0; c < patch.classes; ++c) {
-      std::byte* const memory = patch.data + c * patch.class_stride;
-      // More streams than the hardware's prefetcher follows.
-      prefetch<C::kSize * kSize, !kRead>(memory, tuning::kPrefetchTiles * C::kSize * kSize);
-      if (patch.rows == C::kSize) {
-        vector<C>(memory, panel + c * kPitch);
-      } else {
-        run(memory, kSize, patch.rows, panel + c * kPitch);
-      }
+      run(patch.data + c * patch.class_stride, kSize, patch.rows, panel + c * patch.pitch, streaming);
     }
   }
 
@@ -118,13 +112,13 @@ struct Mover {
 #pragma GCC unroll 4
       for (int i = 0; i < kSide; ++i) {
         square[i] = kRead ? core::bits_as<V>(simd::load_pieces(row(i), kSide * patch.row_stride))
-                          : load<Real, V>(panel + (c + i) * kPitch);
+                          : load<Real, V>(panel + (c + i) * patch.pitch);
       }
       transpose_pieces(square);
 #pragma GCC unroll 4
       for (int i = 0; i < kSide; ++i) {
         if constexpr (kRead) {
-          store<Real>(panel + (c + i) * kPitch, square[i]);
+          store<Real>(panel + (c + i) * patch.pitch, square[i]);
         } else {
           simd::store_pieces(row(i), kSide * patch.row_stride, core::bits_as<simd::Bytes>(square[i]));
         }
@@ -136,17 +130,24 @@ struct Mover {
   static void converted(const Patch patch, Real* panel) {
     constexpr int kStrip = 64;
     Real strip[C::kSize * kStrip];
-    for (int c = 0; c < patch.classes; c += kStrip) {
-      const int width = patch.classes - c < kStrip ? patch.classes - c : kStrip;
-      const Patch floats{reinterpret_cast<std::byte*>(strip), patch.rows, width,
-                         width * std::ptrdiff_t{sizeof(Real)}, sizeof(Real)};
-      if (!kRead) Mover<Real, Real, kRead>::move(floats, panel + c * kPitch);
-      const int runs = patch.row_stride == width * kSize && width == patch.classes ? 1 : patch.rows;
-      for (int i = 0; i < runs; ++i) {
-        run(patch.data + i * patch.row_stride + c * kSize, kSize, patch.rows / runs * width,
-            strip + std::ptrdiff_t{i} * width);
+    for (int row = 0; row < patch.rows; row += C::kSize) {
+      const int rows = patch.rows - row < C::kSize ? patch.rows - row : C::kSize;
+      for (int c = 0; c < patch.classes; c += kStrip) {
+        const int width = patch.classes - c < kStrip ? patch.classes - c : kStrip;
+        const Patch floats{reinterpret_cast<std::byte*>(strip), rows, width,
+                           width * std::ptrdiff_t{sizeof(Real)}, sizeof(Real), patch.pitch, false};
+        Real* const part = panel + c * patch.pitch + row;
+        if (!kRead) Mover<Real, Real, kRead>::move(floats, part);
+        std::byte* const memory = patch.data + row * patch.row_stride + c * kSize;
+        if (patch.row_stride == width * kSize) {
+          run(memory, kSize, rows * width, strip);
+        } else {
+          for (std::ptrdiff_t i = 0; i < rows; ++i) {
+            run(memory + i * patch.row_stride, kSize, width, strip + i * width);
+          }
+        }
+        if (kRead) Mover<Real, Real, kRead>::move(floats, part);
       }
-      if (kRead) Mover<Real, Real, kRead>::move(floats, panel + c * kPitch);
     }
   }
 
@@ -168,7 +169,7 @@ struct Mover {
       std::byte* const memory = patch.data + c * patch.class_stride;
 #pragma GCC unroll 4
       for (int i = row; i < patch.rows; ++i) {
-        element(memory + i * patch.row_stride, panel + c * kPitch + i);
+        element(memory + i * patch.row_stride, panel + c * patch.pitch + i);
       }
     }
   }
@@ -185,15 +186,15 @@ void move_line(std::byte* data, DType dtype, const core::Axis& axis, std::int64_
 }
 
 template <bool kRead, class Real>
-void move_panel(const core::Matrix& matrix, const Tile& tile, const Block& block, Real* panel) {
+void move_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel, bool streaming) {
   const auto move = core::with_floating(
       matrix.dtype, []<class T>(std::type_identity<T>) { return &Mover<T, Real, kRead>::move; });
-  matrix.rows.for_each_run(tile.first, tile.rows, [&](int lane, int rows, std::int64_t row_offset) {
+  matrix.rows.for_each_run(panel.first_row, panel.rows, [&](int row, int rows, std::int64_t row_offset) {
     matrix.classes.for_each_run(
         block.first, block.classes, [&](int c, int classes, std::int64_t class_offset) {
           move({matrix.data + row_offset + class_offset, rows, classes, matrix.rows.stride(),
-                matrix.classes.stride()},
-               panel + std::ptrdiff_t{c} * Chunk<Real>::kSize + lane);
+                matrix.classes.stride(), panel.pitch, streaming},
+               panel.data + c * panel.pitch + row);
         });
   });
 }
@@ -213,22 +214,22 @@ void write_line(std::byte* data, DType dtype, const core::Axis& axis, std::int64
 }
 
 template <class Real>
-void read_panel(const core::Matrix& matrix, const Tile& tile, const Block& block, Real* panel) {
-  move_panel<true>(matrix, tile, block, panel);
+void read_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel) {
+  move_panel<true>(matrix, block, panel, false);
 }
 
 template <class Real>
-void write_panel(const core::Matrix& matrix, const Tile& tile, const Block& block, Real* panel) {
-  move_panel<false>(matrix, tile, block, panel);
+void write_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel, bool streaming) {
+  move_panel<false>(matrix, block, panel, streaming);
 }
 
 template void read_line(std::byte*, DType, const core::Axis&, std::int64_t, int, float*);
 template void read_line(std::byte*, DType, const core::Axis&, std::int64_t, int, double*);
 template void write_line(std::byte*, DType, const core::Axis&, std::int64_t, int, float*);
 template void write_line(std::byte*, DType, const core::Axis&, std::int64_t, int, double*);
-template void read_panel(const core::Matrix&, const Tile&, const Block&, float*);
-template void read_panel(const core::Matrix&, const Tile&, const Block&, double*);
-template void write_panel(const core::Matrix&, const Tile&, const Block&, float*);
-template void write_panel(const core::Matrix&, const Tile&, const Block&, double*);
+template void read_panel(const core::Matrix&, const Block&, const Panel<float>&);
+template void read_panel(const core::Matrix&, const Block&, const Panel<double>&);
+template void write_panel(const core::Matrix&, const Block&, const Panel<float>&, bool);
+template void write_panel(const core::Matrix&, const Block&, const Panel<double>&, bool);
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

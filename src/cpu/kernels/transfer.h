@@ -24,10 +24,18 @@ SOFTLANE_INLINE void write_rows(const core::Line& line, const Tile& tile, Chunk<
   write_line(line.data, line.dtype, line.axis, tile.first, tile.rows, reinterpret_cast<Real*>(&rows));
 }
 
-/// A block of a tile, as one Chunk per class. Lanes beyond the tile's rows are left alone.
+/// Scratch memory for a block of some rows. Class c of row r is at data[c * pitch + r].
 template <class Real>
-void read_panel(const core::Matrix& matrix, const Tile& tile, const Block& block, Real* panel);
+struct Panel {
+  Real* data;
+  std::ptrdiff_t pitch;
+  std::int64_t first_row;
+  int rows;
+};
+
 template <class Real>
-void write_panel(const core::Matrix& matrix, const Tile& tile, const Block& block, Real* panel);
+void read_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel);
+template <class Real>
+void write_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel, bool streaming);
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

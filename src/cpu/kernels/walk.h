@@ -7,8 +7,11 @@
 //   write(tile, row, share)
 #pragma once
 
+#include <new>
+
 #include "cpu/kernels/across.h"
 #include "cpu/kernels/along.h"
+#include "cpu/kernels/strips.h"
 #include "cpu/threads.h"
 #include "cpu/tuning.h"
 
@@ -30,17 +33,13 @@ class BlockWalker {
   static constexpr core::OpTraits kTraits = Op::kTraits;
 
  public:
-  BlockWalker(const Job& job, const Op& op, int worker) : job_(job), op_(op) {
-    const Plan& plan = job.plan;
-    std::byte* const own = job.scratch + worker * plan.worker_bytes();
-    // Workers that split a row hand its kept values over from one step to the next.
-    kept_ = plan.split_rows && plan.resident ? job.scratch : own;
-    buffers_ = own + plan.kept_bytes;
-    block_maxima_ = reinterpret_cast<R*>(kept_ + plan.worker_bytes() - plan.maxima_bytes);
-  }
+  BlockWalker(const Job& job, const Op& op, int worker)
+      : BlockWalker(job, op, job.scratch + worker * job.plan.worker_bytes(),
+                    // Workers that split a row hand its kept values over from step to step.
+                    job.scratch + (job.plan.split_rows && job.plan.resident ? 0 : worker) * job.plan.worker_bytes()) {}
 
   /// Reduces a block of `tile`, and stores that block of `previous` unless it is null.
-  typename Op::Stats reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous) const {
+  typename Op::Stats reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous) {
     ReduceStep<Op> step(tile);
     run(block, kTraits.sums > 0 ? &step : nullptr, previous, block_maxima_ + kept_index(block));
     if (job_.plan.maxima_bytes > 0) block_maxima_[block] = step.shift.max;
@@ -51,7 +50,7 @@ class BlockWalker {
     }
   }
 
-  void store(const Reduced<Op>& reduced, std::int64_t block) const {
+  void store(const Reduced<Op>& reduced, std::int64_t block) {
     if (!kTraits.keeps || job_.plan.resident) {
       return run(block, nullptr, &reduced, block_maxima_ + kept_index(block));
     }
@@ -66,11 +65,18 @@ class BlockWalker {
   }
 
  private:
+  BlockWalker(const Job& job, const Op& op, std::byte* own, std::byte* kept)
+      : job_(job),
+        op_(op),
+        along_(job, op, kept, own + job.plan.kept_bytes),
+        across_(job, op, own + job.plan.kept_bytes),
+        block_maxima_(reinterpret_cast<R*>(kept + job.plan.worker_bytes() - job.plan.maxima_bytes)) {}
+
   std::int64_t kept_index(std::int64_t block) const { return job_.plan.maxima_bytes > 0 ? block : 0; }
 
   /// `block_max` is the maximum that the kept values of `reduced` were shifted by.
   [[gnu::noinline]] void run(std::int64_t index, ReduceStep<Op>* reduce, const Reduced<Op>* reduced,
-                             const R* block_max) const {
+                             const R* block_max) {
     const Block block(index, job_.problem.classes);
     if (reduced == nullptr) return step(block, reduce, nullptr);
     if constexpr (requires { &Op::narrow; }) {
@@ -85,18 +91,18 @@ class BlockWalker {
     step(block, reduce, &store);
   }
 
-  void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) const {
-    if (job_.plan.across) {
-      Across<Op>(job_, op_, buffers_).step(block, reduce, store);
+  void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
+    if (job_.plan.geometry == Geometry::kAcross) {
+      across_.step(block, reduce, store);
     } else {
-      Along<Op>(job_, op_, kept_, buffers_).step(block, reduce, store);
+      along_.step(block, reduce, store);
     }
   }
 
   const Job& job_;
   const Op& op_;
-  std::byte* kept_;
-  std::byte* buffers_;
+  Along<Op> along_;
+  Across<Op> across_;
   R* block_maxima_;
 };
 
@@ -139,12 +145,13 @@ class Walk {
                                 Reduced<Op>& reduced) const {
     reduced.tile = tile;
     if constexpr (Op::kTraits.keeps) reduced.max = stats.max;
-    reduced.row = op_.finish(stats, inputs);
+    // In place: a Row is many cache lines.
+    new (&reduced.row) typename Op::Row(op_.finish(stats, inputs));
   }
 
   /// One worker takes whole tiles. Each is stored while the next is reduced.
   void run_shares(ShareQueue& queue, int worker) const {
-    const BlockWalker<Op> walker(job_, op_, worker);
+    BlockWalker<Op> walker(job_, op_, worker);
     Rows rows(job_);
     Reduced<Op> reduced;
     const Reduced<Op>* pending = nullptr;
@@ -152,10 +159,8 @@ class Walk {
       for (std::int64_t block = 0; block < plan_.blocks; ++block) walker.store(reduced, block);
     };
 
-    for (int visited = 0, share = 0; (share = queue.take(worker, visited)) >= 0;) {
-      const std::int64_t first = share * plan_.tiles_per_share;
-      for (std::int64_t i = first; i < first + plan_.tiles_per_share && i < plan_.tiles; ++i) {
-        Tile tile = tile_at(i);
+    for_each_tile(plan_, queue, worker, [&](std::int64_t index, int share) {
+        Tile tile = tile_at(index);
         const auto& inputs = rows.read(tile);
         Stats stats = walker.reduce(tile, 0, pending);
         for (std::int64_t block = 1; block < plan_.blocks; ++block) {
@@ -165,8 +170,7 @@ class Walk {
         rows.write(tile, reduced.row, share);
         if (stores_ && plan_.resident) pending = &reduced;
         if (stores_ && !plan_.resident) store_all();
-      }
-    }
+    });
     if (pending != nullptr) store_all();
     walker.publish();
   }
@@ -175,7 +179,7 @@ class Walk {
   template <class F>
   void split_blocks(std::int64_t first, std::int64_t count, F f) const {
     parallel_for(job_.threads, plan_.workers, [&](int worker) {
-      const BlockWalker<Op> walker(job_, op_, worker);
+      BlockWalker<Op> walker(job_, op_, worker);
       const std::int64_t end = count * (worker + 1) / plan_.workers;
       for (std::int64_t i = count * worker / plan_.workers; i < end; ++i) f(walker, first + i);
       walker.publish();
@@ -193,7 +197,7 @@ class Walk {
          first += tuning::kSharedBlocks) {
       const std::int64_t left = plan_.blocks - first;
       const std::int64_t count = left < tuning::kSharedBlocks ? left : tuning::kSharedBlocks;
-      split_blocks(first, count, [&](const BlockWalker<Op>& walker, std::int64_t block) {
+      split_blocks(first, count, [&](BlockWalker<Op>& walker, std::int64_t block) {
         parts[block - first] = walker.reduce(tile, block, nullptr);
       });
       if (first == 0) stats = parts[0];
@@ -203,7 +207,7 @@ class Walk {
     finish(tile, stats, inputs, reduced);
     rows.write(tile, reduced.row, static_cast<int>(index / plan_.tiles_per_share));
     if (!stores_) return;
-    split_blocks(0, plan_.blocks, [&](const BlockWalker<Op>& walker, std::int64_t block) {
+    split_blocks(0, plan_.blocks, [&](BlockWalker<Op>& walker, std::int64_t block) {
       walker.store(reduced, block);
     });
   }
@@ -219,6 +223,9 @@ template <class Op, class Rows>
 Kernel kernel_for() {
   return {Op::kTraits, sizeof(typename Op::Stats), [](const Job& job) {
             const Op op = Rows::template make<Op>(job);
+            if constexpr (Op::kTraits.self_contained) {
+              if (job.plan.geometry == Geometry::kStrips) return walk_strips(job, op);
+            }
             Walk<Op, Rows>(job, op).run();
           }};
 }

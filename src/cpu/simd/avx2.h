@@ -17,6 +17,11 @@ SOFTLANE_INLINE F64 maximum(F64 a, F64 b) { return _mm256_max_pd(a, b); }
 SOFTLANE_INLINE F32 minimum(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 SOFTLANE_INLINE F64 minimum(F64 a, F64 b) { return _mm256_min_pd(a, b); }
 
+// GCC would turn the generic form into a blend, which is slower.
+SOFTLANE_INLINE F32 zero_where(decltype(F32{} < F32{}) mask, F32 x) {
+  return _mm256_andnot_ps(bits_as<F32>(mask), x);
+}
+
 SOFTLANE_INLINE F32 widen(Halves halves, Float16 /*type*/) {
   return _mm256_cvtph_ps(bits_as<__m128i>(halves));
 }

@@ -29,6 +29,22 @@ SOFTLANE_INLINE F64 select(__mmask8 mask, F64 if_set, F64 if_clear) {
   return _mm512_mask_blend_pd(mask, if_clear, if_set);
 }
 
+template <class Mask, class Register>
+SOFTLANE_INLINE Register zero_where(Mask mask, Register x) {
+  return select(mask, Register{}, x);
+}
+
+SOFTLANE_INLINE bool all_of(__mmask16 mask) { return mask == 0xffffU; }
+SOFTLANE_INLINE bool all_of(__mmask8 mask) { return mask == 0xffU; }
+
+SOFTLANE_INLINE U32 tally(U32 counts, __mmask16 mask) {
+  return bits_as<U32>(_mm512_mask_blend_epi32(mask, bits_as<__m512i>(counts), bits_as<__m512i>(counts + 1U)));
+}
+
+SOFTLANE_INLINE U64 tally(U64 counts, __mmask8 mask) {
+  return bits_as<U64>(_mm512_mask_blend_epi64(mask, bits_as<__m512i>(counts), bits_as<__m512i>(counts + 1U)));
+}
+
 SOFTLANE_INLINE F32 widen(Halves halves, Float16 /*type*/) {
   return _mm512_cvtph_ps(bits_as<__m256i>(halves));
 }

@@ -72,14 +72,17 @@ SOFTLANE_INLINE void store_first(std::byte* to, const Vec<Real>& x, int count) {
   }
 }
 
+/// What prefetched memory is for. It need not be in the first-level cache if it is used later.
+enum class Intent { kSoon, kLater };
+
 /// Asks for the cache lines of kBytes bytes, `ahead` bytes past `base`. They need not exist.
-template <int kBytes, bool kForWriting = false>
+template <int kBytes, Intent kIntent = Intent::kSoon>
 SOFTLANE_INLINE void prefetch(const void* base, std::ptrdiff_t ahead) {
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + ahead;
 #pragma GCC unroll 4
   for (int line = 0; line < kBytes; line += 64) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the array
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line), kForWriting);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, kIntent == Intent::kSoon ? 3 : 2);
   }
 }
 

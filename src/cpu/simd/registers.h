@@ -7,7 +7,7 @@
 //   kFused                         whether the hardware has a fused multiply-add
 //   fused_mul_add(a, b, c)         a * b + c, rounded once
 //   maximum(a, b), minimum(a, b)   NaN if b is
-//   equal, less, select            on a mask type of its choice
+//   equal, less, select, zero_where, all_of, tally   on a mask type of its choice
 //   widen(halves, Float16 or BFloat16)    half a register of 16-bit numbers as floats
 //   narrow(a, b, Float16 or BFloat16)     two registers of floats as one of 16-bit numbers
 //   load_first<T>(p, n), store_first<T>(p, bytes, n)   less than a register, and not a byte more

@@ -20,11 +20,11 @@ inline constexpr int kLanes = simd::kRegisterBytes / sizeof(Real);
 template <class T, int... I>
 struct Registers {
   using Real = T;
-  static constexpr bool kFused = simd::kFused;
   static constexpr int kRegisters = sizeof...(I);
   static constexpr int kSize = kRegisters * kLanes<T>;
 
-  Register<T> part[kRegisters];
+  // Mutable for GCC, which keeps a const local aggregate in memory unless it has such a member.
+  mutable Register<T> part[kRegisters];
 
   Registers() = default;
   SOFTLANE_INLINE explicit Registers(T x) : part{(void(I), x - Register<T>{})...} {}
@@ -61,7 +61,7 @@ struct Registers {
   }
   /// a * b + c, rounded once where that is free.
   friend SOFTLANE_INLINE V mul_add(const V& a, const V& b, const V& c) {
-    if constexpr (kFused) {
+    if constexpr (simd::kFused) {
       return fused_mul_add(a, b, c);
     } else {
       return a * b + c;
@@ -79,8 +79,9 @@ struct Registers {
     return V(from_bits(to_bits(a.part[I]) & ~to_bits(-Register<T>{}))...);
   }
 
+  using Flags = decltype(simd::equal(Register<T>{}, Register<T>{}));
   struct Mask {
-    decltype(simd::equal(Register<T>{}, Register<T>{})) part[kRegisters];
+    mutable Flags part[kRegisters];
   };
   friend SOFTLANE_INLINE Mask equal(const V& a, const V& b) {
     return {{simd::equal(a.part[I], b.part[I])...}};
@@ -90,6 +91,15 @@ struct Registers {
   }
   friend SOFTLANE_INLINE V select(const Mask& mask, const V& if_set, const V& if_clear) {
     return V(simd::select(mask.part[I], if_set.part[I], if_clear.part[I])...);
+  }
+  friend SOFTLANE_INLINE V zero_where(const Mask& mask, const V& a) {
+    return V(simd::zero_where(mask.part[I], a.part[I])...);
+  }
+  friend SOFTLANE_INLINE Mask both(const Mask& a, const Mask& b) {
+    return {{static_cast<Flags>(a.part[I] & b.part[I])...}};
+  }
+  friend SOFTLANE_INLINE bool all_of(const Mask& mask) {
+    return simd::all_of(static_cast<Flags>((mask.part[I] & ...)));
   }
 
   /// The power of two whose exponent field is the low bits of a.
@@ -121,6 +131,29 @@ using Vec = Registers<Real, 0>;
 /// What one step of an inner loop takes, and the per-row values of a tile of rows.
 template <class Real>
 using Chunk = Registers<Real, 0, 1, 2, 3>;
+
+/// Counts how often each lane of a V is set in a series of masks. A wider mask counts as several.
+template <class V>
+class Tally {
+  using Real = typename V::Real;
+
+ public:
+  template <class Mask>
+  SOFTLANE_INLINE void add(const Mask& mask) {
+#pragma GCC unroll 4
+    for (int i = 0; i < static_cast<int>(std::extent_v<decltype(mask.part)>); ++i) {
+      Register<Real>& count = counts_.part[i % V::kRegisters];
+      count = V::from_bits(simd::tally(V::to_bits(count), mask.part[i]));
+    }
+  }
+
+  SOFTLANE_INLINE V total() const { return counts_ - V(kUnit); }
+
+ private:
+  // The count is the fraction of a number whose last place is 1: an integer addition steps it.
+  static constexpr Real kUnit = 1LL << V::kFractionBits;
+  V counts_ = V(kUnit);
+};
 
 /// Lane i of the result is lane kPick(i) of a and b laid end to end.
 template <auto kPick, class Real>

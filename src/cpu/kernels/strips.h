@@ -1,0 +1,145 @@
+// The geometry for ops with so little arithmetic that copying through a panel would double their
+// time: the backward passes, on rows that interleave in memory.
+//
+// A strip is a long run of adjacent rows. Both steps go through it class by class, in the order of
+// memory, with the sums of all its rows in scratch.
+#pragma once
+
+#include <new>
+
+#include "cpu/kernels/sums.h"
+#include "cpu/tuning.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+/// The accessor of core/row_op.h for one class of a chunk of adjacent rows.
+template <class T>
+struct StripAccess {
+  using Value = Chunk<ComputeType<T>>;
+
+  const std::byte* address[2];
+
+  SOFTLANE_INLINE Value input(int i) const { return load<T, Value>(address[i]); }
+  SOFTLANE_INLINE Value row(const Value& values) const { return values; }
+};
+
+template <class T, class Op>
+class Strip {
+  using R = RowVector<Op>;
+  using BlockTotals = Totals<R, Op::kTraits.sums>;
+  using Row = typename Op::Row;
+  static constexpr int kInputs = Op::kTraits.inputs;
+  static constexpr std::ptrdiff_t kChunkBytes = R::kSize * sizeof(T);
+  static_assert(!Op::kTraits.shifts && sizeof(Sums<Op, R>) <= sizeof(BlockTotals) &&
+                sizeof(Row) <= sizeof(BlockTotals));
+
+ public:
+  /// `rows` is at least a chunk.
+  SOFTLANE_INLINE Strip(const Job& job, const Op& op, std::int64_t first, int rows)
+      : op_(op),
+        classes_(static_cast<int>(job.problem.classes)),
+        chunks_((rows + R::kSize - 1) / R::kSize),
+        last_chunk_((rows - R::kSize) * sizeof(T)) {
+    for (int i = 0; i <= kInputs; ++i) {
+      const core::Matrix& matrix = i < kInputs ? job.problem.inputs[i] : job.problem.output;
+      start_[i] = matrix.data + matrix.rows.offset(first);
+      class_stride_[i] = matrix.classes.stride();
+    }
+  }
+
+  SOFTLANE_INLINE void run(const Plan& plan, std::byte* scratch) const {
+    auto* const totals = reinterpret_cast<BlockTotals*>(scratch);
+    auto* const sums = reinterpret_cast<Sums<Op, R>*>(scratch + plan.ways * plan.buffer_bytes);
+    auto* const rows = reinterpret_cast<Row*>(scratch + (plan.ways + 1) * plan.buffer_bytes);
+    for (int way = 0; way < plan.ways; ++way) {
+      sum_way(way, plan.ways, sums);
+      for (int k = 0; k < chunks_; ++k) sums[k].get(op_, totals[way * plan.pitch + k]);
+    }
+    for (int k = 0; k < chunks_; ++k) {
+      join_ways(op_, totals + k, plan.ways, plan.pitch);
+      rows[k] = op_.finish(op_.summarize(kNoShift, totals[k]), {});
+    }
+    store_rows(rows, plan.streaming);
+  }
+
+ private:
+  /// The last chunk overlaps the one before it, in place of a tail.
+  SOFTLANE_INLINE std::ptrdiff_t offset(int chunk) const {
+    return chunk * kChunkBytes < last_chunk_ ? chunk * kChunkBytes : last_chunk_;
+  }
+
+  SOFTLANE_INLINE std::byte* address(int operand, int c, int chunk) const {
+    return start_[operand] + c * class_stride_[operand] + offset(chunk);
+  }
+
+  /// Also prefetches the same chunk `classes_ahead` classes on.
+  SOFTLANE_INLINE StripAccess<T> access(int c, int chunk, int classes_ahead) const {
+    const StripAccess<T> at{{address(0, c, chunk), address(kInputs - 1, c, chunk)}};
+#pragma GCC unroll 2
+    for (int i = 0; i < kInputs; ++i) {
+      prefetch<kChunkBytes>(at.address[i], classes_ahead * class_stride_[i]);
+    }
+    return at;
+  }
+
+  SOFTLANE_INLINE void sum_way(int way, int ways, Sums<Op, R>* sums) const {
+    for (int k = 0; k < chunks_; ++k) new (sums + k) Sums<Op, R>(op_);
+    int c = way;
+    for (; c < paired_classes(classes_, ways); c += 2 * ways) {
+      for (int k = 0; k < chunks_; ++k) {
+        PairedSums<Op> pair{sums[k]};
+        op_.gather(access(c, k, 2 * ways), kNoShift, pair);
+        pair.is_second = true;
+        op_.gather(access(c + ways, k, 2 * ways), kNoShift, pair);
+      }
+    }
+    for (; c < classes_; c += ways) {
+      for (int k = 0; k < chunks_; ++k) op_.gather(access(c, k, 0), kNoShift, sums[k]);
+    }
+  }
+
+  SOFTLANE_INLINE void store_rows(const Row* rows, bool streaming) const {
+    // From the last class, which is the likeliest to be in the cache still.
+    for (int c = classes_ - 1; c >= 0; --c) {
+      for (int k = 0; k < chunks_; ++k) {
+        std::byte* const to = address(kInputs, c, k);
+        const bool streams = streaming && reinterpret_cast<std::uintptr_t>(to) % 64 == 0;
+        store<T>(to, op_.output(access(c, k, -1), rows[k]), streams);
+        if (!streams) prefetch<kChunkBytes>(to, -class_stride_[kInputs]);
+      }
+    }
+  }
+
+  static constexpr Shift<R> kNoShift{};
+
+  const Op op_;
+  int classes_;
+  int chunks_;
+  std::ptrdiff_t last_chunk_;
+  /// Of the inputs, then of the output.
+  std::byte* start_[kInputs + 1];
+  std::ptrdiff_t class_stride_[kInputs + 1];
+};
+
+template <class Op>
+void walk_strips(const Job& job, const Op& op) {
+  const Plan& plan = job.plan;
+  const std::int64_t per_run = plan.run_rows / plan.tile_rows;
+  ShareQueue queue(plan.shares, plan.workers);
+  parallel_for(job.threads, plan.workers, [&](int worker) {
+    for_each_tile(plan, queue, worker, [&](std::int64_t index, int /*share*/) {
+      const std::int64_t skipped = index % per_run * plan.tile_rows;
+      const bool is_last = index % per_run == per_run - 1;
+      const int rows = is_last ? static_cast<int>(plan.run_rows - skipped) : plan.tile_rows;
+      core::with_floating(plan.storage, [&]<class T>(std::type_identity<T>) {
+        if constexpr (std::is_same_v<ComputeType<T>, typename RowVector<Op>::Real>) {
+          const Strip<T, Op> strip(job, op, index / per_run * plan.run_rows + skipped, rows);
+          strip.run(plan, job.scratch + worker * plan.worker_bytes());
+        }
+      });
+    });
+    if (plan.streaming) simd::stream_fence();
+  });
+}
+
+}  // namespace softlane::cpu::SOFTLANE_ISA

@@ -1,0 +1,105 @@
+// The running sums of a row, and the order of additions that every geometry keeps to.
+#pragma once
+
+#include "cpu/kernels/tile.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+/// Calls `f(i)` for each sum that the op adds to in this call, with the loop unrolled.
+template <class Op, class F>
+SOFTLANE_INLINE void for_each_sum(const Op& op, F&& f) {
+  int in_use = Op::kTraits.sums;
+  if constexpr (requires { op.sums_in_use(); }) in_use = op.sums_in_use();
+  [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA {
+    ((I < in_use ? f(I) : void()), ...);
+  }(std::make_integer_sequence<int, Op::kTraits.sums>());
+}
+
+/// One partial sum per lane, for each of an op's sums. Terms are added in pairs, and each pair
+/// joins a compensated sum, so the error does not grow with the width.
+///
+/// The order is fixed by the width alone. With w ways, way i takes the classes i, i + w, i + 2 w,
+/// and so on: in pairs while every way has four left (two, if w is 1), then singly. The ways are joined in a
+/// binary tree.
+template <class Op, class V = Vec<typename RowVector<Op>::Real>>
+class Sums {
+ public:
+  using Real = typename RowVector<Op>::Real;
+
+  SOFTLANE_INLINE explicit Sums(const Op& op) {
+    for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { sums_[i] = {V(kSeed), V(0)}; });
+  }
+
+  SOFTLANE_INLINE void add(int i, const V& term) {
+    const Wide<V> next = core::fast_two_sum(sums_[i].hi, term);
+    sums_[i] = {next.hi, sums_[i].lo + next.lo};
+  }
+
+  SOFTLANE_INLINE void add(int i, const Chunk<Real>& terms) requires(V::kRegisters == 1) {
+    add(i, V(terms.part[0] + terms.part[1]));
+    add(i, V(terms.part[2] + terms.part[3]));
+  }
+
+  template <class Mask>
+  SOFTLANE_INLINE void count(const Mask& mask) {
+    tally_.add(mask);
+  }
+
+  SOFTLANE_INLINE Wide<V> sum(int i) const {
+    return {sums_[i].hi - V(kSeed), sums_[i].lo};
+  }
+
+  SOFTLANE_INLINE V count() const { return tally_.total(); }
+
+  SOFTLANE_INLINE void get(const Op& op, Totals<V, Op::kTraits.sums>& totals) const {
+    for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { totals.sum[i] = sum(i); });
+    if (Op::kTraits.counts) totals.count = count();
+  }
+
+ private:
+  static constexpr Real kSeed = Op::kTraits.seed;
+
+  Wide<V> sums_[Op::kTraits.sums > 0 ? Op::kTraits.sums : 1]{};
+  Tally<V> tally_;
+};
+
+// Where each lane holds a different row, the next three take the ways one after another.
+
+/// The classes that are added in pairs: the first so many.
+SOFTLANE_INLINE int paired_classes(int classes, int ways) {
+  return classes & -((ways == 1 ? 2 : 4) * ways);
+}
+
+/// Takes the terms of two classes, one after the other, and adds them to the sums as a pair.
+template <class Op>
+struct PairedSums {
+  using R = RowVector<Op>;
+
+  Sums<Op, R>& sums;
+  bool is_second = false;
+  R held[Op::kTraits.sums]{};
+
+  SOFTLANE_INLINE void add(int i, const R& term) {
+    if (is_second) {
+      sums.add(i, held[i] + term);
+    } else {
+      held[i] = term;
+    }
+  }
+  SOFTLANE_INLINE void count(const typename R::Mask& mask) { sums.count(mask); }
+};
+
+/// Joins totals[0], totals[stride], and so on for each way, into totals[0].
+template <class Op>
+void join_ways(const Op& op, Totals<RowVector<Op>, Op::kTraits.sums>* totals, int ways, std::ptrdiff_t stride) {
+  for (int step = 1; step < ways; step *= 2) {
+    for (int way = 0; way < ways; way += 2 * step) {
+      auto& total = totals[way * stride];
+      const auto& other = totals[(way + step) * stride];
+      for_each_sum(op, [&](int i) { total.sum[i] = total.sum[i] + other.sum[i]; });
+      if (Op::kTraits.counts) total.count = total.count + other.count;
+    }
+  }
+}
+
+}  // namespace softlane::cpu::SOFTLANE_ISA
