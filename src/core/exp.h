@@ -22,8 +22,8 @@ template <class V>
 struct Shift {
   /// The largest logit.
   V max;
-  /// Half of the finite number nearest to it.
-  V half_max;
+  /// A quarter of the finite number nearest to it.
+  V quarter_max;
   /// 0, or `max` when that is so large that n would not be exact, and x - max is.
   V offset;
   /// max - offset
@@ -43,7 +43,7 @@ SOFTLANE_INLINE Shift<V> shift_for(const V& max) {
   const auto is_moderate = less(magnitude(finite), V(C::kExactFrom));
   const V offset = select(is_moderate, V(0), finite);
   const V power = mul_add(finite - offset, V(C::kLog2E), V(C::kRounder)) - V(C::kRounder);
-  return {max, finite * V(0.5), offset, max - offset, V(C::kRounder + C::kBias) - power,
+  return {max, finite * V(0.25), offset, max - offset, V(C::kRounder + C::kBias) - power,
           (power - V(C::kBias)) * V(C::kLn2Hi + C::kLn2Lo), !all_of(is_moderate)};
 }
 

@@ -24,6 +24,7 @@ struct LossSettings {
   bool smoothed;
   /// Whether at.class_weight() may be called.
   bool weighted;
+  bool sample_weighted;
   /// 1 - smoothing
   Wide<Real> label_share;
   /// smoothing / classes
@@ -39,6 +40,7 @@ template <class R>
 struct LossInputs {
   /// The row's sample weight, times the gradient that reaches its weighted loss.
   R upstream;
+  Wide<R> sample_weight;
   // Index labels only. The label is kBlockClasses * label_block + label_index.
   R label_block;
   R label_index;
@@ -69,8 +71,9 @@ struct IndexGradientRow : DenseGradientRow<R> {
 template <class R>
 struct Spread {
   Wide<R> mass;
-  /// sum(mass (max - x)) / 2, halved so that it is finite for any finite logits.
-  Wide<R> half_gap;
+  /// sum(mass (max - x)) / 4. The quarter leaves room for logits near the ends of the type's range;
+  /// a smaller share would flush terms above 1e-307 to zero.
+  Wide<R> quarter_gap;
 };
 
 /// mass * value, where no mass gives 0 even at an infinite value.
@@ -79,19 +82,19 @@ SOFTLANE_INLINE Wide<R> weigh(const Wide<R>& mass, const Wide<R>& value) {
   return select(equal(mass.hi, R(0)), widen(R(0)), mass * value);
 }
 
-/// (max - x) / 2 exactly.
+/// (max - x) / 4 exactly.
 template <class R>
-SOFTLANE_INLINE Wide<R> half_distance(const R& max, const R& x) {
-  return two_sum(max * R(0.5), x * R(-0.5));
+SOFTLANE_INLINE Wide<R> quarter_distance(const R& max, const R& x) {
+  return two_sum(max * R(0.25), x * R(-0.25));
 }
 
 /// Two blocks' spreads together, each measured from its own maximum.
 template <class R>
 Spread<R> merge_spread(const Spread<R>& a, const R& a_max, const Spread<R>& b, const R& b_max) {
-  const Wide<R> rise = half_distance(saturate(b_max), saturate(a_max));
+  const Wide<R> rise = quarter_distance(saturate(b_max), saturate(a_max));
   const auto b_wins = less(a_max, b_max);
   const Wide<R> lift = select(b_wins, a.mass, scaled(b.mass, R(-1))) * rise;
-  return {a.mass + b.mass, a.half_gap + b.half_gap + lift};
+  return {a.mass + b.mass, a.quarter_gap + b.quarter_gap + lift};
 }
 
 /// The gradient formula, which the fused pass and the backward pass share.
@@ -186,7 +189,6 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     Spread<R> smoothing;
   };
   struct Row : Base::GradientRow {
-    /// Before the sample weight.
     Wide<R> loss;
     MaxRest<R> statistics;
   };
@@ -202,9 +204,9 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     const V x = at.input(0);
     at.keep(gather_rest(at, shift, sums));
     const auto add_spread = [&](int first_sum, const V& mass) SOFTLANE_INLINE_LAMBDA {
-      const V half_gap = mul_add(x, V(-0.5), at.row(shift.half_max));
+      const V quarter_gap = mul_add(x, V(-0.25), at.row(shift.quarter_max));
       sums.add(first_sum, mass);
-      sums.add(first_sum + 1, zero_where(equal(mass, V(0)), mass * half_gap));
+      sums.add(first_sum + 1, zero_where(equal(mass, V(0)), mass * quarter_gap));
     };
     if constexpr (kDense) add_spread(kTargetSum, this->weighted(at, at.input(1)));
     if (settings.smoothed) add_spread(kSmoothingSum, this->weighted(at, V(settings.shrink)));
@@ -234,16 +236,21 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     const Spread<R> target =
         kDense ? stats.target
                : Spread<R>{in.label_weight,
-                           weigh(in.label_weight, half_distance(stats.max, in.label_logit))};
-    Wide<R> half_gap = target.half_gap;
+                           weigh(in.label_weight, quarter_distance(stats.max, in.label_logit))};
+    Wide<R> quarter_gap = target.quarter_gap;
     if (settings.smoothed) {
       const Wide<R> class_share = scaled(this->splat(settings.class_share), R(1 / settings.shrink));
-      half_gap =
-          weigh(this->splat(settings.label_share), half_gap) + class_share * stats.smoothing.half_gap;
+      quarter_gap =
+          weigh(this->splat(settings.label_share), quarter_gap) + class_share * stats.smoothing.quarter_gap;
     }
     const Wide<R> rest = checked_rest<R>(stats);
+    Wide<R> mass = this->total_mass(target.mass);
+    if (settings.sample_weighted) {
+      quarter_gap = quarter_gap * in.sample_weight;
+      mass = mass * in.sample_weight;
+    }
     return {this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass),
-            scaled(half_gap, R(2)) + this->total_mass(target.mass) * log1p_wide(rest),
+            scaled(quarter_gap, R(4)) + mass * log1p_wide(rest),
             {stats.max, rest}};
   }
 

@@ -24,8 +24,8 @@ std::int64_t round_up(std::int64_t a, std::int64_t b) { return divide_up(a, b) *
 /// worth a vector.
 bool rows_interleave(const Problem& problem, int lanes) {
   const Matrix& lead = problem.inputs[0];
-  return problem.rows >= lanes && std::abs(lead.rows.stride()) < std::abs(lead.classes.stride()) &&
-         !is_direct(lead, lead.dtype);
+  return problem.rows >= lanes && lead.rows.run() >= tuning::kFewestInterleavedRows &&
+         std::abs(lead.rows.stride()) < std::abs(lead.classes.stride()) && !is_direct(lead, lead.dtype);
 }
 
 bool all_direct(const Problem& problem, int inputs, DType storage) {
@@ -67,9 +67,9 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const P
 void assign_workers(const Problem& problem, int threads, Plan& plan) {
   const std::int64_t worthwhile = problem.rows * problem.classes / tuning::kElementsPerThread;
   const std::int64_t workers = std::clamp<std::int64_t>(worthwhile, 1, threads);
-  // In blocks of time. Splitting a row costs about one more, for joining the threads twice.
+  // In blocks of time. Splitting a row costs about two more, for joining the threads twice.
   const std::int64_t by_tiles = divide_up(plan.tiles, workers) * plan.blocks;
-  const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + 1);
+  const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + 2);
   plan.split_rows = by_blocks < by_tiles;
   const std::int64_t fewest = tuning::kShareElements / (plan.tile_rows * problem.classes);
   plan.tiles_per_share = round_up(std::max(divide_up(plan.tiles, tuning::kShares), fewest), plan.band_tiles);

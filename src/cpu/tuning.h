@@ -10,6 +10,9 @@ namespace softlane::cpu::tuning {
 /// here transposing costs less than a horizontal reduction and a masked tail for each row.
 inline constexpr int kShortRowBytes = 192;
 
+/// Fewer interleaved rows than this are gathered one at a time, which moves longer runs.
+inline constexpr int kFewestInterleavedRows = 4;
+
 /// The bytes of rows, in the compute type, that go through the steps together. Enough to spread
 /// the per-row arithmetic; few enough that the tiles in flight stay in L1 and L2.
 inline constexpr int kTileBytes = 32 << 10;
@@ -22,9 +25,9 @@ inline constexpr int kLightTileBytes = 16 << 10;
 /// They cover vocabularies of 512k floats. Longer rows compute theirs twice.
 inline constexpr std::int64_t kKeptBytes = 2 << 20;
 
-/// The elements that make another thread pay: several times the microsecond or two that it takes
-/// to start and join one.
-inline constexpr std::int64_t kElementsPerThread = 12 << 10;
+/// The elements that make another thread pay: somewhat more work than the 7 microseconds it takes
+/// to start and join one in a virtual machine.
+inline constexpr std::int64_t kElementsPerThread = 24 << 10;
 
 /// Work is handed out in at most this many shares. Enough to even out unequal threads; few enough
 /// that each is a long run through memory.

@@ -29,6 +29,7 @@ core::LossSettings<Real> LossRows<Real>::settings(const Job& job) {
   const int classes_log2 = 63 - __builtin_clzll(classes);
   return {smoothing != 0,
           job.loss->padded_class_weight != nullptr,
+          job.loss->problem.sample_weight.data != nullptr,
           split<Real>(core::two_sum(1.0, -smoothing)),
           split<Real>(core::widen(smoothing) / core::widen(static_cast<double>(classes))),
           split<Real>(job.loss->total_weight),
@@ -40,9 +41,8 @@ template <class Real>
 LossRows<Real>::LossRows(const Job& job)
     : problem_(job.problem),
       loss_(*job.loss),
-      inputs_{R(static_cast<Real>(1 / loss_.divisor)), R(0), R(0), R(0), core::widen(R(1)),
-              {R(0), core::widen(R(0))}},
-      sample_weight_(core::widen(R(1))) {}
+      inputs_{R(static_cast<Real>(1 / loss_.divisor)), core::widen(R(1)), R(0), R(0), R(0), core::widen(R(1)),
+              {R(0), core::widen(R(0))}} {}
 
 template <class Real>
 const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
@@ -70,7 +70,7 @@ void LossRows<Real>::read_weights(Tile& tile) {
     double weights[R::kSize];
     read_doubles(loss.sample_weight, tile.first, tile.rows, weights);
     for (int i = 0; i < tile.rows; ++i) {
-      set_lane(sample_weight_, i, weights[i]);
+      set_lane(inputs_.sample_weight, i, weights[i]);
       upstream[i] *= weights[i];
       if (weights[i] == 0) tile.live &= ~(std::uint64_t{1} << i);
     }
@@ -117,10 +117,9 @@ void LossRows<Real>::read_label_values(Tile& tile) {
 }
 
 template <class Real>
-void LossRows<Real>::write(const Tile& tile, const Wide<R>& unweighted,
+void LossRows<Real>::write(const Tile& tile, Wide<R> loss,
                            const core::MaxRest<R>& statistics, int share) const {
   const core::LossProblem& problem = loss_.problem;
-  Wide<R> loss = problem.sample_weight.data != nullptr ? unweighted * sample_weight_ : unweighted;
   R max = statistics.max;
   R rest = core::rounded(statistics.rest);
   if (tile.rows < R::kSize || tile.live != tile.all()) {

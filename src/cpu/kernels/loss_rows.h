@@ -31,13 +31,12 @@ class LossRows {
   static core::LossSettings<Real> settings(const Job& job);
   void read_weights(Tile& tile);
   void read_label_values(Tile& tile);
-  void write(const Tile& tile, const Wide<R>& unweighted, const core::MaxRest<R>& statistics,
+  void write(const Tile& tile, Wide<R> loss, const core::MaxRest<R>& statistics,
              int share) const;
 
   const core::Problem& problem_;
   const LossJob& loss_;
   core::LossInputs<R> inputs_;
-  Wide<R> sample_weight_;
 };
 
 extern template class LossRows<float>;

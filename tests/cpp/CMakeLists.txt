@@ -1,0 +1,59 @@
+# One program holds the suite, and ctest runs it once for each instruction set.
+
+option(SOFTLANE_EMULATE_AVX512 "Test the AVX-512 kernels through SIMDe if this CPU cannot run them" ON)
+set(SOFTLANE_TEST_FILTER "*" CACHE STRING "The GoogleTest filter that ctest passes")
+
+if(CMAKE_CROSSCOMPILING)
+  # Debian's googletest package has the sources.
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
+  target_compile_options(gtest PRIVATE -O0)
+  target_compile_options(gmock PRIVATE -O0)
+else()
+  find_package(GTest REQUIRED)
+endif()
+
+add_library(test_suite OBJECT
+  support/array.cpp support/contract.cpp support/formats.cpp support/inputs.cpp support/run.cpp
+  contract_test.cpp convert_test.cpp determinism_test.cpp errors_test.cpp large_test.cpp
+  plan_test.cpp runtime_test.cpp shapes_test.cpp)
+softlane_compile_settings(test_suite)
+target_include_directories(test_suite PRIVATE .)
+target_link_libraries(test_suite PUBLIC GTest::gmock GTest::gtest GTest::gtest_main)
+# The time is spent in support/; the tables only cost time to compile.
+file(GLOB tables *_test.cpp)
+set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
+
+add_executable(softlane_tests)
+target_link_libraries(softlane_tests PRIVATE test_suite softlane::ops)
+
+function(add_suite name program isa filter)
+  add_test(NAME ${name} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
+  # ctest runs suites side by side, and spinning threads would hold each other up.
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT "SOFTLANE_ISA=${isa};SOFTLANE_NUM_THREADS=2;OMP_WAIT_POLICY=passive")
+endfunction()
+
+include(CheckCXXSourceRuns)
+if("avx512" IN_LIST SOFTLANE_ISAS)
+  check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512bw\"); }" HOST_HAS_AVX512)
+endif()
+
+foreach(isa IN LISTS SOFTLANE_ISAS)
+  if(NOT isa STREQUAL "avx512" OR HOST_HAS_AVX512)
+    add_suite(${isa} softlane_tests ${isa} "${SOFTLANE_TEST_FILTER}")
+  elseif(SOFTLANE_EMULATE_AVX512)
+    add_executable(softlane_tests_emulated avx512_emulation/cpu_features.cpp
+      ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp $<TARGET_OBJECTS:softlane_common>)
+    softlane_compile_settings(softlane_tests_emulated)
+    softlane_add_kernels(softlane_tests_emulated avx512
+      "${SOFTLANE_FLAGS_avx2};-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
+    target_link_libraries(softlane_tests_emulated PRIVATE test_suite ${SOFTLANE_RUNTIME_LIBRARIES})
+    add_suite(avx512_emulated softlane_tests_emulated avx512 "*-BeyondFourBillion.*")
+  endif()
+endforeach()
+
+add_executable(allocation_test allocation_test.cpp)
+softlane_compile_settings(allocation_test)
+target_link_libraries(allocation_test PRIVATE softlane::ops GTest::gtest GTest::gtest_main)
+add_test(NAME allocation COMMAND allocation_test --gtest_brief=1)

@@ -1,0 +1,4 @@
+// Replaces src/cpu/cpu_features.cpp in the program whose AVX-512 kernels are emulated.
+#include "cpu/isa.h"
+
+bool softlane::cpu::cpu_supports(std::string_view isa) { return isa == "avx512"; }

@@ -1,0 +1,76 @@
+// Stands in for <immintrin.h>, so that src/cpu/simd/avx512.h runs on a CPU that has only AVX2.
+// SIMDe supplies the AVX-512 intrinsics. The few that its version 0.7.4 lacks follow here.
+#pragma once
+#pragma GCC system_header
+
+#include_next <immintrin.h>
+
+#include <cstring>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+namespace avx512_emulation {
+
+template <class Whole, class Half>
+Whole join(Half low, Half high) {
+  const Half halves[2] = {low, high};
+  Whole whole;
+  std::memcpy(&whole, halves, sizeof(whole));
+  return whole;
+}
+
+/// Touches only the 16-bit words that `mask` selects.
+inline void copy_words(void* to, const void* from, unsigned mask) {
+  for (int i = 0; i < 32; ++i) {
+    if ((mask >> i) & 1U) {
+      std::memcpy(static_cast<char*>(to) + 2 * i, static_cast<const char*>(from) + 2 * i, 2);
+    }
+  }
+}
+
+inline simde__m512i maskz_loadu_epi16(unsigned mask, const void* from) {
+  simde__m512i result{};
+  copy_words(&result, from, mask);
+  return result;
+}
+
+inline void mask_storeu_epi16(void* to, unsigned mask, simde__m512i x) { copy_words(to, &x, mask); }
+
+inline simde__m512 cvtph_ps(__m256i x) {
+  return join<simde__m512>(_mm256_cvtph_ps(_mm256_castsi256_si128(x)),
+                           _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)));
+}
+
+template <int kRounding>
+__m256i cvtps_ph(simde__m512 x) {
+  __m256 halves[2];
+  std::memcpy(halves, &x, sizeof(x));
+  return join<__m256i>(_mm256_cvtps_ph(halves[0], kRounding), _mm256_cvtps_ph(halves[1], kRounding));
+}
+
+inline simde__m512i cvtepu16_epi32(__m256i x) {
+  return join<simde__m512i>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(x)),
+                            _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1)));
+}
+
+/// Faults on a misaligned address, as the instruction does.
+inline void stream_si512(void* to, simde__m512i x) {
+  if (reinterpret_cast<unsigned long>(to) % 64 != 0) __builtin_trap();
+  std::memcpy(to, &x, sizeof(x));
+}
+
+}  // namespace avx512_emulation
+
+#undef _mm512_maskz_loadu_epi16
+#undef _mm512_mask_storeu_epi16
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_stream_si512
+#define _mm512_maskz_loadu_epi16 avx512_emulation::maskz_loadu_epi16
+#define _mm512_mask_storeu_epi16 avx512_emulation::mask_storeu_epi16
+#define _mm512_cvtph_ps avx512_emulation::cvtph_ps
+#define _mm512_cvtps_ph(x, rounding) avx512_emulation::cvtps_ph<rounding>(x)
+#define _mm512_cvtepu16_epi32 avx512_emulation::cvtepu16_epi32
+#define _mm512_stream_si512 avx512_emulation::stream_si512

@@ -1,0 +1,80 @@
+// Which plan a shape gets, so that the other tests are known to reach them all.
+#include "cpu/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "cpu/isa.h"
+#include "support/plan_shapes.h"
+
+namespace softlane::test {
+namespace {
+
+using core::OpKind;
+using cpu::Geometry;
+
+/// For float32 arrays whose classes are dim 1. Their memory is never touched.
+cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& strides = {}) {
+  alignas(64) static std::array<float, 32> memory;
+  const View input(memory.data(), shape, strides);
+  const core::Folding folding(input, 2);
+  core::Problem problem(op, folding, false);
+  folding.fold(input, problem.inputs[0]);
+  folding.fold(input, problem.inputs[1]);
+  folding.fold(View(memory.data() + 16, shape, strides), problem.output);
+  const cpu::KernelSet& kernels = cpu::active_kernels();
+  return cpu::make_plan(problem, kernels.find(op, false).traits, kernels.register_bytes, threads);
+}
+
+TEST(Plans, AreAllReachedByTheContractsShapes) {
+  std::set<std::string> seen;
+  for (const Dims& shape : one_of_each_plan()) {
+    for (const OpKind op : {OpKind::kSoftmax, OpKind::kSoftmaxBackward}) {
+      const cpu::Plan plan = plan_for(op, shape, 4);
+      constexpr std::array<const char*, 3> kNames = {"along", "across", "strips"};
+      seen.insert(std::string(kNames.at(static_cast<int>(plan.geometry))) + (plan.ways == 1 ? " short" : "") +
+                  (plan.blocks > 1 ? " blocks" : "") +
+                  (plan.geometry == Geometry::kAlong && plan.buffers > 0 ? " staged" : ""));
+    }
+  }
+  EXPECT_EQ(seen, (std::set<std::string>{"along", "along blocks", "along staged", "across", "across short",
+                                         "across blocks", "strips", "strips short"}));
+}
+
+TEST(Plans, ThreadsSplitRowsOnlyWhenThoseAreFewAndLong) {
+  EXPECT_TRUE(plan_for(OpKind::kSoftmax, {1, 100003}, 7).split_rows);
+  EXPECT_TRUE(plan_for(OpKind::kSoftmax, {3, 1000000}, 2).split_rows);
+  EXPECT_FALSE(plan_for(OpKind::kSoftmax, {1, 100003}, 1).split_rows);
+  EXPECT_FALSE(plan_for(OpKind::kSoftmax, {512, 50257}, 8).split_rows);
+}
+
+TEST(Plans, PermutedAndPaddedRowsAreNotCopied) {
+  const std::vector<std::pair<Dims, Dims>> table = {
+      {{50, 999}, {1000, 1}}, {{2, 99, 5, 7}, {3465, 1, 693, 99}}, {{50, 999}, {-999, 1}}};
+  for (const auto& [shape, strides] : table) {
+    const cpu::Plan plan = plan_for(OpKind::kSoftmax, shape, 1, strides);
+    EXPECT_EQ(plan.geometry, Geometry::kAlong);
+    EXPECT_EQ(plan.buffers, 0);
+  }
+}
+
+TEST(Plans, OnlyLargeOutputsStream) {
+  constexpr std::int64_t kFloats = cpu::tuning::kMostCachedBytes / sizeof(float);
+  EXPECT_TRUE(plan_for(OpKind::kSoftmax, {kFloats / 2 / 9001 + 1, 9001}).streaming);
+  EXPECT_TRUE(plan_for(OpKind::kSoftmax, {kFloats / 2 / 128 + 1, 128}).streaming);
+  EXPECT_FALSE(plan_for(OpKind::kSoftmax, {256, 1024}).streaming);
+}
+
+TEST(Plans, ScratchIsBoundedForAnySize) {
+  constexpr std::int64_t kHuge = std::int64_t{1} << 33;
+  for (const Dims& shape : {Dims{kHuge, 3}, Dims{kHuge, 1000}, Dims{3, kHuge}, Dims{1, kHuge, 64}}) {
+    const cpu::Plan plan = plan_for(OpKind::kDenseLoss, shape, 64);
+    EXPECT_LE(plan.worker_bytes(), 4U << 20U);
+    EXPECT_LE(plan.shares, cpu::tuning::kShares);
+    EXPECT_GE(plan.shares * plan.tiles_per_share, plan.tiles);
+  }
+}
+
+}  // namespace
+}  // namespace softlane::test

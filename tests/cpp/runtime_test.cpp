@@ -1,0 +1,147 @@
+// Threads, forks, memory, the floating-point mode and the choice of instruction set.
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cfenv>
+#include <cmath>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <thread>
+
+#include "cpu/cpu_quota.h"
+#include "support/case.h"
+#include "support/pools.h"
+
+namespace softlane::test {
+namespace {
+
+const Case kThreaded{.op = Op::kIndexLoss, .shape = {100, 1000}};
+
+// The suite runs once for each instruction set, and must not fall back to another unnoticed.
+TEST(Isa, IsTheOneAskedFor) {
+  const char* asked = std::getenv("SOFTLANE_ISA");  // NOLINT(concurrency-mt-unsafe)
+  ASSERT_NE(asked, nullptr) << "run the tests through ctest, or set SOFTLANE_ISA";
+  EXPECT_EQ(isa(), asked);
+}
+
+TEST(Threads, ComeFromTheCallersPoolWhenTheWorkIsWorthThem) {
+  const auto tasks_for = [](const Dims& shape) {
+    const Array x(DType::kFloat32, shape);
+    BackwardsPool pool(4);
+    ops::softmax(x, x, -1, {.threads = &pool});
+    return pool.tasks();
+  };
+  EXPECT_EQ(tasks_for({4, 10}), 0);
+  EXPECT_EQ(tasks_for({400, 1000}), 4);
+  EXPECT_EQ(tasks_for({1, 400000}), 8);
+}
+
+TEST(Threads, MayCallAtOnce) {
+  std::vector<std::thread> callers;
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    callers.emplace_back([seed] {
+      Case c = kThreaded;
+      c.seed = seed;
+      for (int i = 0; i < 3; ++i) expect_contract(c);
+    });
+  }
+  for (std::thread& caller : callers) caller.join();
+}
+
+TEST(Threads, AForkedChildStillComputes) {
+  const int before = get_num_threads();
+  set_num_threads(2);
+  expect_contract(kThreaded);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    expect_contract(kThreaded);
+    _exit(HasFailure() || get_num_threads() != 1 ? 1 : 0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  set_num_threads(before);
+}
+
+TEST(Threads, RespectAContainersQuota) {
+  namespace fs = std::filesystem;
+  using Files = std::map<std::string, std::string>;
+  const std::vector<std::pair<Files, int>> table = {
+      {{}, 0},
+      {{{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "max 100000"}}, 0},
+      {{{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "250000 100000"}}, 3},
+      {{{"proc/self/cgroup", "0::/a/b\n"}, {"sys/fs/cgroup/a/cpu.max", "200000 100000"},
+        {"sys/fs/cgroup/a/b/cpu.max", "800000 100000"}}, 2},
+      {{{"proc/self/cgroup", "5:cpuset:/x\n4:cpu,cpuacct:/hidden\n"},
+        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000"}, {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}, 1},
+      {{{"proc/self/cgroup", "4:cpu:/\n"},
+        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1"}, {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}, 0},
+  };
+  const fs::path root = fs::path(testing::TempDir()) / ("softlane-" + std::to_string(getpid()));
+  for (const auto& [files, cpus] : table) {
+    for (const auto& [name, text] : files) {
+      fs::create_directories((root / name).parent_path());
+      std::ofstream(root / name) << text;
+    }
+    EXPECT_EQ(cpu::cgroup_cpu_quota(root), cpus);
+    fs::remove_all(root);
+  }
+}
+
+TEST(FloatMode, NeitherMattersNorChanges) {
+  for (const Op op : {Op::kSoftmax, Op::kIndexLoss}) {
+    Case c = kThreaded;
+    c.op = op;
+    c.dtype = DType::kFloat64;  // So that the test's own code rounds nothing.
+    c.logits = Logits::kSpread;
+    c.loss = {.reduction = ops::Reduction::kMean, .class_weights = true};
+    Inputs inputs = make_inputs(c);
+    const Outputs expected = run(c, inputs);
+
+    std::fesetround(FE_UPWARD);
+    std::feclearexcept(FE_ALL_EXCEPT);
+    const Outputs got = run(c, inputs);
+    EXPECT_EQ(std::fetestexcept(FE_ALL_EXCEPT), 0);
+    const volatile double smallest = 0x1p-1074;
+    EXPECT_GT(1 + smallest, 1);
+    EXPECT_GT(smallest + smallest, smallest);
+    std::fesetround(FE_TONEAREST);
+    EXPECT_TRUE(got.elements == expected.elements && got.rows == expected.rows);
+  }
+}
+
+TEST(Memory, AnIgnoredLongRowIsNotRead) {
+  const std::int64_t classes = sysconf(_SC_PAGESIZE) / static_cast<std::int64_t>(sizeof(float));
+  const Array logits(DType::kFloat32, {3, classes}, {}, Values(3 * classes, 1));
+  mprotect(static_cast<float*>(logits.view().data()) + classes, classes * sizeof(float), PROT_NONE);
+  const Array loss(DType::kFloat32, {});
+  const Array grad(DType::kFloat32, {3, classes});
+  ops::cross_entropy_with_grad(logits, Array(DType::kInt64, 3, {}, {0, -100, 5}), {}, loss, grad);
+  EXPECT_FLOAT_EQ(loss.values()[0], std::log(classes));
+  EXPECT_EQ(grad.values()[classes], 0);
+}
+
+TEST(Memory, ScratchDoesNotGrowWithTheBatch) {
+  constexpr std::int64_t kClasses = 50257;
+  const auto scratch_for = [](std::int64_t rows) {
+    std::vector<float> logits(rows * kClasses);
+    const MutableView view(logits.data(), {rows, kClasses});
+    const int label = 0;
+    float loss = 0;
+    Workspace workspace;
+    BackwardsPool pool(1);
+    ops::cross_entropy_with_grad(view, View(&label, rows, 0), {}, MutableView(&loss, {}), view, {},
+                                 {.threads = &pool, .workspace = &workspace});
+    return workspace.size();
+  };
+  EXPECT_EQ(scratch_for(2), scratch_for(20));
+  EXPECT_LT(scratch_for(2), 2 * kClasses * sizeof(float));
+}
+
+}  // namespace
+}  // namespace softlane::test

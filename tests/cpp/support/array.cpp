@@ -1,0 +1,84 @@
+#include "support/array.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "support/formats.h"
+
+namespace softlane::test {
+namespace {
+
+constexpr char kFiller = '\xff';
+
+Dims strides_for(const Dims& shape, Layout layout) {
+  std::vector<std::size_t> inner_first(shape.size());
+  std::iota(inner_first.rbegin(), inner_first.rend(), 0);
+  if (layout == Layout::kTransposed) std::reverse(inner_first.begin(), inner_first.end());
+  if (layout == Layout::kChannelsLast && shape.size() > 2) {
+    std::rotate(inner_first.begin(), inner_first.end() - 2, inner_first.end() - 1);
+  }
+  Dims strides = shape;
+  std::int64_t step = layout == Layout::kEveryOther ? 2 : 1;
+  for (const std::size_t d : inner_first) {
+    strides[d] = layout == Layout::kReversed ? -step : step;
+    step = step * std::max<std::int64_t>(shape[d], 1) + (layout == Layout::kPaddedRows ? 3 : 0);
+  }
+  return strides;
+}
+
+}  // namespace
+
+Array::Array(DType dtype, const Dims& shape, Placement placement, const Values& values) {
+  const Dims strides = strides_for(shape, placement.layout);
+  const auto item = static_cast<std::int64_t>(size_of(dtype));
+  std::int64_t reach = 0;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    reach += std::max<std::int64_t>(shape[d] - 1, 0) * std::abs(strides[d]) * item;
+  }
+
+  const std::size_t page = sysconf(_SC_PAGESIZE);
+  size_ = (reach + item + placement.gap + page - 1) / page * page;
+  const std::size_t mapped = size_ + 2 * page;
+  void* const mapping = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  mapping_.reset(static_cast<std::byte*>(mapping), [mapped](std::byte* p) { munmap(p, mapped); });
+  begin_ = mapping_.get() + page;
+  mprotect(begin_, size_, PROT_READ | PROT_WRITE);
+  std::memset(begin_, kFiller, size_);
+
+  std::byte* origin = begin_ + (placement.at_start ? 0 : size_ - placement.gap - reach - item);
+  if (placement.layout == Layout::kReversed) origin += reach;
+  view_ = std::make_unique<MutableView>(origin, dtype, shape, strides);
+  elements_ = {origin};
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    std::vector<std::byte*> longer(elements_.size() * shape[d]);
+    std::byte** next = longer.data();
+    const std::int64_t step = strides[d] * item;
+    for (std::byte* const start : elements_) {
+      for (std::int64_t i = 0, size = shape[d]; i < size; ++i) *next++ = start + i * step;
+    }
+    elements_ = std::move(longer);
+  }
+  for (std::size_t i = 0; i < values.size(); ++i) encode(dtype, values[i], elements_.at(i));
+}
+
+Values Array::values() const {
+  Values result(elements_.size());
+  std::transform(elements_.begin(), elements_.end(), result.begin(),
+                 [dtype = view_->dtype()](const std::byte* p) { return decode(dtype, p); });
+  return result;
+}
+
+std::string Array::bytes() const { return {reinterpret_cast<const char*>(begin_), size_}; }
+
+bool Array::gaps_are_intact() const {
+  std::string copy = bytes();
+  const std::size_t item = size_of(view_->dtype());
+  for (const std::byte* element : elements_) std::memset(&copy[element - begin_], kFiller, item);
+  return copy == std::string(size_, kFiller);
+}
+
+}  // namespace softlane::test

@@ -1,0 +1,43 @@
+// Shapes on both sides of each threshold of the CPU plans. The classes are dim 1.
+#pragma once
+
+#include <vector>
+
+#include "core/row_op.h"
+#include "cpu/tuning.h"
+#include "softlane/view.h"
+
+namespace softlane::test {
+
+/// A few of each plan.
+inline std::vector<Dims> one_of_each_plan() {
+  constexpr std::int64_t kBlock = core::kBlockClasses;
+  return {{150, 3},    {70, 10},       {37, 131},         {9, 2 * kBlock + 77},
+          {2, 21, 67}, {2, 70, 3, 23}, {1, kBlock + 9, 17}, {9, 100, 2}};
+}
+
+inline std::vector<Dims> shapes_at_thresholds(DType dtype) {
+  namespace tuning = cpu::tuning;
+  const std::int64_t real = dtype == DType::kFloat64 ? 8 : 4;
+  std::vector<Dims> shapes;
+  for (const std::int64_t step : {-1, 0, 1}) {
+    const auto add = [&](const Dims& shape) { shapes.push_back(shape); };
+    add({70, tuning::kShortRowBytes / real + step});
+    add({5, tuning::kLightTileBytes / real / 2 + step});
+    add({5, tuning::kTileBytes / real / 2 + step});
+    add({3, core::kBlockClasses + step});
+    add({2, std::int64_t{2} * core::kBlockClasses + step});
+    add({2 * tuning::kElementsPerThread / 128 + step, 128});
+    add({2, 5, tuning::kStripBytes / real + step});
+    add({1, 5, 2 * tuning::kStripBytes / real + step});
+    // Registers, chunks and bands of rows, for every instruction set.
+    for (std::int64_t rows = 2; rows <= std::int64_t{64} * tuning::kBandTiles; rows *= 2) {
+      add({rows + step, 7});
+      add({rows + step, 53});
+      add({2, 53, rows + step});
+    }
+  }
+  return shapes;
+}
+
+}  // namespace softlane::test

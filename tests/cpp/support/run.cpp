@@ -1,0 +1,142 @@
+// Lays a case's inputs out in memory and calls its op.
+#include <gtest/gtest.h>
+
+#include <list>
+
+#include "support/case.h"
+#include "support/pools.h"
+
+namespace softlane::test {
+namespace {
+
+/// Owns a call's arrays, and afterwards checks that only the results have changed.
+class Arrays {
+ public:
+  /// Rounds `values` to what is stored.
+  const Array& input(DType dtype, const Dims& shape, Placement placement, Values& values,
+                     bool overwritten = false) {
+    const Array& array = arrays_.emplace_back(dtype, shape, placement, values);
+    if (is_floating(dtype)) values = array.values();
+    if (overwritten) {
+      outputs_.push_back(&array);
+    } else {
+      inputs_.emplace_back(&array, array.bytes());
+    }
+    return array;
+  }
+
+  const Array& output(DType dtype, const Dims& shape, Placement placement) {
+    return *outputs_.emplace_back(&arrays_.emplace_back(dtype, shape, placement));
+  }
+
+  bool only_results_changed() const {
+    return std::all_of(inputs_.begin(), inputs_.end(),
+                       [](const auto& input) { return input.first->bytes() == input.second; }) &&
+           std::all_of(outputs_.begin(), outputs_.end(),
+                       [](const Array* output) { return output->gaps_are_intact(); });
+  }
+
+ private:
+  std::list<Array> arrays_;
+  std::vector<std::pair<const Array*, std::string>> inputs_;
+  std::vector<const Array*> outputs_;
+};
+
+Dims batch_shape(const Dims& shape) {
+  Dims batch;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (d != 1) batch.push_back(shape[d]);
+  }
+  return batch;
+}
+
+Outputs run_loss(const Case& c, Inputs& in, Arrays& arrays, const Array& logits, const Array& grad,
+                 const Context& context) {
+  const Placement place = c.others.value_or(c.input);
+  const Dims batch = batch_shape(c.shape);
+  const Dims loss_shape = c.loss.reduction == ops::Reduction::kNone ? batch : Dims();
+  const auto optional = [&](const Dims& shape, Values& values) -> std::optional<View> {
+    if (values.empty()) return std::nullopt;
+    return arrays.input(c.loss.weight_type.value_or(c.dtype), shape, place, values).view();
+  };
+  const Array& target = c.op == Op::kDenseLoss
+                            ? arrays.input(c.second_type.value_or(c.dtype), c.shape, place, in.second)
+                            : arrays.input(c.loss.label_type, batch, place, in.second);
+  const ops::LossOptions options{.weight = optional(c.shape[1], in.class_weight),
+                                 .ignore_index = ignore_index_of(c),
+                                 .reduction = c.loss.reduction,
+                                 .label_smoothing = c.loss.smoothing,
+                                 .sample_weight = optional(batch, in.sample_weight)};
+  const std::optional<View> grad_output = optional(loss_shape, in.grad_output);
+  const Array& loss = arrays.output(c.result_type.value_or(c.dtype), loss_shape, place);
+
+  if (c.loss.form == Form::kLossOnly) {
+    ops::cross_entropy(logits, target, loss, options, context);
+    return {{}, loss.values()};
+  }
+  if (c.loss.form == Form::kFused) {
+    ops::cross_entropy_with_grad(logits, target, grad_output, loss, grad, options, context);
+  } else {
+    Dims pairs = batch;
+    pairs.push_back(2);
+    const bool is_double = c.dtype == DType::kFloat64 || c.result_type == DType::kFloat64 ||
+                           target.view().dtype() == DType::kFloat64;
+    const Array& saved = arrays.output(is_double ? DType::kFloat64 : DType::kFloat32, pairs, place);
+    ops::cross_entropy_forward(logits, target, loss, saved, options, context);
+    ops::cross_entropy_backward(logits, target, saved, grad_output, grad, options, context);
+  }
+  return {grad.values(), loss.values()};
+}
+
+Outputs call(const Case& c, Inputs& in, Arrays& arrays, const Context& context) {
+  const Placement place = c.others.value_or(c.input);
+  const DType result_type = c.result_type.value_or(c.dtype);
+  const Array& first = arrays.input(c.dtype, c.shape, c.input, in.first, c.in_place);
+  if (c.op == Op::kLogSumExp) {
+    const Array& out = arrays.output(result_type, batch_shape(c.shape), place);
+    ops::logsumexp(first, out, 1, context);
+    return {{}, out.values()};
+  }
+  const Array& out = c.in_place ? first : arrays.output(result_type, c.shape, place);
+  if (is_loss(c.op)) return run_loss(c, in, arrays, first, out, context);
+  if (is_backward(c.op)) {
+    const Array& saved = arrays.input(c.second_type.value_or(c.dtype), c.shape, place, in.second);
+    (c.op == Op::kSoftmaxBackward ? ops::softmax_backward : ops::log_softmax_backward)(
+        first, saved, out, 1, context);
+  } else {
+    (c.op == Op::kSoftmax ? ops::softmax : ops::log_softmax)(first, out, 1, context);
+  }
+  return {out.values(), {}};
+}
+
+}  // namespace
+
+Outputs run(const Case& c, Inputs& inputs) {
+  BackwardsPool pool(c.workers);
+  Arrays arrays;
+  // A new workspace is exactly as large as the plan asks, so a sanitizer sees any access beyond.
+  Workspace workspace;
+  Outputs outputs =
+      call(c, inputs, arrays, {.threads = c.workers > 0 ? &pool : nullptr, .workspace = &workspace});
+  EXPECT_TRUE(arrays.only_results_changed()) << c;
+  return outputs;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Case& c) {
+  const auto number = [](auto value) { return static_cast<int>(value); };
+  const Placement others = c.others.value_or(c.input);
+  stream << "op " << number(c.op) << ", " << name_of(c.dtype) << " and "
+         << name_of(c.second_type.value_or(c.dtype)) << " to "
+         << name_of(c.result_type.value_or(c.dtype)) << ", shape";
+  for (const std::int64_t size : c.shape) stream << ' ' << size;
+  stream << ", logits " << number(c.logits) << ", layouts " << number(c.input.layout) << '+'
+         << c.input.gap << " and " << number(others.layout) << '+' << others.gap << ", in place "
+         << c.in_place << ", workers " << c.workers << ", seed " << c.seed;
+  if (!is_loss(c.op)) return stream;
+  return stream << ", form " << number(c.loss.form) << ", reduction " << number(c.loss.reduction)
+                << ", smoothing " << c.loss.smoothing << ", class weights " << c.loss.class_weights
+                << ", sample weights " << c.loss.sample_weights << ", ignores " << c.loss.ignores
+                << ", grad_output " << c.loss.grad_output;
+}
+
+}  // namespace softlane::test
