@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   arguments.cpp array.cpp block_cache.cpp module.cpp)
 softlane_compile_settings(_native)
 target_link_libraries(_native PRIVATE softlane::ops Python::NumPy)

@@ -70,7 +70,7 @@ SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder, const V& floor) {
   using C = Constants<RealOf<V>>;
   const auto [n, coarse, power] = reduce_argument(maximum(floor, x), rounder);
   const V r = mul_add(n, V(-C::kLn2Lo), coarse);
-  return mul_add(mul_add(C::exp_tail(r), r * r, r), power, power);
+  return times_one_plus(power, mul_add(C::exp_tail(r), r * r, r));
 }
 
 /// The same to within 0.2 u, for x that is not below the floor.

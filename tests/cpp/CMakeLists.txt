@@ -31,7 +31,7 @@ function(add_suite name program isa filter)
   add_test(NAME ${name} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
   # ctest runs suites side by side, and spinning threads would hold each other up.
   set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT "SOFTLANE_ISA=${isa};SOFTLANE_NUM_THREADS=2;OMP_WAIT_POLICY=passive")
+    ENVIRONMENT "SOFTLANE_ISA=${isa};SOFTLANE_EXPECTED_ISA=${isa};SOFTLANE_NUM_THREADS=2;OMP_WAIT_POLICY=passive")
 endfunction()
 
 include(CheckCXXSourceRuns)
@@ -47,7 +47,7 @@ foreach(isa IN LISTS SOFTLANE_ISAS)
       ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp $<TARGET_OBJECTS:softlane_common>)
     softlane_compile_settings(softlane_tests_emulated)
     softlane_add_kernels(softlane_tests_emulated avx512
-      "${SOFTLANE_FLAGS_avx2};-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
+      "${SOFTLANE_FLAGS_avx2};-O1;-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
     target_link_libraries(softlane_tests_emulated PRIVATE test_suite ${SOFTLANE_RUNTIME_LIBRARIES})
     add_suite(avx512_emulated softlane_tests_emulated avx512 "*-BeyondFourBillion.*")
   endif()

@@ -22,10 +22,10 @@ namespace {
 const Case kThreaded{.op = Op::kIndexLoss, .shape = {100, 1000}};
 
 // The suite runs once for each instruction set, and must not fall back to another unnoticed.
-TEST(Isa, IsTheOneAskedFor) {
-  const char* asked = std::getenv("SOFTLANE_ISA");  // NOLINT(concurrency-mt-unsafe)
-  ASSERT_NE(asked, nullptr) << "run the tests through ctest, or set SOFTLANE_ISA";
-  EXPECT_EQ(isa(), asked);
+TEST(Isa, IsTheOneExpected) {
+  const char* expected = std::getenv("SOFTLANE_EXPECTED_ISA");  // NOLINT(concurrency-mt-unsafe)
+  ASSERT_NE(expected, nullptr) << "run the tests through ctest, or set SOFTLANE_EXPECTED_ISA";
+  EXPECT_EQ(isa(), expected);
 }
 
 TEST(Threads, ComeFromTheCallersPoolWhenTheWorkIsWorthThem) {

@@ -68,6 +68,15 @@ struct Registers {
     }
   }
 
+  /// a * (1 + b) for a power of two a, rounded once. Unfused, a * b alone might be flushed to zero.
+  friend SOFTLANE_INLINE V times_one_plus(const V& a, const V& b) {
+    if constexpr (simd::kFused) {
+      return fused_mul_add(b, a, a);
+    } else {
+      return (V(1) + b) * a;
+    }
+  }
+
   /// NaN if b is.
   friend SOFTLANE_INLINE V maximum(const V& a, const V& b) {
     return V(simd::maximum(a.part[I], b.part[I])...);

@@ -1,0 +1,88 @@
+# make demo, make test and make bench each set up what they need, in .venv and build.
+
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Older makes look a simple command up in the PATH that they were started with.
+SHELL := /usr/bin/env bash
+export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(CTEST_PARALLEL_LEVEL)
+export CTEST_OUTPUT_ON_FAILURE := 1
+SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
+CONFIGURE = cmake --preset release --log-level=WARNING -DSOFTLANE_BUILD_PYTHON=ON \
+	-DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python"
+
+.NOTPARALLEL:
+.PHONY: demo test bench build format clean lint test-cpp test-python test-sanitize test-neon \
+	test-package configure-tests
+
+demo: build $(VENV)/.has-demo
+	python examples/digits.py
+	python examples/beside_scipy.py
+
+test: lint test-cpp test-python test-sanitize test-neon test-package
+	@echo "All checks passed."
+
+# Flags go in ARGS: make bench ARGS="--quick"
+bench: build $(VENV)/.has-bench
+	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
+	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
+
+# Builds the library, and makes `import softlane` work in .venv.
+build: $(VENV)/.has-build
+	@scripts/need compiler
+	$(CONFIGURE)
+	cmake --build build/release --target _native
+	cmake --install build/release --component python --prefix python
+
+configure-tests: $(VENV)/.has-build
+	@scripts/need compiler gtest simde
+	$(CONFIGURE) -DSOFTLANE_BUILD_TESTS=ON -DSOFTLANE_WERROR=ON
+
+lint: configure-tests $(VENV)/.has-test
+	@scripts/need clang-format clang-tidy aarch64
+	clang-format --dry-run -Werror $(SOURCES)
+	ruff format --check
+	ruff check
+	mypy
+	python scripts/tidy.py build/release
+
+format: $(VENV)/.has-test
+	clang-format -i $(SOURCES)
+	ruff format
+
+test-cpp: configure-tests
+	cmake --build build/release
+	ctest --test-dir build/release
+
+test-python: build $(VENV)/.has-test
+	pytest tests/python
+
+test-sanitize: $(VENV)/.has-build
+	@scripts/need compiler gtest
+	cmake --preset sanitize --log-level=WARNING
+	cmake --build build/sanitize
+	ctest --test-dir build/sanitize
+
+test-neon: $(VENV)/.has-build
+	@scripts/need aarch64
+	cmake --preset aarch64 --log-level=WARNING
+	cmake --build build/aarch64
+	ctest --test-dir build/aarch64
+
+test-package: test-cpp $(VENV)/.has-test
+	pytest tests/package
+
+clean:
+	rm -rf build dist .venv python/softlane/*.so
+
+$(VENV)/bin/python:
+	@PYTHON="$(PYTHON)" scripts/need python
+	$(PYTHON) -m venv "$(VENV)"
+	python -m pip install --quiet "pip>=25.1"
+	echo "$(CURDIR)/python" > "$$(python -c 'import site; print(site.getsitepackages()[0])')/softlane.pth"
+
+# Installs a dependency group of pyproject.toml.
+$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
+	python -m pip install --quiet --no-compile --group $*
+	touch "$@"

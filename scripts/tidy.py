@@ -1,0 +1,62 @@
+"""Runs clang-tidy on every source file of a configured build, side by side."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+GCC_ONLY = ("-mmove-max", "-mstore-max", "-mno-avx256", "-fno-tree-ter", "-Wno-maybe")
+# The kernels are one source. One file includes all of the SIMD layer, so it stands for the rest
+# on all instruction sets but one.
+MAIN_ISA = "-DSOFTLANE_ISA=portable"
+PER_ISA_FILE = "transfer.cpp"
+NEON = (
+    "--target=aarch64-linux-gnu",
+    "-DSOFTLANE_ISA=neon",
+    "-DSOFTLANE_ISA_BYTES=16",
+    '-DSOFTLANE_ISA_HEADER="cpu/simd/neon.h"',
+)
+
+
+def commands(build: Path) -> list[list[str]]:
+    """Returns the arguments of each run: a file, `--`, and the flags that it is compiled with."""
+    runs = []
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        source, words = Path(entry["file"]), shlex.split(entry["command"])
+        flags = [word for word in words[1 : words.index("-o")] if not word.startswith(GCC_ONLY)]
+        is_own = ROOT in source.parents and ".venv" not in source.parts
+        is_repeat = "emulated" in entry["command"] and "tests" not in source.parts
+        is_other_isa = source.parent.name == "kernels" and MAIN_ISA not in flags
+        if not is_own or is_repeat or (is_other_isa and source.name != PER_ISA_FILE):
+            continue
+        runs.append([str(source), "--", *flags])
+        if source.name == PER_ISA_FILE and not is_other_isa:
+            others = [flag for flag in flags if not flag.startswith("-DSOFTLANE_ISA")]
+            runs.append([str(source), "--", *others, *NEON])
+    return runs
+
+
+def tidy(arguments: list[str]) -> bool:
+    """Returns whether a file is clean, and prints the findings if not."""
+    done = subprocess.run(
+        ["clang-tidy", "--quiet", *arguments], capture_output=True, text=True, check=False
+    )
+    if done.returncode != 0:
+        print(done.stdout, done.stderr)
+    return done.returncode == 0
+
+
+def main() -> None:
+    """Checks the build folder that is the one argument."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(tidy, commands(Path(sys.argv[1]))))
+    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
+    sys.exit(not results or not all(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""The docs' code, the demo and the benchmark all run."""
+
+import doctest
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python" in p.read_text()]
+
+
+def run(*arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_print_what_the_page_says(page):
+    text = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert (failed, attempted > 0) == (0, True)
+
+
+def test_the_demo_learns_the_digits():
+    output = run("examples/digits.py")
+    assert re.search(r"ISA: +(avx512|avx2|neon|portable)", output)
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) >= 95
+
+
+def test_the_demo_is_closer_to_exact_than_scipy():
+    row = re.search(r"^softmax .*", run("examples/beside_scipy.py"), re.MULTILINE)[0]
+    own, scipy = map(float, re.findall(r"([\d.]+) ULP", row))
+    assert own <= 4 < scipy
+
+
+@pytest.mark.usefixtures("torch", "jnp")
+def test_the_benchmark_checks_and_times_each_contender(tmp_path):
+    peers = ["pytorch", "onnxruntime", "jax"]
+    flags = ["--shapes", "3x50x2", "--rounds", "1", "--threads", "1", "--output", str(tmp_path)]
+    assert "Geometric mean" in run("-m", "benchmarks", *flags, "--peers", "scipy", "copy", *peers)
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert len(results) == 14
+    for result in results:
+        assert {"softlane", *peers} <= set(result["call"])
+        assert result["ulp"]["softlane"] <= 8
+    assert (tmp_path / "speedup.png").stat().st_size > 0
