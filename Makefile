@@ -41,14 +41,14 @@ configure-tests: $(VENV)/.has-build
 
 lint: configure-tests $(VENV)/.has-test
 	@scripts/need clang-format clang-tidy aarch64
-	clang-format --dry-run -Werror $(SOURCES)
+	@clang-format --dry-run -Werror $(SOURCES)
 	ruff format --check
 	ruff check
 	mypy
 	python scripts/tidy.py build/release
 
 format: $(VENV)/.has-test
-	clang-format -i $(SOURCES)
+	@clang-format -i $(SOURCES)
 	ruff format
 
 test-cpp: configure-tests
@@ -58,9 +58,11 @@ test-cpp: configure-tests
 test-python: build $(VENV)/.has-test
 	pytest tests/python
 
+# For the instruction sets that this CPU runs by itself.
 test-sanitize: $(VENV)/.has-build
 	@scripts/need compiler gtest
-	cmake --preset sanitize --log-level=WARNING
+	cmake --preset sanitize --log-level=WARNING \
+		-DSOFTLANE_ISAS="portable;avx2$$(grep -qw avx512bw /proc/cpuinfo && echo ';avx512')"
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize
 

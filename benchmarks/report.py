@@ -75,7 +75,9 @@ def summary(results: list[Result]) -> str:
         of_op = [r for r in results if op in (r.case.op, "all")]
         groups = [[r for r in of_op if (r.case.dtype, r.case.threads) == c] for c in columns]
         cells = [
-            " / ".join(_times(geometric_mean(group, ratio)) for ratio in (over_pytorch, over_best_peer))
+            " / ".join(
+                _times(geometric_mean(group, ratio)) for ratio in (over_pytorch, over_best_peer)
+            )
             for group in [*groups, of_op]
         ]
         lines.append(f"{op:22}" + "".join(f"{cell:>20}" for cell in cells))

@@ -17,9 +17,13 @@ def main() -> None:
     for name in ("softmax", "log_softmax", "logsumexp"):
         exact = getattr(scipy.special, name)(x.astype(np.float64), -1)
         ulp = np.spacing(np.abs(exact).astype(np.float32))
-        calls = [functools.partial(getattr(m, name), x, -1) for m in (softlane.special, scipy.special)]
+        calls = [
+            functools.partial(getattr(m, name), x, -1) for m in (softlane.special, scipy.special)
+        ]
         errors = [np.max(np.abs(call() - exact) / ulp) for call in calls]
-        seconds = np.median([[timeit.timeit(c, number=1) for c in calls] for _ in range(15)], axis=0)
+        seconds = np.median(
+            [[timeit.timeit(c, number=1) for c in calls] for _ in range(15)], axis=0
+        )
         cells = [f"{t * 1e3:8.1f} ms {e:6.1f} ULP" for t, e in zip(seconds, errors, strict=True)]
         print(f"{name:12}{''.join(cells)}{seconds[1] / seconds[0]:9.1f}x")
 

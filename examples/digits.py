@@ -16,7 +16,9 @@ def main() -> None:
     sl.show_config()
     pixels, labels = load_digits(return_X_y=True)
     features = np.c_[pixels / 16, np.ones(len(pixels))].astype(np.float32)
-    x, x_held_out, y, y_held_out = train_test_split(features, labels, stratify=labels, random_state=0)
+    x, x_held_out, y, y_held_out = train_test_split(
+        features, labels, stratify=labels, random_state=0
+    )
 
     weights = np.zeros((x.shape[1], 10), np.float32)
     velocity = np.zeros_like(weights)

@@ -13,5 +13,5 @@ def prepare(case: Case, arguments: tuple[Array, ...]) -> Entry:
     # Past a limit on recompilations it would fall back to eager without a word.
     torch.compiler.reset()
     eager = with_pytorch.function_for(case.op)
-    compiled = torch.compile(lambda *a: eager(*a), dynamic=False, fullgraph=True)  # noqa: PLW0108
+    compiled = torch.compile(lambda *a: eager(*a), dynamic=False, fullgraph=True)
     return Entry(with_pytorch.call_for(case, arguments, compiled), None, with_pytorch.to_numpy)

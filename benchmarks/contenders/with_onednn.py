@@ -53,7 +53,9 @@ def prepare(case: Case, arguments: tuple[Array, ...]) -> Entry | None:
     engine = _create("engine_create", CPU, c_int64(0))
     stream = _create("stream_create", engine, IN_ORDER)
     shape = (c_int64 * 12)(*out.shape)
-    layout = _create("memory_desc_create_with_strides", out.ndim, shape, DATA_TYPES[case.dtype], None)
+    layout = _create(
+        "memory_desc_create_with_strides", out.ndim, shape, DATA_TYPES[case.dtype], None
+    )
     try:
         plan = _create(
             "softmax_forward_primitive_desc_create",
@@ -72,7 +74,7 @@ def prepare(case: Case, arguments: tuple[Array, ...]) -> Entry | None:
         _create("memory_create", layout, engine, c_void_p(array.ctypes.data))
         for array in (*arguments, out)
     ]
-    bound = (Argument * len(roles))(*zip(roles, memories, strict=True))
+    bound = (Argument * len(roles))(*map(Argument, roles, memories))
 
     def run(result: Array, address: c_void_p) -> Array:
         DNNL.dnnl_memory_set_data_handle(memories[-1], address)

@@ -31,9 +31,9 @@ def to_numpy(tensor: Any) -> Array:
 
 def function_for(op: str) -> Function:
     """Returns the PyTorch function that does the work of `op`."""
-    if op.startswith("cross_entropy"):
-        return torch.nn.functional.cross_entropy  # type: ignore[no-any-return, unused-ignore]
-    function: Function = getattr(torch, f"_{op}_data" if op.endswith("_backward") else op)
+    function: Function = torch.nn.functional.cross_entropy
+    if not op.startswith("cross_entropy"):
+        function = getattr(torch, f"_{op}_data" if op.endswith("_backward") else op)
     return function
 
 

@@ -17,7 +17,8 @@ std::string describe(nb::handle value) { return nb::repr(value).c_str(); }
 /// `E` is thrown for an integer beyond 64 bits.
 template <class E>
 std::int64_t read_index(std::string_view op, std::string_view name, nb::handle value) {
-  const nb::object index = nb::steal(PyBool_Check(value.ptr()) ? nullptr : PyNumber_Index(value.ptr()));
+  const nb::object index =
+      nb::steal(PyBool_Check(value.ptr()) ? nullptr : PyNumber_Index(value.ptr()));
   if (!index.is_valid()) {
     PyErr_Clear();
     fail<TypeError>(op, name, " is ", describe(value), ", but must be an integer");

@@ -46,11 +46,14 @@ Code code_of(PyArrayObject* array) {
   if (PyArray_ISFLOAT(array)) return Code::Float;
   if (PyArray_ISSIGNED(array)) return Code::Int;
   if (PyArray_ISUNSIGNED(array)) return Code::UInt;
-  const bool is_bfloat16 = std::string_view(PyArray_DESCR(array)->typeobj->tp_name).ends_with("bfloat16");
+  const bool is_bfloat16 =
+      std::string_view(PyArray_DESCR(array)->typeobj->tp_name).ends_with("bfloat16");
   return is_bfloat16 ? Code::Bfloat : Code::Complex;
 }
 
-PyArrayObject* as_array(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
+PyArrayObject* as_array(nb::handle object) {
+  return reinterpret_cast<PyArrayObject*>(object.ptr());
+}
 
 /// A new reference. An array that only holds memory for another library needs no real bfloat16.
 PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory) {
@@ -62,7 +65,8 @@ PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory
 }
 
 /// An object that owns `bytes` bytes from the cache, and their address.
-std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes, const void* input) {
+std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes,
+                                           const void* input) {
   constexpr std::uintptr_t kPage = 4096;
   constexpr unsigned kNumpyTraceDomain = 389047;
   auto block = std::make_unique<MemoryBlock>(acquire_block(bytes + kPage));
@@ -133,7 +137,8 @@ bool Array::borrow_numpy(nb::handle object, Role role) {
   return true;
 }
 
-bool Array::borrow_dlpack(std::string_view op, std::string_view name, nb::handle object, Role role) {
+bool Array::borrow_dlpack(std::string_view op, std::string_view name, nb::handle object,
+                          Role role) {
   if (role == Role::kOut) {
     nb::ndarray<> writable;
     if (!nb::try_cast(object, writable, false)) return false;
@@ -156,6 +161,7 @@ bool Array::borrow_dlpack(std::string_view op, std::string_view name, nb::handle
 
 Array::Array(std::string_view op, const Array& like, DType dtype, const Dims& shape)
     : foreign_(like.foreign_) {
+  // Works out the strides and checks the size. Its data is never used.
   const Dims no_strides;
   const View layout(this, dtype, shape,
                     shape == like.view().shape() ? strides_like(like.view()) : no_strides);
@@ -168,8 +174,8 @@ Array::Array(std::string_view op, const Array& like, DType dtype, const Dims& sh
   }
 
   const std::size_t bytes = layout.numel() * size;
-  auto [owner, data] =
-      bytes >= kCachedFromBytes ? cached_memory(op, bytes, like.view().data()) : std::pair<nb::object, void*>();
+  auto [owner, data] = bytes >= kCachedFromBytes ? cached_memory(op, bytes, like.view().data())
+                                                 : std::pair<nb::object, void*>();
   numpy_ = nb::steal(PyArray_NewFromDescr(
       &PyArray_Type, new_descriptor(op, dtype, foreign_.is_valid()), static_cast<int>(shape.size()),
       dims.data(), byte_strides.data(), data, data != nullptr ? NPY_ARRAY_WRITEABLE : 0, nullptr));
@@ -182,7 +188,8 @@ Array::Array(std::string_view op, const Array& like, DType dtype, const Dims& sh
 
 nb::object Array::result() {
   if (out_.is_valid()) {
-    if (!out_.is(numpy_)) interop().attr("finish_out")(out_, numpy_.is_valid() ? numpy_ : nb::none());
+    if (!out_.is(numpy_))
+      interop().attr("finish_out")(out_, numpy_.is_valid() ? numpy_ : nb::none());
     return nb::borrow(out_);
   }
   if (!foreign_.is_valid()) return numpy_;

@@ -8,6 +8,7 @@
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
+#include <optional>
 #include <string_view>
 
 #include "core/message.h"
@@ -21,6 +22,8 @@ constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 std::array<MemoryBlock, 32> cached;
 std::size_t cached_count = 0;
 std::size_t cached_bytes = 0;
+/// Known by the time that there is a block.
+std::optional<std::size_t> limit;
 
 MemoryBlock remove_cached(std::size_t index) {
   const MemoryBlock block = cached[index];
@@ -58,13 +61,14 @@ std::size_t read_limit() {
 }  // namespace
 
 std::size_t cache_limit() {
-  static const std::size_t limit = read_limit();
-  return limit;
+  if (!limit) limit = read_limit();
+  return *limit;
 }
 
 MemoryBlock acquire_block(std::size_t bytes) {
+  const bool is_cacheable = bytes <= cache_limit();
   // Eight sizes for each power of two, so that batches of varying length find each other's blocks.
-  if (const std::size_t step = std::bit_floor(bytes) / 8; step > 0 && bytes <= cache_limit()) {
+  if (const std::size_t step = std::bit_floor(bytes) / 8; step > 0 && is_cacheable) {
     bytes = (bytes + step - 1) / step * step;
   }
   for (std::size_t i = cached_count; i-- > 0;) {
@@ -79,8 +83,8 @@ MemoryBlock acquire_block(std::size_t bytes) {
 }
 
 void release_block(MemoryBlock block) noexcept {
-  if (block.bytes > cache_limit()) return std::free(block.data);
-  while (cached_count == cached.size() || cached_bytes + block.bytes > cache_limit()) free_oldest();
+  if (block.bytes > *limit) return std::free(block.data);
+  while (cached_count == cached.size() || cached_bytes + block.bytes > *limit) free_oldest();
   cached[cached_count++] = block;
   cached_bytes += block.bytes;
 }

@@ -37,7 +37,8 @@ Array output_for(std::string_view op, const Array& like, DType dtype, handle out
 }
 
 template <auto kForward>
-nb::object forward(std::string_view op, handle x, handle dim, handle axis, handle dtype, handle out) {
+nb::object forward(std::string_view op, handle x, handle dim, handle axis, handle dtype,
+                   handle out) {
   const Array input(op, "x", x);
   const Dims dims = read_class_dims(op, dim, axis);
   const DType wanted = read_dtype(op, dtype, input.view().dtype());
@@ -51,7 +52,8 @@ nb::object forward(std::string_view op, handle x, handle dim, handle axis, handl
 }
 
 template <auto kBackward>
-nb::object backward(std::string_view op, handle grad, handle output, handle dim, handle axis, handle out) {
+nb::object backward(std::string_view op, handle grad, handle output, handle dim, handle axis,
+                    handle out) {
   const Array upstream(op, "grad", grad);
   const Array saved(op, "output", output);
   const Dims dims = read_class_dims(op, dim, axis);
@@ -141,26 +143,34 @@ void define_module(nb::module_& module) {
   import_numpy();
   nb::register_exception_translator(translate_error);
 
-  define(module, "softmax", +[](handle x, handle dim, handle axis, handle dtype, handle out) {
-    return forward<ops::softmax>("softmax", x, dim, axis, dtype, out);
-  });
-  define(module, "log_softmax", +[](handle x, handle dim, handle axis, handle dtype, handle out) {
-    return forward<ops::log_softmax>("log_softmax", x, dim, axis, dtype, out);
-  });
-  define(module, "softmax_backward", +[](handle grad, handle output, handle dim, handle axis, handle out) {
-    return backward<ops::softmax_backward>("softmax_backward", grad, output, dim, axis, out);
-  });
-  define(module, "log_softmax_backward", +[](handle grad, handle output, handle dim, handle axis, handle out) {
-    return backward<ops::log_softmax_backward>("log_softmax_backward", grad, output, dim, axis, out);
-  });
+  define(
+      module, "softmax", +[](handle x, handle dim, handle axis, handle dtype, handle out) {
+        return forward<ops::softmax>("softmax", x, dim, axis, dtype, out);
+      });
+  define(
+      module, "log_softmax", +[](handle x, handle dim, handle axis, handle dtype, handle out) {
+        return forward<ops::log_softmax>("log_softmax", x, dim, axis, dtype, out);
+      });
+  define(
+      module, "softmax_backward",
+      +[](handle grad, handle output, handle dim, handle axis, handle out) {
+        return backward<ops::softmax_backward>("softmax_backward", grad, output, dim, axis, out);
+      });
+  define(
+      module, "log_softmax_backward",
+      +[](handle grad, handle output, handle dim, handle axis, handle out) {
+        return backward<ops::log_softmax_backward>("log_softmax_backward", grad, output, dim, axis,
+                                                   out);
+      });
   define(module, "logsumexp", logsumexp);
   define(module, "cross_entropy", cross_entropy);
 
-  define(module, "set_num_threads", +[](handle count) -> nb::object {
-    const std::int64_t value = read_integer("set_num_threads", "the count", count);
-    set_num_threads(static_cast<int>(std::clamp<std::int64_t>(value, INT_MIN, INT_MAX)));
-    return nb::none();
-  });
+  define(
+      module, "set_num_threads", +[](handle count) -> nb::object {
+        const std::int64_t value = read_integer("set_num_threads", "the count", count);
+        set_num_threads(static_cast<int>(std::clamp<std::int64_t>(value, INT_MIN, INT_MAX)));
+        return nb::none();
+      });
   module.def("get_num_threads", get_num_threads);
   module.def("isa", isa);
   module.def("version", version);

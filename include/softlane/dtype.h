@@ -36,9 +36,8 @@ struct BFloat16 {
 
 /// A C++ type that has a DType.
 template <class T>
-concept Element =
-    std::same_as<T, Float16> || std::same_as<T, BFloat16> || std::same_as<T, float> ||
-    std::same_as<T, double> || (std::integral<T> && !std::same_as<T, bool> && sizeof(T) <= 8);
+concept Element = std::same_as<T, Float16> || std::same_as<T, BFloat16> || std::same_as<T, float> ||
+    std::same_as<T, double> ||(std::integral<T> && !std::same_as<T, bool> && sizeof(T) <= 8);
 
 template <Element T>
 constexpr DType dtype_of() {

@@ -54,7 +54,12 @@ def logsumexp(
 
 
 def softmax_backward(
-    grad: ArrayLike, output: ArrayLike, dim: Dims = -1, *, out: ArrayLike | None = None, axis: Dims | None = None
+    grad: ArrayLike,
+    output: ArrayLike,
+    dim: Dims = -1,
+    *,
+    out: ArrayLike | None = None,
+    axis: Dims | None = None,
 ) -> Array:
     """Returns the gradient of softmax's input, `output * (grad - sum(grad * output))`.
 
@@ -69,7 +74,12 @@ def softmax_backward(
 
 
 def log_softmax_backward(
-    grad: ArrayLike, output: ArrayLike, dim: Dims = -1, *, out: ArrayLike | None = None, axis: Dims | None = None
+    grad: ArrayLike,
+    output: ArrayLike,
+    dim: Dims = -1,
+    *,
+    out: ArrayLike | None = None,
+    axis: Dims | None = None,
 ) -> Array:
     """Returns the gradient of log-softmax's input, `grad - exp(output) * sum(grad)`.
 

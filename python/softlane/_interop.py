@@ -130,4 +130,5 @@ def numpy_bfloat16(op: str) -> np.dtype[Any]:
         raise TypeError(
             f"{op}: dtype is bfloat16, but NumPy has that only after `pip install ml_dtypes`"
         ) from error
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype

@@ -1,6 +1,5 @@
 """The types in the public signatures."""
 
-from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy.typing as npt
@@ -17,5 +16,5 @@ ArrayLike: TypeAlias = npt.ArrayLike | SupportsDLPack
 Array: TypeAlias = Any
 # A floating dtype of NumPy, ml_dtypes, PyTorch or JAX, or its name.
 DTypeLike: TypeAlias = object
-Dims: TypeAlias = int | Sequence[int]
+Dims: TypeAlias = int | tuple[int, ...] | list[int]
 Reduction: TypeAlias = Literal["none", "sum", "mean"]

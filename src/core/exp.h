@@ -43,8 +43,13 @@ SOFTLANE_INLINE Shift<V> shift_for(const V& max) {
   const auto is_moderate = less(magnitude(finite), V(C::kExactFrom));
   const V offset = select(is_moderate, V(0), finite);
   const V power = mul_add(finite - offset, V(C::kLog2E), V(C::kRounder)) - V(C::kRounder);
-  return {max, finite * V(0.25), offset, max - offset, V(C::kRounder + C::kBias) - power,
-          (power - V(C::kBias)) * V(C::kLn2Hi + C::kLn2Lo), !all_of(is_moderate)};
+  return {max,
+          finite * V(0.25),
+          offset,
+          max - offset,
+          V(C::kRounder + C::kBias) - power,
+          (power - V(C::kBias)) * V(C::kLn2Hi + C::kLn2Lo),
+          !all_of(is_moderate)};
 }
 
 /// x = n ln 2 + coarse - n kLn2Lo, with no rounding error.
@@ -128,7 +133,8 @@ SOFTLANE_INLINE Wide<V> conversion(const Shift<V>& part, const Shift<V>& whole) 
 template <class V>
 SOFTLANE_INLINE Shift<V> no_shift() {
   using C = Constants<RealOf<V>>;
-  return {V(0), V(0), V(0), V(0), V(C::kRounder + C::kBias), V(-C::kBias * (C::kLn2Hi + C::kLn2Lo)), false};
+  return {V(0), V(0), V(0), V(0), V(C::kRounder + C::kBias), V(-C::kBias * (C::kLn2Hi + C::kLn2Lo)),
+          false};
 }
 
 /// exp(x) for a log-probability. It is not finite from 0.7 of the largest number on.

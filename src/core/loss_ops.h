@@ -122,7 +122,7 @@ struct LossGradient {
   }
 
   GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift, const Wide<R>& peak,
-                              const Wide<R>& rest, const Wide<R>& target_mass) const {
+                           const Wide<R>& rest, const Wide<R>& target_mass) const {
     const Wide<R> sum = rest + R(1);
     const Wide<R> unit = widen(in.upstream) / (peak * sum);
     GradientRow row;
@@ -161,7 +161,8 @@ struct LossGradient {
       return mul_add(e, at.row(row.scale), weighted(at, mass));
     } else {
       const V elsewhere = mul_add(e, at.row(row.scale), weighted(at, at.row(row.per_class)));
-      if (!at.may_hold_label()) [[likely]] return elsewhere;
+      if (!at.may_hold_label()) [[likely]]
+        return elsewhere;
       const auto at_label = equal(at.class_index(), at.row(row.label_index));
       return select(at_label, at.row(row.label_gradient), elsewhere);
     }
@@ -240,8 +241,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     Wide<R> quarter_gap = target.quarter_gap;
     if (settings.smoothed) {
       const Wide<R> class_share = scaled(this->splat(settings.class_share), R(1 / settings.shrink));
-      quarter_gap =
-          weigh(this->splat(settings.label_share), quarter_gap) + class_share * stats.smoothing.quarter_gap;
+      quarter_gap = weigh(this->splat(settings.label_share), quarter_gap) +
+                    class_share * stats.smoothing.quarter_gap;
     }
     const Wide<R> rest = checked_rest<R>(stats);
     Wide<R> mass = this->total_mass(target.mass);

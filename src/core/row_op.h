@@ -51,10 +51,13 @@ struct OpTraits {
   float seed = 0;
 };
 
+/// An array may not be empty.
+constexpr int array_size(int sums) { return sums > 0 ? sums : 1; }
+
 /// The sums of a block.
 template <class V, int kSums>
 struct Totals {
-  Wide<V> sum[kSums > 0 ? kSums : 1];
+  Wide<V> sum[array_size(kSums)];
   V count;
 };
 

@@ -13,8 +13,8 @@ bool cpu_supports(std::string_view isa) {
   unsigned unused = 0;
   unsigned features = 0;
   __get_cpuid(1, &unused, &unused, &features, &unused);
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    (features & bit_F16C) != 0;
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C) != 0;
   if (isa == "avx2") return avx2;
   if (isa == "avx512") {
     return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&

@@ -46,7 +46,8 @@ int cgroup_cpu_quota(const std::string& root) {
     if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
       continue;
     }
-    const std::string mount = root + (controllers.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu");
+    const std::string mount =
+        root + (controllers.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu");
     for (std::string path = line.substr(second + 1);; path.erase(path.rfind('/'))) {
       const double quota = group_quota(mount + path);
       if (quota > 0 && (tightest == 0 || quota < tightest)) tightest = quota;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "cpu/backend.h"
 #include "cpu/float_mode.h"
@@ -11,6 +12,19 @@
 #include "cpu/tuning.h"
 
 namespace softlane::cpu {
+
+namespace {
+thread_local bool thread_is_in_call = false;
+}
+
+ThreadWorkspace::ThreadWorkspace() : is_nested_(std::exchange(thread_is_in_call, true)) {}
+
+ThreadWorkspace::~ThreadWorkspace() { thread_is_in_call = is_nested_; }
+
+Workspace& ThreadWorkspace::get() {
+  thread_local Workspace workspace;
+  return is_nested_ ? stand_in_ : workspace;
+}
 
 Launch::Launch(const core::Problem& problem, const Context& context, std::size_t extra_bytes)
     : problem_(problem),
@@ -26,8 +40,7 @@ Launch::Launch(const core::Problem& problem, const Context& context, std::size_t
           ? kernel_.statistics_bytes * std::min<std::int64_t>(plan_.blocks, tuning::kSharedBlocks)
           : 0;
   // All of it comes from the calling thread, so running out shows before anything is written.
-  thread_local Workspace own_workspace;
-  Workspace& workspace = context.workspace != nullptr ? *context.workspace : own_workspace;
+  Workspace& workspace = context.workspace != nullptr ? *context.workspace : own_workspace_.get();
   scratch_ = workspace.reserve(worker_bytes + statistics_bytes + extra_bytes);
   block_statistics_ = scratch_ + worker_bytes;
   extra_ = block_statistics_ + statistics_bytes;

@@ -7,6 +7,22 @@
 
 namespace softlane::cpu {
 
+/// The calling thread's own workspace. A pool may run other work on a thread that waits for it, so
+/// that one may be in use already; a new one then stands in.
+class ThreadWorkspace {
+ public:
+  ThreadWorkspace();
+  ~ThreadWorkspace();
+  ThreadWorkspace(const ThreadWorkspace&) = delete;
+  ThreadWorkspace& operator=(const ThreadWorkspace&) = delete;
+
+  Workspace& get();
+
+ private:
+  bool is_nested_;
+  Workspace stand_in_;
+};
+
 class Launch {
  public:
   /// Reserves `extra_bytes` for the caller too. Throws MemoryError.
@@ -24,6 +40,7 @@ class Launch {
  private:
   const core::Problem& problem_;
   ThreadPool& threads_;
+  ThreadWorkspace own_workspace_;
   Kernel kernel_;
   Plan plan_{};
   std::byte* scratch_;

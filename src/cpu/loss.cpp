@@ -42,7 +42,8 @@ void copy_weights(const double* from, std::int64_t count, std::int64_t padded, v
 }
 
 /// Fills `table`, which has room for twice `padded` doubles.
-void prepare_class_weights(const Problem& problem, std::int64_t padded, double* table, LossJob& job) {
+void prepare_class_weights(const Problem& problem, std::int64_t padded, double* table,
+                           LossJob& job) {
   const LossProblem& loss = job.problem;
   for_each_batch(problem.classes, [&](std::int64_t first, int count) {
     read_doubles(loss.class_weight, first, count, table + first);
@@ -127,9 +128,9 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   if (loss.reduced_loss.data != nullptr) {
     LossSum sum;
     for (int share = 0; share < launch.shares(); ++share) sum.add(share_sums[share]);
-    write_double(loss.reduced_loss, 0,
-                 job.divisor == 0 ? core::not_a_number<double>()
-                                  : core::rounded(sum.divided_by(divisor)));
+    write_double(
+        loss.reduced_loss, 0,
+        job.divisor == 0 ? core::not_a_number<double>() : core::rounded(sum.divided_by(divisor)));
   }
   return true;
 }

@@ -25,7 +25,8 @@ std::int64_t round_up(std::int64_t a, std::int64_t b) { return divide_up(a, b) *
 bool rows_interleave(const Problem& problem, int lanes) {
   const Matrix& lead = problem.inputs[0];
   return problem.rows >= lanes && lead.rows.run() >= tuning::kFewestInterleavedRows &&
-         std::abs(lead.rows.stride()) < std::abs(lead.classes.stride()) && !is_direct(lead, lead.dtype);
+         std::abs(lead.rows.stride()) < std::abs(lead.classes.stride()) &&
+         !is_direct(lead, lead.dtype);
 }
 
 bool all_direct(const Problem& problem, int inputs, DType storage) {
@@ -34,7 +35,8 @@ bool all_direct(const Problem& problem, int inputs, DType storage) {
 }
 
 bool is_in_place(const Problem& problem) {
-  return problem.output.data == problem.inputs[0].data || problem.output.data == problem.inputs[1].data;
+  return problem.output.data == problem.inputs[0].data ||
+         problem.output.data == problem.inputs[1].data;
 }
 
 /// The bytes that a call can touch and still find in the last-level cache afterwards.
@@ -72,10 +74,11 @@ void assign_workers(const Problem& problem, int threads, Plan& plan) {
   const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + 2);
   plan.split_rows = by_blocks < by_tiles;
   const std::int64_t fewest = tuning::kShareElements / (plan.tile_rows * problem.classes);
-  plan.tiles_per_share = round_up(std::max(divide_up(plan.tiles, tuning::kShares), fewest), plan.band_tiles);
+  plan.tiles_per_share =
+      round_up(std::max(divide_up(plan.tiles, tuning::kShares), fewest), plan.band_tiles);
   plan.shares = static_cast<int>(divide_up(plan.tiles, plan.tiles_per_share));
-  plan.workers =
-      static_cast<int>(std::min<std::int64_t>(workers, plan.split_rows ? plan.blocks : plan.shares));
+  plan.workers = static_cast<int>(
+      std::min<std::int64_t>(workers, plan.split_rows ? plan.blocks : plan.shares));
 }
 
 /// The sizes that the geometries are measured out in.
@@ -96,13 +99,16 @@ std::optional<DType> native_storage(const Problem& problem) {
 }
 
 /// Returns false unless the op and every operand allow strips.
-bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Units& units, Plan& plan) {
+bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                 Plan& plan) {
   const std::optional<DType> storage = native_storage(problem);
   if (!traits.self_contained || plan.blocks > 1 || !storage || is_in_place(problem)) return false;
   const auto size = static_cast<std::int64_t>(size_of(*storage));
   std::int64_t run = problem.rows;
-  for (const Matrix* matrix : {&problem.inputs[0], &problem.inputs[traits.inputs - 1], &problem.output}) {
-    if (matrix->dtype != storage || matrix->rows.stride() != size || !matrix->classes.is_uniform()) {
+  for (const Matrix* matrix :
+       {&problem.inputs[0], &problem.inputs[traits.inputs - 1], &problem.output}) {
+    if (matrix->dtype != storage || matrix->rows.stride() != size ||
+        !matrix->classes.is_uniform()) {
       return false;
     }
     run = std::min(run, matrix->rows.run());
@@ -121,12 +127,14 @@ bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Uni
   return true;
 }
 
-void plan_across(const Problem& problem, const core::OpTraits& traits, const Units& units, Plan& plan) {
+void plan_across(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                 Plan& plan) {
   plan.geometry = Geometry::kAcross;
   plan.tile_rows = units.chunk;
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   plan.resident = plan.blocks == 1;
-  while (plan.resident && plan.band_tiles < std::min<std::int64_t>(tuning::kBandTiles, plan.tiles) &&
+  while (plan.resident &&
+         plan.band_tiles < std::min<std::int64_t>(tuning::kBandTiles, plan.tiles) &&
          2 * units.block * units.chunk_bytes * plan.band_tiles <= tuning::kBandBytes) {
     plan.band_tiles *= 2;
   }
@@ -136,13 +144,16 @@ void plan_across(const Problem& problem, const core::OpTraits& traits, const Uni
   plan.buffer_bytes = units.block * plan.pitch * units.real_bytes;
 }
 
-void plan_along(const Problem& problem, const core::OpTraits& traits, const Units& units, Plan& plan) {
+void plan_along(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                Plan& plan) {
   plan.geometry = Geometry::kAlong;
   const std::int64_t row_bytes = problem.classes * units.real_bytes;
   const int wanted_bytes = traits.shifts ? tuning::kTileBytes : tuning::kLightTileBytes;
-  plan.tile_rows = static_cast<int>(std::clamp<std::int64_t>(wanted_bytes / row_bytes, 1, units.chunk));
+  plan.tile_rows =
+      static_cast<int>(std::clamp<std::int64_t>(wanted_bytes / row_bytes, 1, units.chunk));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
-  plan.resident = problem.output.data != nullptr && (!traits.keeps || row_bytes <= tuning::kKeptBytes);
+  plan.resident =
+      problem.output.data != nullptr && (!traits.keeps || row_bytes <= tuning::kKeptBytes);
   plan.pitch = round_up(units.block, units.chunk);
   plan.buffer_bytes = plan.tile_rows * plan.pitch * units.real_bytes;
 

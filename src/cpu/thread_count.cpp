@@ -75,7 +75,8 @@ void set_num_threads(int count) {
 }
 
 int get_num_threads() {
-  if (int unset = 0; thread_count == 0) thread_count.compare_exchange_strong(unset, default_count());
+  if (int unset = 0; thread_count == 0)
+    thread_count.compare_exchange_strong(unset, default_count());
 #ifdef _OPENMP
   if (is_forked_child) return 1;
   static const bool loaded_in_child = was_forked_before_loading();

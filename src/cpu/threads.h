@@ -15,7 +15,8 @@ void parallel_for(ThreadPool& pool, int count, ThreadPool::Task task, void* stat
 
 template <class F>
 SOFTLANE_INLINE void parallel_for(ThreadPool& pool, int count, F f) {
-  parallel_for(pool, count, [](void* state, int i) { (*static_cast<F*>(state))(i); }, &f);
+  parallel_for(
+      pool, count, [](void* state, int i) { (*static_cast<F*>(state))(i); }, &f);
 }
 
 /// Hands out the shares [0, shares). A worker gets the same run of them in every call, which its

@@ -93,7 +93,8 @@ void check(const LossCall& call, core::DimSet class_dim, bool is_dense) {
                       needs_double ? "float64, as an input is" : "float32 or float64");
     }
   }
-  check_devices(call.op, {logits, target, weight, sample_weight, grad_output, statistics, loss, grad});
+  check_devices(call.op,
+                {logits, target, weight, sample_weight, grad_output, statistics, loss, grad});
   check_options(call, is_dense);
   check_shapes(call, class_dim, is_dense);
   check_overlap(call.op, grad, {logits, target}, {weight, sample_weight, grad_output, statistics});
@@ -149,8 +150,9 @@ void run(const LossCall& call, const Context& context) {
   const OpKind forward = is_dense ? OpKind::kDenseLoss : OpKind::kIndexLoss;
   const OpKind backward = is_dense ? OpKind::kDenseLossBackward : OpKind::kIndexLossBackward;
   const core::Folding folding(call.logits, class_dim);
-  core::Problem problem(call.loss != nullptr ? forward : backward, folding,
-                        any_double({&call.logits, &call.target, call.loss, call.grad, call.statistics}));
+  core::Problem problem(
+      call.loss != nullptr ? forward : backward, folding,
+      any_double({&call.logits, &call.target, call.loss, call.grad, call.statistics}));
   core::LossProblem loss(options.ignore_index, options.label_smoothing,
                          options.reduction == Reduction::kMean);
   folding.fold(call.logits, problem.inputs[0]);
@@ -179,7 +181,11 @@ void run(const LossCall& call, const Context& context) {
 
 void cross_entropy(const View& logits, const View& target, const MutableView& loss,
                    const LossOptions& options, const Context& context) {
-  run({.op = "cross_entropy", .logits = logits, .target = target, .options = options, .loss = &loss},
+  run({.op = "cross_entropy",
+       .logits = logits,
+       .target = target,
+       .options = options,
+       .loss = &loss},
       context);
 }
 
@@ -187,24 +193,38 @@ void cross_entropy_with_grad(const View& logits, const View& target,
                              const std::optional<View>& grad_output, const MutableView& loss,
                              const MutableView& grad, const LossOptions& options,
                              const Context& context) {
-  run({.op = "cross_entropy_with_grad", .logits = logits, .target = target, .options = options,
-       .loss = &loss, .grad = &grad, .grad_output = or_null(grad_output)},
+  run({.op = "cross_entropy_with_grad",
+       .logits = logits,
+       .target = target,
+       .options = options,
+       .loss = &loss,
+       .grad = &grad,
+       .grad_output = or_null(grad_output)},
       context);
 }
 
 void cross_entropy_forward(const View& logits, const View& target, const MutableView& loss,
                            const MutableView& statistics, const LossOptions& options,
                            const Context& context) {
-  run({.op = "cross_entropy_forward", .logits = logits, .target = target, .options = options,
-       .loss = &loss, .statistics = &statistics},
+  run({.op = "cross_entropy_forward",
+       .logits = logits,
+       .target = target,
+       .options = options,
+       .loss = &loss,
+       .statistics = &statistics},
       context);
 }
 
 void cross_entropy_backward(const View& logits, const View& target, const View& statistics,
                             const std::optional<View>& grad_output, const MutableView& grad,
                             const LossOptions& options, const Context& context) {
-  run({.op = "cross_entropy_backward", .logits = logits, .target = target, .options = options,
-       .grad = &grad, .grad_output = or_null(grad_output), .statistics = &statistics},
+  run({.op = "cross_entropy_backward",
+       .logits = logits,
+       .target = target,
+       .options = options,
+       .grad = &grad,
+       .grad_output = or_null(grad_output),
+       .statistics = &statistics},
       context);
 }
 

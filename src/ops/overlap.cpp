@@ -63,7 +63,8 @@ class StepSum {
     if (i == count_) return target == 0;
     const auto [step, most] = terms_[i];
     reach -= step * most;
-    for (std::int64_t n = std::min(most, target / step); n >= 0 && target - n * step <= reach; --n) {
+    for (std::int64_t n = std::min(most, target / step); n >= 0 && target - n * step <= reach;
+         --n) {
       if (--budget_ < 0 || search(i + 1, target - n * step, reach)) return true;
     }
     return false;

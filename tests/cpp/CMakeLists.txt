@@ -1,11 +1,11 @@
 # One program holds the suite, and ctest runs it once for each instruction set.
 
-option(SOFTLANE_EMULATE_AVX512 "Test the AVX-512 kernels through SIMDe if this CPU cannot run them" ON)
 set(SOFTLANE_TEST_FILTER "*" CACHE STRING "The GoogleTest filter that ctest passes")
 
 if(CMAKE_CROSSCOMPILING)
   # Debian's googletest package has the sources.
   set(INSTALL_GTEST OFF)
+  set(CMAKE_POLICY_VERSION_MINIMUM 3.10)
   add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
   target_compile_options(gtest PRIVATE -O0)
   target_compile_options(gmock PRIVATE -O0)
@@ -27,11 +27,14 @@ set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(softlane_tests)
 target_link_libraries(softlane_tests PRIVATE test_suite softlane::ops)
 
+# In shards that ctest runs side by side, where spinning threads would hold each other up.
 function(add_suite name program isa filter)
-  add_test(NAME ${name} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
-  # ctest runs suites side by side, and spinning threads would hold each other up.
-  set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT "SOFTLANE_ISA=${isa};SOFTLANE_EXPECTED_ISA=${isa};SOFTLANE_NUM_THREADS=2;OMP_WAIT_POLICY=passive")
+  foreach(shard RANGE 2)
+    add_test(NAME ${name}_${shard} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
+    set(environment SOFTLANE_ISA=${isa} SOFTLANE_EXPECTED_ISA=${isa} SOFTLANE_NUM_THREADS=2
+      OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=3 GTEST_SHARD_INDEX=${shard})
+    set_tests_properties(${name}_${shard} PROPERTIES ENVIRONMENT "${environment}")
+  endforeach()
 endfunction()
 
 include(CheckCXXSourceRuns)
@@ -42,7 +45,7 @@ endif()
 foreach(isa IN LISTS SOFTLANE_ISAS)
   if(NOT isa STREQUAL "avx512" OR HOST_HAS_AVX512)
     add_suite(${isa} softlane_tests ${isa} "${SOFTLANE_TEST_FILTER}")
-  elseif(SOFTLANE_EMULATE_AVX512)
+  else()
     add_executable(softlane_tests_emulated avx512_emulation/cpu_features.cpp
       ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp $<TARGET_OBJECTS:softlane_common>)
     softlane_compile_settings(softlane_tests_emulated)

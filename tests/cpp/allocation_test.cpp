@@ -14,7 +14,8 @@ std::atomic<int> allocations{0};
 void* operator new(std::size_t bytes, std::align_val_t alignment) {
   ++allocations;
   void* memory = nullptr;
-  if (posix_memalign(&memory, std::max(static_cast<std::size_t>(alignment), sizeof(void*)), bytes) != 0) {
+  if (posix_memalign(&memory, std::max(static_cast<std::size_t>(alignment), sizeof(void*)),
+                     bytes) != 0) {
     throw std::bad_alloc();
   }
   return memory;
@@ -35,15 +36,17 @@ TEST(Memory, AWarmCallNeverAllocates) {
   std::vector<float> output(input.size());
   const auto allocations_of_all_ops = [&] {
     const int before = allocations;
-    for (const Dims& shape : {Dims{20000, 10, 1}, Dims{200, 1000, 1}, Dims{1, 200000, 1}, Dims{2, 100, 1000}}) {
+    for (const Dims& shape :
+         {Dims{20000, 10, 1}, Dims{200, 1000, 1}, Dims{1, 200000, 1}, Dims{2, 100, 1000}}) {
       const View x(input.data(), shape);
       const MutableView out(output.data(), shape);
       float loss = 0;
       ops::softmax(x, out, 1);
       ops::log_softmax_backward(x, x, out, 1);
       ops::logsumexp(x, MutableView(output.data(), {shape[0], shape[2]}), 1);
-      ops::cross_entropy_with_grad(x, x, {}, MutableView(&loss, {}), out,
-                                   {.weight = View(input.data(), shape[1]), .label_smoothing = 0.1});
+      ops::cross_entropy_with_grad(
+          x, x, {}, MutableView(&loss, {}), out,
+          {.weight = View(input.data(), shape[1]), .label_smoothing = 0.1});
     }
     return allocations - before;
   };

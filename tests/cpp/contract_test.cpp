@@ -96,13 +96,19 @@ TEST_P(LossContract, HoldsForEveryCombinationOfOptions) {
   const std::array<Dims, 3> shapes = {Dims{21, 5}, Dims{7, 75}, Dims{1, 50, 17}};
   unsigned seed = 0;
   for (const Form form : {Form::kFused, Form::kForwardThenBackward, Form::kLossOnly}) {
-    for (const auto reduction : {ops::Reduction::kNone, ops::Reduction::kSum, ops::Reduction::kMean}) {
+    for (const auto reduction :
+         {ops::Reduction::kNone, ops::Reduction::kSum, ops::Reduction::kMean}) {
       for (const double smoothing : {0.0, 0.1, 1.0}) {
         for (unsigned flags = 0; flags < 16; ++flags) {
           Case c = with_shape(shapes.at(++seed % 3));
           c.seed = seed;
-          c.loss = {form, reduction, smoothing, (flags & 1U) != 0, (flags & 2U) != 0,
-                    (flags & 4U) != 0, (flags & 8U) != 0};
+          c.loss = {form,
+                    reduction,
+                    smoothing,
+                    (flags & 1U) != 0,
+                    (flags & 2U) != 0,
+                    (flags & 4U) != 0,
+                    (flags & 8U) != 0};
           expect_contract(c);
         }
       }
@@ -170,8 +176,11 @@ TEST_P(LossContract, MeanOverNoWeightIsNanWithZeroGradient) {
 }
 
 TEST(IndexLabels, MayHaveAnyIntegerType) {
-  for (int type = static_cast<int>(DType::kInt8); type <= static_cast<int>(DType::kUInt64); ++type) {
-    expect_contract({.op = Op::kIndexLoss, .shape = {300, 120}, .others = Placement{Layout::kReversed, 1},
+  for (int type = static_cast<int>(DType::kInt8); type <= static_cast<int>(DType::kUInt64);
+       ++type) {
+    expect_contract({.op = Op::kIndexLoss,
+                     .shape = {300, 120},
+                     .others = Placement{Layout::kReversed, 1},
                      .loss = {.ignores = true, .label_type = static_cast<DType>(type)}});
   }
 }

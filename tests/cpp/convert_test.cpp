@@ -26,7 +26,8 @@ void expect_conversions(bool ties_to_even) {
     ASSERT_EQ(widened, value);
     ASSERT_EQ(core::convert<T>(value).bits, bits);
     if (std::isinf(value)) continue;
-    const auto tie = static_cast<float>(value + std::copysign(ulp(dtype_of<T>(), value) / 2, value));
+    const auto tie =
+        static_cast<float>(value + std::copysign(ulp(dtype_of<T>(), value) / 2, value));
     ASSERT_EQ(core::convert<T>(tie).bits, ties_to_even ? bits + bits % 2 : bits + 1);
     ASSERT_EQ(core::convert<T>(std::nextafter(tie, value)).bits, bits);
     ASSERT_EQ(core::convert<T>(std::nextafter(tie, tie * 2)).bits, bits + 1);

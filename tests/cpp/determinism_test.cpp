@@ -18,7 +18,8 @@ bool same_bits(const Values& a, const Values& b) {
 
 void expect_same(const Case& c, Inputs inputs, const Outputs& expected) {
   const Outputs got = run(c, inputs);
-  EXPECT_TRUE(same_bits(got.elements, expected.elements) && same_bits(got.rows, expected.rows)) << c;
+  EXPECT_TRUE(same_bits(got.elements, expected.elements) && same_bits(got.rows, expected.rows))
+      << c;
 }
 
 TEST_P(Determinism, ForAnyNumberOfThreads) {
@@ -36,7 +37,8 @@ TEST_P(Determinism, ForAnyNumberOfThreads) {
 }
 
 TEST_P(Determinism, ForAnyLayoutAndAlignment) {
-  for (const Dims& shape : {Dims{70, 11}, Dims{70, 151}, Dims{2, 51, 67}, Dims{17, core::kBlockClasses + 9}}) {
+  for (const Dims& shape :
+       {Dims{70, 11}, Dims{70, 151}, Dims{2, 51, 67}, Dims{17, core::kBlockClasses + 9}}) {
     Case c = with_shape(shape);
     c.loss = all_options(Form::kFused, ops::Reduction::kNone);
     Inputs inputs = make_inputs(c);
@@ -61,7 +63,8 @@ TEST_P(Determinism, ForAnyOtherRows) {
         const std::int64_t width = std::ssize(values) / shape[0];
         return Values(values.begin() + row * width, values.begin() + (row + 1) * width);
       };
-      expect_same(with_shape({1, shape[1]}), {slice(inputs.first), slice(inputs.second), {}, {}, {}},
+      expect_same(with_shape({1, shape[1]}),
+                  {slice(inputs.first), slice(inputs.second), {}, {}, {}},
                   {slice(all.elements), slice(all.rows)});
     }
   }

@@ -35,7 +35,8 @@ class Errors : public testing::Test {
     }
   }
 
-  void fused(const View& target, const ops::LossOptions& options = {}, const Context& context = {}) {
+  void fused(const View& target, const ops::LossOptions& options = {},
+             const Context& context = {}) {
     ops::cross_entropy_with_grad(x, target, std::nullopt, loss, out, options, context);
   }
 
@@ -53,16 +54,28 @@ class Errors : public testing::Test {
 TEST_F(Errors, OutOfRangeIsAnIndexError) {
   const auto huge = static_cast<std::uint64_t>(-100);
   expect_each<IndexError>({
-      {"softmax: dim is 2, but x has shape (2, 3) (valid: -2..1)", [&] { ops::softmax(x, out, 2); }},
-      {"logsumexp: dim is -3", [&] { ops::logsumexp(x, loss, {0, -3}); }},
+      {"softmax: dim is 2, but x has shape (2, 3) (valid: -2..1)",
+       [&] { ops::softmax(x, out, 2); }},
+      {"logsumexp: dim is -3",
+       [&] {
+         ops::logsumexp(x, loss, {0, -3});
+       }},
       {"dim is 5, but logits has shape (2, 3)", [&] { fused(labels, {.dim = 5}); }},
       {"logits is 0-D", [&] { ops::cross_entropy(loss, labels, loss); }},
-      {"cross_entropy_with_grad: target[1] is 3, but logits has 3 classes (valid: 0..2, or ignore_index=-100)",
-       [&] { fused(Array(DType::kInt8, 2, {}, {0, 3})); }},
-      {"target[0] is -100", [&] { fused(Array(DType::kInt32, 2, {}, {-100, 0}), {.ignore_index = 7}); }},
+      {"cross_entropy_with_grad: target[1] is 3, but logits has 3 classes (valid: 0..2, or "
+       "ignore_index=-100)",
+       [&] {
+         fused(Array(DType::kInt8, 2, {}, {0, 3}));
+       }},
+      {"target[0] is -100",
+       [&] {
+         fused(Array(DType::kInt32, 2, {}, {-100, 0}), {.ignore_index = 7});
+       }},
       {"target[0] is 18446744073709551516", [&] { fused(View(&huge, 2, 0)); }},
-      {"target[1, 0] is -1", [&] {
-         ops::cross_entropy(Array(kF32, {2, 3, 2}, {Layout::kTransposed}), Array(DType::kInt16, {2, 2}, {}, {0, 0, -1, 9}), loss);
+      {"target[1, 0] is -1",
+       [&] {
+         ops::cross_entropy(Array(kF32, {2, 3, 2}, {Layout::kTransposed}),
+                            Array(DType::kInt16, {2, 2}, {}, {0, 0, -1, 9}), loss);
        }},
   });
 }
@@ -72,26 +85,50 @@ TEST_F(Errors, BadShapesOptionsAndOverlapsAreValueErrors) {
       {"out has shape (2, 2), but must be (2, 3)", [&] { ops::log_softmax(x, pairs); }},
       {"grad has shape (2, 2), but must be (2, 3)", [&] { ops::softmax_backward(pairs, x, out); }},
       {"out has shape (2, 3), but must be (2, 1)", [&] { ops::logsumexp(x, out); }},
-      {"may name dim 1 only once", [&] { ops::softmax(x, out, {1, -1}); }},
+      {"may name dim 1 only once",
+       [&] {
+         ops::softmax(x, out, {1, -1});
+       }},
       {"target has shape (3,), but must be (2,)", [&] { fused(Array(DType::kInt64, 3)); }},
       {"labels need an integer dtype", [&] { fused(Array(kF32, 2)); }},
-      {"weight has shape (2,), but must be (3,)", [&] { fused(labels, {.weight = View(data(x), 2)}); }},
+      {"weight has shape (2,), but must be (3,)",
+       [&] { fused(labels, {.weight = View(data(x), 2)}); }},
       {"sample_weight has shape (3,)", [&] { fused(labels, {.sample_weight = View(data(x), 3)}); }},
-      {"loss has shape (), but must be (2,)", [&] { fused(labels, {.reduction = ops::Reduction::kNone}); }},
+      {"loss has shape (), but must be (2,)",
+       [&] { fused(labels, {.reduction = ops::Reduction::kNone}); }},
       {"reduction is 9", [&] { fused(labels, {.reduction = static_cast<ops::Reduction>(9)}); }},
-      {"label_smoothing is 1.5, but must be from 0 to 1", [&] { fused(labels, {.label_smoothing = 1.5}); }},
+      {"label_smoothing is 1.5, but must be from 0 to 1",
+       [&] { fused(labels, {.label_smoothing = 1.5}); }},
       {"label_smoothing is nan", [&] { fused(labels, {.label_smoothing = std::nan("")}); }},
       {"ignore_index is 0, but a target of probabilities", [&] { fused(x, {.ignore_index = 0}); }},
-      {"grad_output has shape (2,), but must be ()", [&] { ops::cross_entropy_with_grad(x, labels, View(data(x), 2), loss, out); }},
-      {"statistics has shape (2, 3), but must be (2, 2)", [&] { ops::cross_entropy_forward(x, labels, loss, out); }},
-      {"out partly overlaps x", [&] { ops::softmax(View(data(x), 5), MutableView(data(x) + 1, 5)); }},
-      {"out partly overlaps x", [&] { ops::softmax(x, MutableView(data(x), {2, 3}, {1, 2})); }},
-      {"its elements overlap", [&] { ops::softmax(x, MutableView(data(out), {2, 3}, {0, 1})); }},
+      {"grad_output has shape (2,), but must be ()",
+       [&] { ops::cross_entropy_with_grad(x, labels, View(data(x), 2), loss, out); }},
+      {"statistics has shape (2, 3), but must be (2, 2)",
+       [&] { ops::cross_entropy_forward(x, labels, loss, out); }},
+      {"out partly overlaps x",
+       [&] { ops::softmax(View(data(x), 5), MutableView(data(x) + 1, 5)); }},
+      {"out partly overlaps x",
+       [&] {
+         ops::softmax(x, MutableView(data(x), {2, 3}, {1, 2}));
+       }},
+      {"its elements overlap",
+       [&] {
+         ops::softmax(x, MutableView(data(out), {2, 3}, {0, 1}));
+       }},
       {"grad overlaps weight", [&] { fused(labels, {.weight = View(data(out), 3)}); }},
       {"loss overlaps logits", [&] { ops::cross_entropy(x, labels, MutableView(data(x), {})); }},
-      {"sizes must be 0 or more", [&] { fused(View(data(x), {2, -3})); }},
-      {"needs 2 strides", [&] { fused(View(data(x), {2, 3}, 1)); }},
-      {"the most that softlane can address", [&] { fused(View(data(x), {1LL << 40, 1LL << 40})); }},
+      {"sizes must be 0 or more",
+       [&] {
+         fused(View(data(x), {2, -3}));
+       }},
+      {"needs 2 strides",
+       [&] {
+         fused(View(data(x), {2, 3}, 1));
+       }},
+      {"the most that softlane can address",
+       [&] {
+         fused(View(data(x), {1LL << 40, 1LL << 40}));
+       }},
       {"the most that softlane can address", [&] { fused(View(data(x), 4, INT64_MIN / 2)); }},
       {"data is null", [&] { fused(View(nullptr, kF32, 2)); }},
       {"the rank is above 64", [&] { ops::softmax(x, out, Dims(std::vector<std::int64_t>(65))); }},
@@ -101,9 +138,13 @@ TEST_F(Errors, BadShapesOptionsAndOverlapsAreValueErrors) {
 
 TEST_F(Errors, UnsupportedTypesAreTypeErrors) {
   expect_each<TypeError>({
-      {"softmax: x has dtype int64, but must be float16, bfloat16, float32 or float64", [&] { ops::softmax(labels, out); }},
+      {"softmax: x has dtype int64, but must be float16, bfloat16, float32 or float64",
+       [&] { ops::softmax(labels, out); }},
       {"weight has dtype int64", [&] { fused(labels, {.weight = labels.view()}); }},
-      {"statistics has dtype float32, but must be float64", [&] { ops::cross_entropy_forward(Array(DType::kFloat64, {2, 3}), labels, loss, pairs); }},
+      {"statistics has dtype float32, but must be float64",
+       [&] {
+         ops::cross_entropy_forward(Array(DType::kFloat64, {2, 3}), labels, loss, pairs);
+       }},
   });
 }
 
@@ -125,14 +166,17 @@ TEST_F(Errors, AFailedAllocationIsAMemoryError) {
 
 TEST(Overlap, AgreesWithListingEveryByte) {
   std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): the same cases on every run
-  const auto between = [&](int low, int high) { return low + static_cast<std::int64_t>(random() % (high - low + 1)); };
+  const auto between = [&](int low, int high) {
+    return low + static_cast<std::int64_t>(random() % (high - low + 1));
+  };
   std::array<std::byte, 4096> memory{};
   const auto draw = [&](std::set<const std::byte*>& bytes) {
-    const View view(&memory[2048 + between(-60, 60)], between(0, 1) == 0 ? kF32 : DType::kFloat16,
-                    {between(1, 4), between(1, 4)}, {between(-20, 20), between(-6, 6)});
+    View view(&memory[2048 + between(-60, 60)], between(0, 1) == 0 ? kF32 : DType::kFloat16,
+              {between(1, 4), between(1, 4)}, {between(-20, 20), between(-6, 6)});
     const auto size = static_cast<std::int64_t>(size_of(view.dtype()));
     for (std::int64_t i = 0; i < view.numel() * size; ++i) {
-      const std::int64_t element = i / size % view.shape()[0] * view.strides()[0] + i / size / view.shape()[0] * view.strides()[1];
+      const std::int64_t element = i / size % view.shape()[0] * view.strides()[0] +
+                                   i / size / view.shape()[0] * view.strides()[1];
       bytes.insert(static_cast<const std::byte*>(view.data()) + element * size + i % size);
     }
     return view;

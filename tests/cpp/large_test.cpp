@@ -14,8 +14,11 @@ TEST(LongRows, HoldOnBothSidesOfWhatIsKept) {
   for (const Op op : {Op::kSoftmax, Op::kIndexLoss}) {
     for (const std::int64_t classes : {kKept, kKept + 1}) {
       for (const int workers : {1, 3}) {
-        expect_contract({.op = op, .shape = {2, classes}, .logits = Logits::kAscending,
-                         .in_place = workers == 1, .workers = workers});
+        expect_contract({.op = op,
+                         .shape = {2, classes},
+                         .logits = Logits::kAscending,
+                         .in_place = workers == 1,
+                         .workers = workers});
       }
     }
   }
@@ -23,7 +26,8 @@ TEST(LongRows, HoldOnBothSidesOfWhatIsKept) {
 
 TEST(LongRows, HoldWhenThreadsJoinMoreThanOnce) {
   constexpr std::int64_t kClasses = std::int64_t{tuning::kSharedBlocks} * core::kBlockClasses + 5;
-  expect_contract({.op = Op::kLogSoftmax, .shape = {1, kClasses}, .logits = Logits::kTwoValued, .workers = 5});
+  expect_contract(
+      {.op = Op::kLogSoftmax, .shape = {1, kClasses}, .logits = Logits::kTwoValued, .workers = 5});
   expect_contract({.op = Op::kDenseLoss, .shape = {1, kClasses}, .workers = 5});
 }
 
@@ -41,9 +45,13 @@ TEST(LargeBatches, HoldWithStreamingStores) {
 
 TEST(LargeBatches, ReducedLossDoesNotDrift) {
   for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
-    expect_contract({.op = Op::kIndexLoss, .dtype = dtype, .shape = {300000, 2},
-                     .logits = Logits::kConstant,
-                     .loss = {.form = Form::kLossOnly, .reduction = ops::Reduction::kMean, .class_weights = true}});
+    expect_contract(
+        {.op = Op::kIndexLoss,
+         .dtype = dtype,
+         .shape = {300000, 2},
+         .logits = Logits::kConstant,
+         .loss = {
+             .form = Form::kLossOnly, .reduction = ops::Reduction::kMean, .class_weights = true}});
   }
 }
 

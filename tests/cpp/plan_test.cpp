@@ -33,13 +33,14 @@ TEST(Plans, AreAllReachedByTheContractsShapes) {
     for (const OpKind op : {OpKind::kSoftmax, OpKind::kSoftmaxBackward}) {
       const cpu::Plan plan = plan_for(op, shape, 4);
       constexpr std::array<const char*, 3> kNames = {"along", "across", "strips"};
-      seen.insert(std::string(kNames.at(static_cast<int>(plan.geometry))) + (plan.ways == 1 ? " short" : "") +
-                  (plan.blocks > 1 ? " blocks" : "") +
+      seen.insert(std::string(kNames.at(static_cast<int>(plan.geometry))) +
+                  (plan.ways == 1 ? " short" : "") + (plan.blocks > 1 ? " blocks" : "") +
                   (plan.geometry == Geometry::kAlong && plan.buffers > 0 ? " staged" : ""));
     }
   }
-  EXPECT_EQ(seen, (std::set<std::string>{"along", "along blocks", "along staged", "across", "across short",
-                                         "across blocks", "strips", "strips short"}));
+  EXPECT_EQ(seen,
+            (std::set<std::string>{"along", "along blocks", "along staged", "across",
+                                   "across short", "across blocks", "strips", "strips short"}));
 }
 
 TEST(Plans, ThreadsSplitRowsOnlyWhenThoseAreFewAndLong) {
@@ -68,7 +69,8 @@ TEST(Plans, OnlyLargeOutputsStream) {
 
 TEST(Plans, ScratchIsBoundedForAnySize) {
   constexpr std::int64_t kHuge = std::int64_t{1} << 33;
-  for (const Dims& shape : {Dims{kHuge, 3}, Dims{kHuge, 1000}, Dims{3, kHuge}, Dims{1, kHuge, 64}}) {
+  for (const Dims& shape :
+       {Dims{kHuge, 3}, Dims{kHuge, 1000}, Dims{3, kHuge}, Dims{1, kHuge, 64}}) {
     const cpu::Plan plan = plan_for(OpKind::kDenseLoss, shape, 64);
     EXPECT_LE(plan.worker_bytes(), 4U << 20U);
     EXPECT_LE(plan.shares, cpu::tuning::kShares);

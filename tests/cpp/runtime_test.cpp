@@ -40,6 +40,23 @@ TEST(Threads, ComeFromTheCallersPoolWhenTheWorkIsWorthThem) {
   EXPECT_EQ(tasks_for({1, 400000}), 8);
 }
 
+TEST(Threads, APoolMayRunOtherCallsWhileItWaits) {
+  struct BusyPool final : ThreadPool {
+    int size() const override { return 2; }
+    void run(int count, Task task, void* state) override {
+      const Array other(DType::kFloat32, {1, 20000});
+      for (int i = 0; i < count; ++i) {
+        task(state, i);
+        ops::softmax(other, other);
+      }
+    }
+  } pool;
+  constexpr int kClasses = 1 << 17;
+  const Array x(DType::kFloat32, {1, kClasses}, {}, Values(kClasses, 0));
+  ops::softmax(x, x, -1, {.threads = &pool});
+  EXPECT_TRUE(x.values() == Values(kClasses, 1.0 / kClasses));
+}
+
 TEST(Threads, MayCallAtOnce) {
   std::vector<std::thread> callers;
   for (unsigned seed = 0; seed < 4; ++seed) {
@@ -75,12 +92,18 @@ TEST(Threads, RespectAContainersQuota) {
       {{}, 0},
       {{{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "max 100000"}}, 0},
       {{{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "250000 100000"}}, 3},
-      {{{"proc/self/cgroup", "0::/a/b\n"}, {"sys/fs/cgroup/a/cpu.max", "200000 100000"},
-        {"sys/fs/cgroup/a/b/cpu.max", "800000 100000"}}, 2},
+      {{{"proc/self/cgroup", "0::/a/b\n"},
+        {"sys/fs/cgroup/a/cpu.max", "200000 100000"},
+        {"sys/fs/cgroup/a/b/cpu.max", "800000 100000"}},
+       2},
       {{{"proc/self/cgroup", "5:cpuset:/x\n4:cpu,cpuacct:/hidden\n"},
-        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000"}, {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}, 1},
+        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000"},
+        {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}},
+       1},
       {{{"proc/self/cgroup", "4:cpu:/\n"},
-        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1"}, {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}, 0},
+        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1"},
+        {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}},
+       0},
   };
   const fs::path root = fs::path(testing::TempDir()) / ("softlane-" + std::to_string(getpid()));
   for (const auto& [files, cpus] : table) {

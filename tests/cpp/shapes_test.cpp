@@ -40,7 +40,8 @@ TEST(Shapes, AnyDimOrDimsMayBeTheClasses) {
   EXPECT_THAT(kept.values(), Pointwise(DoubleEq(), logs({6, 10})));
   const Array p(kF64, {2, 2, 2});
   ops::softmax(x, p, {0, 2});
-  EXPECT_THAT(p.values(), Pointwise(DoubleEq(), Values{1 / 6., .5, .1, .1, 1 / 6., 1 / 6., .3, .5}));
+  EXPECT_THAT(p.values(),
+              Pointwise(DoubleEq(), Values{1 / 6., .5, .1, .1, 1 / 6., 1 / 6., .3, .5}));
 }
 
 TEST(Shapes, RankMayBe64) {
@@ -69,8 +70,11 @@ TEST(Shapes, EveryInputMayBeBroadcast) {
     const View per_row(&five, 3, 0);
     const Array loss(kF64, 3);
     const Array grad(kF64, {3, classes});
-    ops::cross_entropy_with_grad(View(&five, {3, classes}, {0, 0}), View(&label, 3, 0), per_row, loss, grad,
-        {.weight = View(&five, classes, 0), .reduction = ops::Reduction::kNone, .sample_weight = per_row});
+    ops::cross_entropy_with_grad(View(&five, {3, classes}, {0, 0}), View(&label, 3, 0), per_row,
+                                 loss, grad,
+                                 {.weight = View(&five, classes, 0),
+                                  .reduction = ops::Reduction::kNone,
+                                  .sample_weight = per_row});
     const auto count = static_cast<double>(classes);
     EXPECT_THAT(loss.values(), Each(DoubleEq(25 * std::log(count))));
     EXPECT_DOUBLE_EQ(grad.values()[2 * classes], 125 / count);
@@ -93,7 +97,8 @@ TEST(Shapes, EmptyArraysGiveWhatPyTorchGives) {
 
   const Array no_labels(DType::kInt64, 0);
   const Array loss(kF64, {});
-  for (const auto& [logits, target] : {std::pair(&no_rows, &no_labels), std::pair(&no_classes, &no_classes)}) {
+  for (const auto& [logits, target] :
+       {std::pair(&no_rows, &no_labels), std::pair(&no_classes, &no_classes)}) {
     ops::cross_entropy(*logits, *target, loss, {.reduction = ops::Reduction::kSum});
     EXPECT_THAT(loss.values(), ElementsAre(0));
     ops::cross_entropy(*logits, *target, loss);
@@ -134,9 +139,13 @@ TEST(Values, ANanWithAnyPayloadStaysNanInBFloat16) {
       EXPECT_THAT(out.values(), Each(IsNan()));
     };
     expect_nan([&](const Array& out) { ops::softmax(View(&nan, {9, classes}, {0, 0}), out); });
-    expect_nan([&](const Array& out) { ops::cross_entropy_with_grad(logits, labels, View(&nan, {}), loss, out); });
     expect_nan([&](const Array& out) {
-      ops::cross_entropy_with_grad(logits, labels, {}, loss, out, {.weight = View(&nan, classes, 0), .reduction = ops::Reduction::kSum});
+      ops::cross_entropy_with_grad(logits, labels, View(&nan, {}), loss, out);
+    });
+    expect_nan([&](const Array& out) {
+      ops::cross_entropy_with_grad(
+          logits, labels, {}, loss, out,
+          {.weight = View(&nan, classes, 0), .reduction = ops::Reduction::kSum});
     });
   }
 }

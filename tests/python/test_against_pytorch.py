@@ -19,7 +19,9 @@ def strided_arrays(draw, min_dims=0, min_side=0):
     shape = draw(array_shapes(min_dims=min_dims, max_dims=4, min_side=min_side, max_side=9))
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
     steps = [draw(st.sampled_from([1, 1, 2, -1, 0])) for _ in shape]
-    x = rng.normal(0, 3, [n * abs(step) if step else 1 for n, step in zip(shape, steps, strict=True)])
+    x = rng.normal(
+        0, 3, [n * abs(step) if step else 1 for n, step in zip(shape, steps, strict=True)]
+    )
     x = np.broadcast_to(x[tuple(slice(None, None, step or 1) for step in steps)], shape)
     return x.transpose(draw(st.permutations(range(len(shape)))))
 
@@ -62,7 +64,9 @@ def test_cross_entropy(torch, x, dense, weighted, smoothing, reduction, ignore_i
     if dense:
         target = rng.random(x.shape)
     else:
-        target = np.where(rng.random(batch) < 0.2, ignore_index, rng.integers(x.shape[dim], size=batch))
+        target = np.where(
+            rng.random(batch) < 0.2, ignore_index, rng.integers(x.shape[dim], size=batch)
+        )
         options["ignore_index"] = ignore_index
     weight = rng.random(x.shape[dim]) if weighted else None
     upstream = rng.normal(size=batch if reduction == "none" else ())
@@ -80,7 +84,11 @@ def test_cross_entropy(torch, x, dense, weighted, smoothing, reduction, ignore_i
 
 def test_the_classes_may_be_any_dim(torch):
     rng = np.random.default_rng(0)
-    x, labels, weights = rng.normal(size=(2, 5, 7)), rng.integers(7, size=(2, 5)), rng.random((2, 5))
+    x, labels, weights = (
+        rng.normal(size=(2, 5, 7)),
+        rng.integers(7, size=(2, 5)),
+        rng.random((2, 5)),
+    )
     rows = torch.nn.functional.cross_entropy(
         torch.tensor(x).transpose(1, 2), torch.tensor(labels), reduction="none"
     )

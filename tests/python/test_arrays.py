@@ -46,7 +46,16 @@ def read_only(values):
 
 @pytest.mark.parametrize(
     "wrap",
-    [np.ndarray.tolist, unaligned, field_of_records, swapped, subclass, read_only, memoryview, OnlyDLPack],
+    [
+        np.ndarray.tolist,
+        unaligned,
+        field_of_records,
+        swapped,
+        subclass,
+        read_only,
+        memoryview,
+        OnlyDLPack,
+    ],
 )
 def test_any_array_like_is_read(wrap):
     assert_allclose(sl.softmax(wrap(LOGITS)), SOFTMAX, strict=True)
@@ -74,7 +83,9 @@ def test_out_may_interleave_with_the_input():
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
 def test_integers_and_booleans_count_as_float64(dtype):
-    assert_allclose(sl.softmax(np.array([0, 1], dtype)), np.array([1, np.e]) / (1 + np.e), strict=True)
+    assert_allclose(
+        sl.softmax(np.array([0, 1], dtype)), np.array([1, np.e]) / (1 + np.e), strict=True
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float16, "float32", float, ml_dtypes.bfloat16, "bfloat16"])

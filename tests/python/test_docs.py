@@ -14,7 +14,9 @@ PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python"
 
 
 def run(*arguments):
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -1,4 +1,4 @@
-"""Settings, threads, forks and memory: what needs a process of its own, or the whole of this one."""
+"""Settings, threads, forks and memory: mostly in processes of their own."""
 
 import os
 import sys
@@ -108,7 +108,9 @@ MEMORY_PROBE = """
 """
 
 
-@pytest.mark.parametrize(("out", "gradient_mebibytes"), [("None", 512 * 50257 * 4 / 2**20), ("x", 0)])
+@pytest.mark.parametrize(
+    ("out", "gradient_mebibytes"), [("None", 512 * 50257 * 4 / 2**20), ("x", 0)]
+)
 def test_the_fused_loss_needs_no_memory_but_its_gradient(run_python, out, gradient_mebibytes):
     code = f"""{MEMORY_PROBE}
         x, labels = np.ones((512, 50257), np.float32), np.arange(512)

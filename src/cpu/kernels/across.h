@@ -39,8 +39,8 @@ struct ClassAccess {
   SOFTLANE_INLINE static bool may_hold_label() { return true; }
 };
 
-/// Prefetches a band of one matrix in as many runs as it has classes, so that the waiting for memory
-/// can be spread over the arithmetic on the band before it.
+/// Prefetches a band of one matrix in as many runs as it has classes, so that the waiting for
+/// memory can be spread over the arithmetic on the band before it.
 class BandPrefetcher {
  public:
   BandPrefetcher() = default;
@@ -57,7 +57,8 @@ class BandPrefetcher {
   }
 
   SOFTLANE_INLINE void next_run() {
-    for (std::ptrdiff_t i = 0; i < run_bytes_; i += 128) prefetch<128, Intent::kLater>(base_, next_ + i);
+    for (std::ptrdiff_t i = 0; i < run_bytes_; i += 128)
+      prefetch<128, Intent::kLater>(base_, next_ + i);
     next_ += run_stride_;
   }
 
@@ -98,20 +99,23 @@ class Across {
   }
 
  private:
-  int row_in_band(const Tile& tile) const { return static_cast<int>(tile.first & (band_rows_ - 1)); }
+  int row_in_band(const Tile& tile) const {
+    return static_cast<int>(tile.first & (band_rows_ - 1));
+  }
 
   Panel<Real> panel(int input, const Tile& tile) const {
     const std::int64_t first = tile.first - row_in_band(tile);
     const std::int64_t left = job_.problem.rows - first;
-    return {reinterpret_cast<Real*>(buffers_ + input * job_.plan.buffer_bytes), job_.plan.pitch, first,
-            left < band_rows_ ? static_cast<int>(left) : band_rows_};
+    return {reinterpret_cast<Real*>(buffers_ + input * job_.plan.buffer_bytes), job_.plan.pitch,
+            first, left < band_rows_ ? static_cast<int>(left) : band_rows_};
   }
 
   TilePanels<Real> panels_of(const Tile& tile, const Block& block) const {
     const auto start = [&](int input) {
       return reinterpret_cast<R*>(panel(input, tile).data + row_in_band(tile));
     };
-    return {{start(0), start(kTraits.inputs - 1)}, job_.plan.pitch / R::kSize,
+    return {{start(0), start(kTraits.inputs - 1)},
+            job_.plan.pitch / R::kSize,
             class_weights_of<Real>(job_, block)};
   }
 
@@ -136,8 +140,7 @@ class Across {
     write_panel(job_.problem.output, block, results, job_.plan.streaming);
   }
 
-  void run_reduce(const TilePanels<Real> panels, int classes,
-                                    ReduceStep<Op>& reduce) {
+  void run_reduce(const TilePanels<Real> panels, int classes, ReduceStep<Op>& reduce) {
     if constexpr (kTraits.shifts) {
       R max = panels.at(0, 0);
       for (int c = 1; c < classes; ++c) max = maximum(max, panels.at(0, c));
@@ -184,7 +187,8 @@ class Across {
   [[gnu::noinline]] void run_store(const TilePanels<Real> panels, int classes,
                                    const StoreStep<Op>& store) const {
     const Op op = op_;
-    for (int c = 0; c < classes; ++c) panels.at(0, c) = op.output(ClassAccess<Real>{panels, c}, store.row);
+    for (int c = 0; c < classes; ++c)
+      panels.at(0, c) = op.output(ClassAccess<Real>{panels, c}, store.row);
     if (store.tile.live != store.tile.all()) {
       const auto live = store.tile.template live_lanes<R>();
       for (int c = 0; c < classes; ++c) panels.at(0, c) = select(live, panels.at(0, c), R(0));

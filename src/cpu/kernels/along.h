@@ -86,17 +86,20 @@ class Along {
 
   /// Where a block of each row of a tile starts in `matrix` itself.
   template <class Byte>
-  SOFTLANE_INLINE static void locate(const core::Matrix& matrix, const Tile& tile, const Block& block, Byte** rows) {
+  SOFTLANE_INLINE static void locate(const core::Matrix& matrix, const Tile& tile,
+                                     const Block& block, Byte** rows) {
     std::byte* const start = matrix.data + block.first * matrix.classes.stride();
     const std::ptrdiff_t stride = matrix.rows.stride();
-    matrix.rows.for_each_run(tile.first, tile.rows, [&](int lane, int count, std::int64_t offset) SOFTLANE_INLINE_LAMBDA {
-      for (int i = 0; i < count; ++i) rows[lane + i] = start + offset + i * stride;
-    });
+    matrix.rows.for_each_run(tile.first, tile.rows,
+                             [&](int lane, int count, std::int64_t offset) SOFTLANE_INLINE_LAMBDA {
+                               for (int i = 0; i < count; ++i)
+                                 rows[lane + i] = start + offset + i * stride;
+                             });
   }
 
   /// Finds a block of each row of an input, after copying it to `buffer` if need be.
   SOFTLANE_INLINE void fetch(int input, const Tile& tile, const Block& block, int buffer,
-             const std::byte** rows) const {
+                             const std::byte** rows) const {
     const core::Matrix& matrix = job_.problem.inputs[input];
     if (stages(matrix)) return stage(matrix, tile, block, buffer, rows);
     locate(matrix, tile, block, rows);

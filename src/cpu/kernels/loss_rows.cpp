@@ -41,7 +41,12 @@ template <class Real>
 LossRows<Real>::LossRows(const Job& job)
     : problem_(job.problem),
       loss_(*job.loss),
-      inputs_{R(static_cast<Real>(1 / loss_.divisor)), core::widen(R(1)), R(0), R(0), R(0), core::widen(R(1)),
+      inputs_{R(static_cast<Real>(1 / loss_.divisor)),
+              core::widen(R(1)),
+              R(0),
+              R(0),
+              R(0),
+              core::widen(R(1)),
               {R(0), core::widen(R(0))}} {}
 
 template <class Real>
@@ -86,6 +91,7 @@ template <class Real>
 void LossRows<Real>::read_label_values(Tile& tile) {
   const core::Matrix& logits = problem_.inputs[0];
   const std::int64_t ignore_index = loss_.problem.ignore_index;
+  const auto classes = static_cast<std::uint64_t>(problem_.classes);
   std::int64_t labels[R::kSize];
   read_labels(loss_.problem.labels, tile.first, tile.rows, labels);
   std::uint64_t live = tile.live;
@@ -95,7 +101,9 @@ void LossRows<Real>::read_label_values(Tile& tile) {
     logits.rows.for_each_run(tile.first, tile.rows, [&](int first, int rows, std::int64_t offset) {
       const std::byte* const data = logits.data + offset;
       for (int i = first; i < first + rows; ++i) {
-        if (labels[i] == ignore_index || !tile.is_live(i)) {
+        // The range was checked before, but another thread of the caller's may have written since.
+        if (labels[i] == ignore_index || static_cast<std::uint64_t>(labels[i]) >= classes ||
+            !tile.is_live(i)) {
           live &= ~(std::uint64_t{1} << i);
           labels[i] = 0;
           continue;
@@ -117,8 +125,8 @@ void LossRows<Real>::read_label_values(Tile& tile) {
 }
 
 template <class Real>
-void LossRows<Real>::write(const Tile& tile, Wide<R> loss,
-                           const core::MaxRest<R>& statistics, int share) const {
+void LossRows<Real>::write(const Tile& tile, Wide<R> loss, const core::MaxRest<R>& statistics,
+                           int share) const {
   const core::LossProblem& problem = loss_.problem;
   R max = statistics.max;
   R rest = core::rounded(statistics.rest);

@@ -31,8 +31,7 @@ class LossRows {
   static core::LossSettings<Real> settings(const Job& job);
   void read_weights(Tile& tile);
   void read_label_values(Tile& tile);
-  void write(const Tile& tile, Wide<R> loss, const core::MaxRest<R>& statistics,
-             int share) const;
+  void write(const Tile& tile, Wide<R> loss, const core::MaxRest<R>& statistics, int share) const;
 
   const core::Problem& problem_;
   const LossJob& loss_;

@@ -12,15 +12,16 @@ SOFTLANE_INLINE void for_each_sum(const Op& op, F&& f) {
   if constexpr (requires { op.sums_in_use(); }) in_use = op.sums_in_use();
   [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA {
     ((I < in_use ? f(I) : void()), ...);
-  }(std::make_integer_sequence<int, Op::kTraits.sums>());
+  }
+  (std::make_integer_sequence<int, Op::kTraits.sums>());
 }
 
 /// One partial sum per lane, for each of an op's sums. Terms are added in pairs, and each pair
 /// joins a compensated sum, so the error does not grow with the width.
 ///
 /// The order is fixed by the width alone. With w ways, way i takes the classes i, i + w, i + 2 w,
-/// and so on: in pairs while every way has four left (two, if w is 1), then singly. The ways are joined in a
-/// binary tree.
+/// and so on: in pairs while every way has four left (two, if w is 1), then singly. The ways are
+/// joined in a binary tree.
 template <class Op, class V = Vec<typename RowVector<Op>::Real>>
 class Sums {
  public:
@@ -45,9 +46,7 @@ class Sums {
     tally_.add(mask);
   }
 
-  SOFTLANE_INLINE Wide<V> sum(int i) const {
-    return {sums_[i].hi - V(kSeed), sums_[i].lo};
-  }
+  SOFTLANE_INLINE Wide<V> sum(int i) const { return {sums_[i].hi - V(kSeed), sums_[i].lo}; }
 
   SOFTLANE_INLINE V count() const { return tally_.total(); }
 
@@ -59,7 +58,7 @@ class Sums {
  private:
   static constexpr Real kSeed = Op::kTraits.seed;
 
-  Wide<V> sums_[Op::kTraits.sums > 0 ? Op::kTraits.sums : 1]{};
+  Wide<V> sums_[core::array_size(Op::kTraits.sums)]{};
   Tally<V> tally_;
 };
 
@@ -91,7 +90,8 @@ struct PairedSums {
 
 /// Joins totals[0], totals[stride], and so on for each way, into totals[0].
 template <class Op>
-void join_ways(const Op& op, Totals<RowVector<Op>, Op::kTraits.sums>* totals, int ways, std::ptrdiff_t stride) {
+void join_ways(const Op& op, Totals<RowVector<Op>, Op::kTraits.sums>* totals, int ways,
+               std::ptrdiff_t stride) {
   for (int step = 1; step < ways; step *= 2) {
     for (int way = 0; way < ways; way += 2 * step) {
       auto& total = totals[way * stride];

@@ -34,7 +34,7 @@ struct Sweep {
   RowPointers<Real> reduce_rows;
   std::ptrdiff_t prefetch_bytes[2];
   /// The results: each row's partial sums.
-  Wide<Vec<Real>> sums[Op::kTraits.sums > 0 ? Op::kTraits.sums : 1][kRows];
+  Wide<Vec<Real>> sums[core::array_size(Op::kTraits.sums)][kRows];
   Vec<Real> counts[kRows];
 
   const StoreStep<Op>* store;
@@ -132,12 +132,13 @@ void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int classe
 /// The store step on the classes outside [begin, end), a vector at a time.
 template <class T, class Op, class Real>
 SOFTLANE_INLINE void store_edges(const Op& op, const typename Op::Row& row,
-                                 const RowSource<Real>& source, std::byte* output, int begin, int end, int classes) {
+                                 const RowSource<Real>& source, std::byte* output, int begin,
+                                 int end, int classes) {
   for (int c = 0; (c = c == begin ? end : c) < classes;) {
     const int left = (c < begin ? begin : classes) - c;
     const int count = left < kLanes<Real> ? left : kLanes<Real>;
-    store_first<T>(output + c * sizeof(T), op.output(AlongAccess<T, Vec<Real>>{source, c, count}, row),
-                   count);
+    store_first<T>(output + c * sizeof(T),
+                   op.output(AlongAccess<T, Vec<Real>>{source, c, count}, row), count);
     c += count;
   }
 }

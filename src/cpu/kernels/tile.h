@@ -38,7 +38,8 @@ template <class F>
 SOFTLANE_INLINE void for_each_tile(const Plan& plan, ShareQueue& queue, int worker, F&& f) {
   for (int visited = 0, share = 0; (share = queue.take(worker, visited)) >= 0;) {
     const std::int64_t first = share * plan.tiles_per_share;
-    for (std::int64_t i = first; i < first + plan.tiles_per_share && i < plan.tiles; ++i) f(i, share);
+    for (std::int64_t i = first; i < first + plan.tiles_per_share && i < plan.tiles; ++i)
+      f(i, share);
   }
 }
 

@@ -83,7 +83,8 @@ struct Mover {
     std::ptrdiff_t i = 0;
     if constexpr (kVectorized) {
       if (stride == kSize) {
-        for (; i + C::kSize <= count; i += C::kSize) vector<C>(memory + i * kSize, scratch + i, streaming);
+        for (; i + C::kSize <= count; i += C::kSize)
+          vector<C>(memory + i * kSize, scratch + i, streaming);
         for (; i + V::kSize <= count; i += V::kSize) vector<V>(memory + i * kSize, scratch + i);
       }
     }
@@ -95,7 +96,8 @@ struct Mover {
     const auto address = reinterpret_cast<std::intptr_t>(patch.data);
     const bool streaming = patch.streaming && (address | patch.class_stride) % 64 == 0;
     for (int c = 0; c < patch.classes; ++c) {
-      run(patch.data + c * patch.class_stride, kSize, patch.rows, panel + c * patch.pitch, streaming);
+      run(patch.data + c * patch.class_stride, kSize, patch.rows, panel + c * patch.pitch,
+          streaming);
     }
   }
 
@@ -120,7 +122,8 @@ struct Mover {
         if constexpr (kRead) {
           store<Real>(panel + (c + i) * patch.pitch, square[i]);
         } else {
-          simd::store_pieces(row(i), kSide * patch.row_stride, core::bits_as<simd::Bytes>(square[i]));
+          simd::store_pieces(row(i), kSide * patch.row_stride,
+                             core::bits_as<simd::Bytes>(square[i]));
         }
       }
     }
@@ -134,8 +137,13 @@ struct Mover {
       const int rows = patch.rows - row < C::kSize ? patch.rows - row : C::kSize;
       for (int c = 0; c < patch.classes; c += kStrip) {
         const int width = patch.classes - c < kStrip ? patch.classes - c : kStrip;
-        const Patch floats{reinterpret_cast<std::byte*>(strip), rows, width,
-                           width * std::ptrdiff_t{sizeof(Real)}, sizeof(Real), patch.pitch, false};
+        const Patch floats{reinterpret_cast<std::byte*>(strip),
+                           rows,
+                           width,
+                           width * std::ptrdiff_t{sizeof(Real)},
+                           sizeof(Real),
+                           patch.pitch,
+                           false};
         Real* const part = panel + c * patch.pitch + row;
         if (!kRead) Mover<Real, Real, kRead>::move(floats, part);
         std::byte* const memory = patch.data + row * patch.row_stride + c * kSize;
@@ -186,17 +194,19 @@ void move_line(std::byte* data, DType dtype, const core::Axis& axis, std::int64_
 }
 
 template <bool kRead, class Real>
-void move_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel, bool streaming) {
+void move_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel,
+                bool streaming) {
   const auto move = core::with_floating(
       matrix.dtype, []<class T>(std::type_identity<T>) { return &Mover<T, Real, kRead>::move; });
-  matrix.rows.for_each_run(panel.first_row, panel.rows, [&](int row, int rows, std::int64_t row_offset) {
-    matrix.classes.for_each_run(
-        block.first, block.classes, [&](int c, int classes, std::int64_t class_offset) {
-          move({matrix.data + row_offset + class_offset, rows, classes, matrix.rows.stride(),
-                matrix.classes.stride(), panel.pitch, streaming},
-               panel.data + c * panel.pitch + row);
-        });
-  });
+  matrix.rows.for_each_run(
+      panel.first_row, panel.rows, [&](int row, int rows, std::int64_t row_offset) {
+        matrix.classes.for_each_run(
+            block.first, block.classes, [&](int c, int classes, std::int64_t class_offset) {
+              move({matrix.data + row_offset + class_offset, rows, classes, matrix.rows.stride(),
+                    matrix.classes.stride(), panel.pitch, streaming},
+                   panel.data + c * panel.pitch + row);
+            });
+      });
 }
 
 }  // namespace
@@ -219,7 +229,8 @@ void read_panel(const core::Matrix& matrix, const Block& block, const Panel<Real
 }
 
 template <class Real>
-void write_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel, bool streaming) {
+void write_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel,
+                 bool streaming) {
   move_panel<false>(matrix, block, panel, streaming);
 }
 

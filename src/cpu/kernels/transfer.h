@@ -17,11 +17,13 @@ void write_line(std::byte* data, DType dtype, const core::Axis& axis, std::int64
 /// One value for each row of a tile.
 template <class Real>
 SOFTLANE_INLINE void read_rows(const core::Line& line, const Tile& tile, Chunk<Real>& rows) {
-  read_line(line.data, line.dtype, line.axis, tile.first, tile.rows, reinterpret_cast<Real*>(&rows));
+  read_line(line.data, line.dtype, line.axis, tile.first, tile.rows,
+            reinterpret_cast<Real*>(&rows));
 }
 template <class Real>
 SOFTLANE_INLINE void write_rows(const core::Line& line, const Tile& tile, Chunk<Real> rows) {
-  write_line(line.data, line.dtype, line.axis, tile.first, tile.rows, reinterpret_cast<Real*>(&rows));
+  write_line(line.data, line.dtype, line.axis, tile.first, tile.rows,
+             reinterpret_cast<Real*>(&rows));
 }
 
 /// Scratch memory for a block of some rows. Class c of row r is at data[c * pitch + r].
@@ -36,6 +38,7 @@ struct Panel {
 template <class Real>
 void read_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel);
 template <class Real>
-void write_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel, bool streaming);
+void write_panel(const core::Matrix& matrix, const Block& block, const Panel<Real>& panel,
+                 bool streaming);
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

@@ -36,7 +36,8 @@ class BlockWalker {
   BlockWalker(const Job& job, const Op& op, int worker)
       : BlockWalker(job, op, job.scratch + worker * job.plan.worker_bytes(),
                     // Workers that split a row hand its kept values over from step to step.
-                    job.scratch + (job.plan.split_rows && job.plan.resident ? 0 : worker) * job.plan.worker_bytes()) {}
+                    job.scratch + (job.plan.split_rows && job.plan.resident ? 0 : worker) *
+                                      job.plan.worker_bytes()) {}
 
   /// Reduces a block of `tile`, and stores that block of `previous` unless it is null.
   typename Op::Stats reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous) {
@@ -70,9 +71,12 @@ class BlockWalker {
         op_(op),
         along_(job, op, kept, own + job.plan.kept_bytes),
         across_(job, op, own + job.plan.kept_bytes),
-        block_maxima_(reinterpret_cast<R*>(kept + job.plan.worker_bytes() - job.plan.maxima_bytes)) {}
+        block_maxima_(
+            reinterpret_cast<R*>(kept + job.plan.worker_bytes() - job.plan.maxima_bytes)) {}
 
-  std::int64_t kept_index(std::int64_t block) const { return job_.plan.maxima_bytes > 0 ? block : 0; }
+  std::int64_t kept_index(std::int64_t block) const {
+    return job_.plan.maxima_bytes > 0 ? block : 0;
+  }
 
   /// `block_max` is the maximum that the kept values of `reduced` were shifted by.
   [[gnu::noinline]] void run(std::int64_t index, ReduceStep<Op>* reduce, const Reduced<Op>* reduced,
@@ -160,16 +164,16 @@ class Walk {
     };
 
     for_each_tile(plan_, queue, worker, [&](std::int64_t index, int share) {
-        Tile tile = tile_at(index);
-        const auto& inputs = rows.read(tile);
-        Stats stats = walker.reduce(tile, 0, pending);
-        for (std::int64_t block = 1; block < plan_.blocks; ++block) {
-          merge(stats, walker.reduce(tile, block, pending));
-        }
-        finish(tile, stats, inputs, reduced);
-        rows.write(tile, reduced.row, share);
-        if (stores_ && plan_.resident) pending = &reduced;
-        if (stores_ && !plan_.resident) store_all();
+      Tile tile = tile_at(index);
+      const auto& inputs = rows.read(tile);
+      Stats stats = walker.reduce(tile, 0, pending);
+      for (std::int64_t block = 1; block < plan_.blocks; ++block) {
+        merge(stats, walker.reduce(tile, block, pending));
+      }
+      finish(tile, stats, inputs, reduced);
+      rows.write(tile, reduced.row, share);
+      if (stores_ && plan_.resident) pending = &reduced;
+      if (stores_ && !plan_.resident) store_all();
     });
     if (pending != nullptr) store_all();
     walker.publish();

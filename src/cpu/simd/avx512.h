@@ -38,11 +38,13 @@ SOFTLANE_INLINE bool all_of(__mmask16 mask) { return mask == 0xffffU; }
 SOFTLANE_INLINE bool all_of(__mmask8 mask) { return mask == 0xffU; }
 
 SOFTLANE_INLINE U32 tally(U32 counts, __mmask16 mask) {
-  return bits_as<U32>(_mm512_mask_blend_epi32(mask, bits_as<__m512i>(counts), bits_as<__m512i>(counts + 1U)));
+  return bits_as<U32>(
+      _mm512_mask_blend_epi32(mask, bits_as<__m512i>(counts), bits_as<__m512i>(counts + 1U)));
 }
 
 SOFTLANE_INLINE U64 tally(U64 counts, __mmask8 mask) {
-  return bits_as<U64>(_mm512_mask_blend_epi64(mask, bits_as<__m512i>(counts), bits_as<__m512i>(counts + 1U)));
+  return bits_as<U64>(
+      _mm512_mask_blend_epi64(mask, bits_as<__m512i>(counts), bits_as<__m512i>(counts + 1U)));
 }
 
 SOFTLANE_INLINE F32 widen(Halves halves, Float16 /*type*/) {

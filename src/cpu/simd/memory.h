@@ -37,7 +37,8 @@ SOFTLANE_INLINE void for_each_packed(const Chunk<Real>& x, Put&& put) {
     put(simd::kRegisterBytes, simd::narrow(x.part[2], x.part[3], T{}));
   } else {
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) put(i * simd::kRegisterBytes, core::bits_as<simd::Bytes>(x.part[i]));
+    for (int i = 0; i < 4; ++i)
+      put(i * simd::kRegisterBytes, core::bits_as<simd::Bytes>(x.part[i]));
   }
 }
 
@@ -82,7 +83,8 @@ SOFTLANE_INLINE void prefetch(const void* base, std::ptrdiff_t ahead) {
 #pragma GCC unroll 4
   for (int line = 0; line < kBytes; line += 64) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the array
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, kIntent == Intent::kSoon ? 3 : 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0,
+                       kIntent == Intent::kSoon ? 3 : 2);
   }
 }
 

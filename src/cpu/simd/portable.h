@@ -22,11 +22,11 @@ SOFTLANE_INLINE Register fused_mul_add(Register a, Register b, Register c) {
   const Register error = (((a_hi * b_hi - product) + a_hi * b_lo) + a_lo * b_hi) + a_lo * b_lo;
   // Callers pass a c that either cancels the product or is far smaller. Near underflow the partial
   // products are flushed and say nothing about the error.
-  constexpr auto kTiny = static_cast<std::conditional_t<kFloat, float, double>>(
-      kFloat ? 0x1p-100 : 0x1p-968);
+  constexpr auto kTiny =
+      static_cast<std::conditional_t<kFloat, float, double>>(kFloat ? 0x1p-100 : 0x1p-968);
   const Register sum = product + c;
   const Register rest = (c - (sum - product)) + error;
-  return (product < kTiny) & (product > -kTiny) ? sum : sum + rest;
+  return ((product < kTiny) & (product > -kTiny)) ? sum : sum + rest;
 }
 
 template <class Register>

@@ -46,7 +46,9 @@ struct Registers {
   SOFTLANE_INLINE T lane(int i) const {
     return core::load_unaligned<T>(reinterpret_cast<const T*>(part) + i);
   }
-  SOFTLANE_INLINE void set_lane(int i, T x) { core::store_unaligned(reinterpret_cast<T*>(part) + i, x); }
+  SOFTLANE_INLINE void set_lane(int i, T x) {
+    core::store_unaligned(reinterpret_cast<T*>(part) + i, x);
+  }
 
   using V = Registers;
   friend SOFTLANE_INLINE V operator+(const V& a, const V& b) { return V(a.part[I] + b.part[I]...); }
@@ -171,9 +173,11 @@ SOFTLANE_INLINE Vec<Real> shuffle(const Vec<Real>& a, const Vec<Real>& b) {
 #if __has_builtin(__builtin_shufflevector)
     return Vec<Real>(__builtin_shufflevector(a.part[0], b.part[0], kPick(L)...));
 #else
-    return Vec<Real>(__builtin_shuffle(a.part[0], b.part[0], typename Vec<Real>::Bits{kPick(L)...}));
+    return Vec<Real>(
+        __builtin_shuffle(a.part[0], b.part[0], typename Vec<Real>::Bits{kPick(L)...}));
 #endif
-  }(std::make_integer_sequence<int, kLanes<Real>>());
+  }
+  (std::make_integer_sequence<int, kLanes<Real>>());
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

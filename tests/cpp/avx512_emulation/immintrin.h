@@ -46,7 +46,8 @@ template <int kRounding>
 __m256i cvtps_ph(simde__m512 x) {
   __m256 halves[2];
   std::memcpy(halves, &x, sizeof(x));
-  return join<__m256i>(_mm256_cvtps_ph(halves[0], kRounding), _mm256_cvtps_ph(halves[1], kRounding));
+  return join<__m256i>(_mm256_cvtps_ph(halves[0], kRounding),
+                       _mm256_cvtps_ph(halves[1], kRounding));
 }
 
 inline simde__m512i cvtepu16_epi32(__m256i x) {

@@ -21,11 +21,13 @@ enum class Op {
 };
 
 inline constexpr std::array<Op, 7> kOps = {
-    Op::kSoftmax,           Op::kLogSoftmax, Op::kLogSumExp, Op::kSoftmaxBackward,
-    Op::kLogSoftmaxBackward, Op::kIndexLoss,  Op::kDenseLoss};
+    Op::kSoftmax,   Op::kLogSoftmax, Op::kLogSumExp, Op::kSoftmaxBackward, Op::kLogSoftmaxBackward,
+    Op::kIndexLoss, Op::kDenseLoss};
 
 inline bool is_loss(Op op) { return op == Op::kIndexLoss || op == Op::kDenseLoss; }
-inline bool is_backward(Op op) { return op == Op::kSoftmaxBackward || op == Op::kLogSoftmaxBackward; }
+inline bool is_backward(Op op) {
+  return op == Op::kSoftmaxBackward || op == Op::kLogSoftmaxBackward;
+}
 
 enum class Logits {
   kNormal,

@@ -15,6 +15,26 @@ namespace {
 
 static_assert(std::numeric_limits<long double>::digits >= 64, "the reference needs the extra bits");
 
+double reference_exp(double x) { return std::exp(x); }
+
+/// std::exp to about 2^-62, from tables of its values: on Arm, long double is done in software.
+long double reference_exp(long double x) {
+  constexpr int kSteps = 1024;
+  static const auto tables = [] {
+    std::array<std::array<long double, kSteps>, 2> result{};
+    for (int i = 0; i < kSteps; ++i) {
+      result[0][i] = std::exp(static_cast<long double>(-i));
+      result[1][i] = std::exp(static_cast<long double>(-i) / kSteps);
+    }
+    return result;
+  }();
+  const auto rough = static_cast<double>(x);
+  if (!(rough <= 0 && rough > -kSteps)) return std::exp(x);
+  const auto steps = static_cast<int>(-rough * kSteps);
+  const long double near = tables[0][steps / kSteps] * tables[1][steps % kSteps];
+  return near + near * std::expm1(static_cast<double>(x + static_cast<double>(steps) / kSteps));
+}
+
 /// Kahan's sum, so that the reference's own error does not grow with the width.
 template <class T>
 class Sum {
@@ -67,7 +87,8 @@ class Checker {
   /// `count` u of `size`, plus the rounding to a half type.
   T units(T exact, int count, T size) const {
     const T error = count * kUnit * size;
-    return error + (is_half(type_) ? ulp(type_, static_cast<double>(std::abs(exact) + error)) / 2 : 0);
+    return error +
+           (is_half(type_) ? ulp(type_, static_cast<double>(std::abs(exact) + error)) / 2 : 0);
   }
 
   void expect(const char* what, std::int64_t row, std::int64_t c, double got, T exact, T allowed) {
@@ -78,9 +99,11 @@ class Checker {
       right = (got > 0) == (exact > 0) && std::abs(exact) + allowed > largest(type_);
     }
     if (!right && ++failures_ <= 2) {
-      ADD_FAILURE() << what << " of row " << row << ", class " << c << " is " << std::setprecision(17)
-                    << got << ", not " << exact << ": " << std::setprecision(3)
-                    << std::abs(got - exact) / allowed << " times the error allowed\n" << case_;
+      ADD_FAILURE() << what << " of row " << row << ", class " << c << " is "
+                    << std::setprecision(17) << got << ", not " << exact << ": "
+                    << std::setprecision(3) << std::abs(got - exact) / allowed
+                    << " times the error allowed\n"
+                    << case_;
     }
   }
 
@@ -102,7 +125,7 @@ class Checker {
     if (!std::isfinite(max)) return {max, 0, Row(x.size(), kNan)};
     Sum<T> rest;
     for (auto entry = x.begin(); entry != x.end(); ++entry) {
-      if (entry != top) rest.add(std::exp(*entry - max));
+      if (entry != top) rest.add(reference_exp(*entry - max));
     }
     const T log_sum = std::log1p(rest.value());
     for (T& entry : x) entry = (entry - max) - log_sum;
@@ -119,7 +142,7 @@ class Checker {
     }
     for (std::int64_t c = 0; c < at_.classes; ++c) {
       const bool is_log = case_.op == Op::kLogSoftmax;
-      const T result = is_log ? exact.log_prob[c] : std::exp(exact.log_prob[c]);
+      const T result = is_log ? exact.log_prob[c] : reference_exp(exact.log_prob[c]);
       const T slack = is_log ? flushed : (result < kTiny ? kTiny : 0);
       expect_element(row, c, result, std::isinf(exact.log_prob[c]) ? 0 : ulps(result, 4) + slack);
     }
@@ -136,15 +159,18 @@ class Checker {
       size += std::abs(is_log ? grad[c] : grad[c] * saved[c]);
     }
     for (std::int64_t c = 0; c < at_.classes; ++c) {
-      const T p = is_log ? std::exp(saved[c]) : saved[c];
+      const T p = is_log ? reference_exp(saved[c]) : saved[c];
       const T own = is_log ? grad[c] : grad[c] * p;
       const T result = own - p * sum.value();
-      expect_element(row, c, result,
-                     units(result, 8, std::abs(own) + p * size) + kTiny * (1 + std::abs(grad[c]) + size));
+      expect_element(
+          row, c, result,
+          units(result, 8, std::abs(own) + p * size) + kTiny * (1 + std::abs(grad[c]) + size));
     }
   }
 
-  T class_weight(std::int64_t c) const { return in_.class_weight.empty() ? 1 : in_.class_weight[c]; }
+  T class_weight(std::int64_t c) const {
+    return in_.class_weight.empty() ? 1 : in_.class_weight[c];
+  }
 
   /// 0 for an ignored row.
   T sample_weight(std::int64_t row) const {
@@ -159,7 +185,8 @@ class Checker {
     Sum<T> sum;
     for (std::int64_t row = 0; row < at_.rows; ++row) {
       const T weight = sample_weight(row);
-      if (weight != 0) sum.add(case_.op == Op::kIndexLoss ? weight * class_weight(label(row)) : weight);
+      if (weight != 0)
+        sum.add(case_.op == Op::kIndexLoss ? weight * class_weight(label(row)) : weight);
     }
     return sum.value();
   }
@@ -181,11 +208,12 @@ class Checker {
       const T flushed = kTiny * (1 + std::abs(upstream) * total.value());
       if (case_.op == Op::kIndexLoss && smoothing == 0) {
         const bool at_label = c == label(row);
-        const T result = upstream * total.value() *
-                         (at_label ? std::expm1(exact.log_prob[c]) : std::exp(exact.log_prob[c]));
+        const T result =
+            upstream * total.value() *
+            (at_label ? std::expm1(exact.log_prob[c]) : reference_exp(exact.log_prob[c]));
         expect_element(row, c, result, ulps(result, 8) + flushed * (at_label ? at_.classes : 1));
       } else {
-        const T predicted = total.value() * std::exp(exact.log_prob[c]);
+        const T predicted = total.value() * reference_exp(exact.log_prob[c]);
         const T result = upstream * (predicted - mass[c]);
         expect_element(row, c, result,
                        units(result, 8, std::abs(upstream) * (predicted + mass[c])) + flushed);
@@ -216,7 +244,8 @@ class Checker {
     }
     if (per_row) return;
     const T result = norm == 0 ? kNan : reduced.value() / norm;
-    expect("the reduced loss", 0, 0, out_.rows[0], result, ulps(result, 4) + flushed * at_.rows / norm);
+    expect("the reduced loss", 0, 0, out_.rows[0], result,
+           ulps(result, 4) + flushed * at_.rows / norm);
   }
 
   const Case& case_;

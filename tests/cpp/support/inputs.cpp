@@ -1,7 +1,6 @@
 // Draws the inputs of a case.
 #include <algorithm>
 #include <cmath>
-#include <random>
 
 #include "support/case.h"
 #include "support/formats.h"
@@ -9,16 +8,24 @@
 namespace softlane::test {
 namespace {
 
+/// SplitMix64: the standard engines would take longer than the ops under test.
 class Random {
  public:
-  explicit Random(std::uint64_t seed) : engine_(seed) {}
-  double uniform() { return static_cast<double>(engine_() >> 11U) * 0x1p-53; }
-  /// Bell-shaped with deviation 1, and far quicker to draw than a true normal.
+  explicit Random(std::uint64_t seed) : state_(seed) {}
+  double uniform() { return static_cast<double>(next() >> 11U) * 0x1p-53; }
+  /// Bell-shaped, with deviation 1.
   double normal() { return (uniform() + uniform() + uniform()) * 2 - 3; }
-  std::int64_t below(std::int64_t end) { return static_cast<std::int64_t>(engine_() % end); }
+  std::int64_t below(std::int64_t end) { return static_cast<std::int64_t>(next() % end); }
 
  private:
-  std::mt19937_64 engine_;
+  std::uint64_t next() {
+    std::uint64_t z = state_ += 0x9e3779b97f4a7c15U;
+    z = (z ^ (z >> 30U)) * 0xbf58476d1ce4e5b9U;
+    z = (z ^ (z >> 27U)) * 0x94d049bb133111ebU;
+    return z ^ (z >> 31U);
+  }
+
+  std::uint64_t state_;
 };
 
 Values draw_row(const Case& c, std::int64_t row, Random& random) {
@@ -37,19 +44,32 @@ Values draw_row(const Case& c, std::int64_t row, Random& random) {
     const bool masked = row % 2 == 0 ? i > special : i < special;
     x[i] = [&]() -> double {
       switch (c.logits) {
-        case Logits::kSpread: return 30 * reach * noise;
-        case Logits::kNearlyEqual: return level + 1e-3 * noise;
-        case Logits::kConstant: return level;
-        case Logits::kAscending: return level + drop * ramp;
-        case Logits::kTwoValued: return noise > 1 ? level : level - drop;
-        case Logits::kOneDominant: return i == special ? level : level - 2 * drop + (row % 2 == 0 ? 0 : noise);
-        case Logits::kOffset: return sign * 230 * reach + 3 * noise;
-        case Logits::kAroundExactLimit: return sign * 256 * reach + 12 * (ramp - 0.6) + noise;
-        case Logits::kHugeOffset: return sign * 2e4 + 3 * noise;
-        case Logits::kExtreme: return noise / 3 * most;
-        case Logits::kMaskedByInfinity: return masked ? -HUGE_VAL : 3 * noise;
-        case Logits::kMaskedByLowest: return masked || row % 3 == 2 ? -most : 3 * noise;
-        default: return 3 * noise;
+        case Logits::kSpread:
+          return 30 * reach * noise;
+        case Logits::kNearlyEqual:
+          return level + 1e-3 * noise;
+        case Logits::kConstant:
+          return level;
+        case Logits::kAscending:
+          return level + drop * ramp;
+        case Logits::kTwoValued:
+          return noise > 1 ? level : level - drop;
+        case Logits::kOneDominant:
+          return i == special ? level : level - 2 * drop + (row % 2 == 0 ? 0 : noise);
+        case Logits::kOffset:
+          return sign * 230 * reach + 3 * noise;
+        case Logits::kAroundExactLimit:
+          return sign * 256 * reach + 12 * (ramp - 0.6) + noise;
+        case Logits::kHugeOffset:
+          return sign * 2e4 + 3 * noise;
+        case Logits::kExtreme:
+          return noise / 3 * most;
+        case Logits::kMaskedByInfinity:
+          return masked ? -HUGE_VAL : 3 * noise;
+        case Logits::kMaskedByLowest:
+          return masked || row % 3 == 2 ? -most : 3 * noise;
+        default:
+          return 3 * noise;
       }
     }();
   }

@@ -12,7 +12,7 @@ namespace softlane::test {
 /// A few of each plan.
 inline std::vector<Dims> one_of_each_plan() {
   constexpr std::int64_t kBlock = core::kBlockClasses;
-  return {{150, 3},    {70, 10},       {37, 131},         {9, 2 * kBlock + 77},
+  return {{150, 3},    {70, 10},       {37, 131},           {9, 2 * kBlock + 77},
           {2, 21, 67}, {2, 70, 3, 23}, {1, kBlock + 9, 17}, {9, 100, 2}};
 }
 

@@ -59,9 +59,10 @@ Outputs run_loss(const Case& c, Inputs& in, Arrays& arrays, const Array& logits,
     if (values.empty()) return std::nullopt;
     return arrays.input(c.loss.weight_type.value_or(c.dtype), shape, place, values).view();
   };
-  const Array& target = c.op == Op::kDenseLoss
-                            ? arrays.input(c.second_type.value_or(c.dtype), c.shape, place, in.second)
-                            : arrays.input(c.loss.label_type, batch, place, in.second);
+  const Array& target =
+      c.op == Op::kDenseLoss
+          ? arrays.input(c.second_type.value_or(c.dtype), c.shape, place, in.second)
+          : arrays.input(c.loss.label_type, batch, place, in.second);
   const ops::LossOptions options{.weight = optional(c.shape[1], in.class_weight),
                                  .ignore_index = ignore_index_of(c),
                                  .reduction = c.loss.reduction,
@@ -116,8 +117,8 @@ Outputs run(const Case& c, Inputs& inputs) {
   Arrays arrays;
   // A new workspace is exactly as large as the plan asks, so a sanitizer sees any access beyond.
   Workspace workspace;
-  Outputs outputs =
-      call(c, inputs, arrays, {.threads = c.workers > 0 ? &pool : nullptr, .workspace = &workspace});
+  Outputs outputs = call(c, inputs, arrays,
+                         {.threads = c.workers > 0 ? &pool : nullptr, .workspace = &workspace});
   EXPECT_TRUE(arrays.only_results_changed()) << c;
   return outputs;
 }

@@ -28,11 +28,17 @@ inline std::string op_and_type_name(const testing::TestParamInfo<std::tuple<Op, 
 
 /// A loss with every option in use.
 inline LossSetup all_options(Form form, ops::Reduction reduction) {
-  return {.form = form, .reduction = reduction, .smoothing = 0.1, .class_weights = true,
-          .sample_weights = true, .ignores = true, .grad_output = true};
+  return {.form = form,
+          .reduction = reduction,
+          .smoothing = 0.1,
+          .class_weights = true,
+          .sample_weights = true,
+          .ignores = true,
+          .grad_output = true};
 }
 
 }  // namespace softlane::test
 
-#define SOFTLANE_FOR_OPS(suite, ops) \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::Combine(ops, testing::ValuesIn(kFloatTypes)), op_and_type_name)
+#define SOFTLANE_FOR_OPS(suite, ops)                                                       \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Combine(ops, testing::ValuesIn(kFloatTypes)), \
+                           op_and_type_name)
