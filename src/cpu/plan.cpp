@@ -22,9 +22,10 @@ std::int64_t round_up(std::int64_t a, std::int64_t b) { return divide_up(a, b) *
 
 /// Whether neighbouring rows lie closer together than neighbouring classes, and are enough to be
 /// worth a vector.
-bool rows_interleave(const Problem& problem, int lanes) {
+bool rows_interleave(const Problem& problem) {
   const Matrix& lead = problem.inputs[0];
-  return problem.rows >= lanes && lead.rows.run() >= tuning::kFewestInterleavedRows &&
+  return problem.rows >= tuning::kFewestInterleavedRows &&
+         lead.rows.run() >= tuning::kShortestRun &&
          std::abs(lead.rows.stride()) < std::abs(lead.classes.stride()) &&
          !is_direct(lead, lead.dtype);
 }
@@ -194,7 +195,7 @@ Plan make_plan(const Problem& problem, const core::OpTraits& traits, int registe
   plan.storage = problem.is_double ? DType::kFloat64 : DType::kFloat32;
   plan.blocks = divide_up(problem.classes, kBlockClasses);
   plan.band_tiles = 1;
-  if (!is_short && !rows_interleave(problem, lanes)) {
+  if (!is_short && !rows_interleave(problem)) {
     plan_along(problem, traits, units, plan);
   } else if (!plan_strips(problem, traits, units, plan)) {
     plan_across(problem, traits, units, plan);

@@ -10,8 +10,10 @@ namespace softlane::cpu::tuning {
 /// here transposing costs less than a horizontal reduction and a masked tail for each row.
 inline constexpr int kShortRowBytes = 192;
 
-/// Fewer interleaved rows than this are gathered one at a time, which moves longer runs.
-inline constexpr int kFewestInterleavedRows = 4;
+/// Interleaved rows are gathered one at a time if they are fewer than this in all, as most lanes
+/// would idle, or if fewer than the second lie side by side, as each move would be tiny.
+inline constexpr int kFewestInterleavedRows = 16;
+inline constexpr int kShortestRun = 4;
 
 /// The bytes of rows, in the compute type, that go through the steps together. Enough to spread
 /// the per-row arithmetic; few enough that the tiles in flight stay in L1 and L2.
