@@ -1,7 +1,8 @@
-// The operations that the formulas in this folder are written in, for plain float and double.
+// What the formulas in this folder are written in.
 //
-// A formula takes a type V that holds one or more lanes. A back end's vector type supplies the same
-// names (found by argument-dependent lookup), arithmetic operators, and a member type `Real`.
+// A formula takes a type V that holds one or more lanes. V has a member type `Real`, the arithmetic
+// operators, and functions that argument-dependent lookup finds: mul_add, select, maximum and so
+// on, as in cpu/simd/vec.h. Plain float and double get the few here, which are enough for wide.h.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Every threshold of the CPU back end, with its reason. None of them changes a result's bits,
+// Every threshold of the CPU back end, with its reason. None of them changes a row's bits,
 // except kShortRowBytes.
 #pragma once
 
@@ -20,7 +20,7 @@ inline constexpr int kShortestRun = 4;
 inline constexpr int kTileBytes = 32 << 10;
 
 /// The same for an op that finds no maximum. It has little to do per row or per element, so what
-/// counts is that the store step finds the inputs still in L1.
+/// counts is that the store step finds the inputs still close by.
 inline constexpr int kLightTileBytes = 16 << 10;
 
 /// The most exponentials, in bytes, that a thread keeps between the reduce and the store step.
@@ -51,7 +51,7 @@ inline constexpr std::int64_t kMostCachedBytes = 20 << 20;
 /// are cached stores that nothing prefetches.
 inline constexpr std::int64_t kStreamingRowBytes = 16 << 10;
 
-/// How far a prefetch runs ahead of a sequential store: about a memory latency's worth.
+/// How far a prefetch runs ahead of a sequential load or store: about a memory latency's worth.
 inline constexpr int kPrefetchBytes = 2048;
 
 /// The most tiles, and bytes, in a band. One tile of interleaved rows takes only two cache lines

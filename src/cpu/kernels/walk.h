@@ -2,6 +2,7 @@
 //
 // `Op` is a row op (core/row_op.h). `Rows` moves its per-row arguments and results:
 //
+//   Rows::make<Op>(job) -> the op
 //   Rows(job)
 //   read(tile) -> the op's inputs; may mark rows of the tile as ignored
 //   write(tile, row, share)
