@@ -39,7 +39,7 @@ struct LossSettings {
 template <class R>
 struct LossInputs {
   /// The row's sample weight, times the gradient that reaches its weighted loss.
-  R upstream;
+  Wide<R> upstream;
   Wide<R> sample_weight;
   // Index labels only. The label is kBlockClasses * label_block + label_index.
   R label_block;
@@ -124,20 +124,25 @@ struct LossGradient {
   GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift, const Wide<R>& peak,
                            const Wide<R>& rest, const Wide<R>& target_mass) const {
     const Wide<R> sum = rest + R(1);
-    const Wide<R> unit = widen(in.upstream) / (peak * sum);
     GradientRow row;
-    row.scale = rounded(unit * total_mass(target_mass));
-    row.per_target = in.upstream * R(-settings.label_share.hi);
-    row.per_class = in.upstream * R(-settings.class_share.hi);
+    row.scale = rounded(in.upstream * total_mass(target_mass) / (peak * sum));
+    Wide<R> per_target = in.upstream;
+    Wide<R> per_class = widen(R(0));
+    if (settings.smoothed) {
+      per_target = in.upstream * splat(settings.label_share);
+      per_class = in.upstream * splat(settings.class_share);
+    }
+    row.per_target = -rounded(per_target);
+    row.per_class = -rounded(per_class);
     if constexpr (!kDense) {
-      // p - 1 would cancel for a confident row. Below the maximum p is at most a half.
-      const auto maximal = equal(in.label_logit, shift.max);
-      const R p = shifted_exp(shift, in.label_logit) / (peak.hi * sum.hi);
-      const R miss = select(maximal, rounded(rest / sum), R(1) - p);
-      row.label_gradient = row.per_target * target_mass.hi * miss;
-      if (settings.smoothed) {
-        const R excess = mul_add(-p, R(settings.total_weight.hi), target_mass.hi);
-        row.label_gradient = mul_add(row.per_class, excess, row.label_gradient);
+      const R mass =
+          rounded((settings.smoothed ? per_target + per_class : per_target) * target_mass);
+      row.label_gradient = mul_add(shifted_exp(shift, in.label_logit), row.scale, -mass);
+      if (!settings.smoothed) {
+        // That is mass (p - 1), which cancels for a confident row. Below the maximum p <= 1/2.
+        const R confident = -mass * rounded(rest / sum);
+        row.label_gradient =
+            select(equal(in.label_logit, shift.max), confident, row.label_gradient);
       }
       row.label_block = in.label_block;
       row.label_index = in.label_index;

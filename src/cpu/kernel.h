@@ -20,7 +20,7 @@ struct LossJob {
   const void* padded_class_weight;
   core::Wide<double> total_weight;
   /// What the losses are divided by. If it is 0, no row counts.
-  double divisor;
+  core::Wide<double> divisor;
   /// The sum of the losses in each share.
   LossSum* share_sums;
 };

@@ -112,7 +112,7 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   auto* weight_table = reinterpret_cast<double*>(launch.extra());
   auto* share_sums = reinterpret_cast<LossSum*>(weight_table + 2 * padded_classes);
   std::uninitialized_default_construct_n(share_sums, launch.shares());
-  LossJob job{loss, nullptr, nullptr, widen(static_cast<double>(problem.classes)), 1, share_sums};
+  LossJob job{loss, nullptr, nullptr, widen(static_cast<double>(problem.classes)), {}, share_sums};
   if (padded_classes > 0) prepare_class_weights(problem, padded_classes, weight_table, job);
 
   Wide<double> divisor{};
@@ -120,7 +120,8 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   if (!loss.is_mean) divisor = widen(1.0);
   // PyTorch's mean over rows without classes is NaN.
   if (loss.is_mean && problem.classes == 0) divisor = widen(0.0);
-  job.divisor = core::rounded(divisor);
+  // The terms may have cancelled, leaving all of the sum in `lo`.
+  job.divisor = core::is_finite(divisor.hi) ? core::two_sum(divisor.hi, divisor.lo) : divisor;
 
   launch.run(&job);
   if (problem.classes == 0) fill_empty_rows(problem, loss);
@@ -128,9 +129,9 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   if (loss.reduced_loss.data != nullptr) {
     LossSum sum;
     for (int share = 0; share < launch.shares(); ++share) sum.add(share_sums[share]);
-    write_double(
-        loss.reduced_loss, 0,
-        job.divisor == 0 ? core::not_a_number<double>() : core::rounded(sum.divided_by(divisor)));
+    write_double(loss.reduced_loss, 0,
+                 job.divisor.hi == 0 ? core::not_a_number<double>()
+                                     : core::rounded(sum.divided_by(job.divisor)));
   }
   return true;
 }

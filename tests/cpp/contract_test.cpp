@@ -128,6 +128,18 @@ TEST_P(LossContract, HoldsWithAllOptionsForHostileValues) {
   }
 }
 
+// Each row has weights of its own, so many short rows try many ways for the roundings to add up.
+TEST_P(LossContract, HoldsForManyDrawsOfTheWeights) {
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    Case c = with_shape({500, 3});
+    c.seed = seed;
+    c.loss = all_options(seed % 2 == 0 ? Form::kFused : Form::kForwardThenBackward,
+                         seed % 3 == 0 ? ops::Reduction::kMean : ops::Reduction::kNone);
+    c.loss.smoothing = seed % 4 < 2 ? 0 : 0.013 * seed;
+    expect_contract(c);
+  }
+}
+
 TEST_P(LossContract, HoldsInEveryPlanAndForm) {
   for (const Dims& shape : one_of_each_plan()) {
     for (const Form form : {Form::kForwardThenBackward, Form::kLossOnly}) {

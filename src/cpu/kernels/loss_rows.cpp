@@ -14,6 +14,12 @@ SOFTLANE_INLINE Wide<Real> split(const Wide<double>& x) {
 }
 
 template <class Real>
+SOFTLANE_INLINE Wide<Chunk<Real>> splat(const Wide<double>& x) {
+  const Wide<Real> parts = split<Real>(x);
+  return {Chunk<Real>(parts.hi), Chunk<Real>(parts.lo)};
+}
+
+template <class Real>
 SOFTLANE_INLINE void set_lane(Wide<Chunk<Real>>& rows, int lane, double value) {
   const Wide<Real> parts = split<Real>(core::widen(value));
   rows.hi.set_lane(lane, parts.hi);
@@ -41,18 +47,14 @@ template <class Real>
 LossRows<Real>::LossRows(const Job& job)
     : problem_(job.problem),
       loss_(*job.loss),
-      inputs_{R(static_cast<Real>(1 / loss_.divisor)),
-              core::widen(R(1)),
-              R(0),
-              R(0),
-              R(0),
-              core::widen(R(1)),
-              {R(0), core::widen(R(0))}} {}
+      inverse_divisor_(splat<Real>(core::widen(1.0) / loss_.divisor)),
+      inputs_{inverse_divisor_,  core::widen(R(1)),        R(0), R(0), R(0),
+              core::widen(R(1)), {R(0), core::widen(R(0))}} {}
 
 template <class Real>
 const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
   const core::LossProblem& loss = loss_.problem;
-  if (loss_.divisor == 0) tile.live = 0;
+  if (loss_.divisor.hi == 0) tile.live = 0;
   if (loss.sample_weight.data != nullptr || loss.grad_output.data != nullptr) read_weights(tile);
   if (loss.labels.data != nullptr) read_label_values(tile);
   if (problem_.op == core::OpKind::kIndexLossBackward ||
@@ -66,25 +68,25 @@ const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
 template <class Real>
 void LossRows<Real>::read_weights(Tile& tile) {
   const core::LossProblem& loss = loss_.problem;
-  double upstream[R::kSize];
-  for (double& value : upstream) value = 1;
+  double values[R::kSize];
+  Wide<R> upstream = inverse_divisor_;
   if (loss.grad_output.data != nullptr) {
-    read_doubles(loss.grad_output, tile.first, tile.rows, upstream);
+    read_doubles(loss.grad_output, tile.first, tile.rows, values);
+    Wide<R> grad_output = core::widen(R(0));
+    for (int i = 0; i < tile.rows; ++i) set_lane(grad_output, i, values[i]);
+    upstream = upstream * grad_output;
   }
   if (loss.sample_weight.data != nullptr) {
-    double weights[R::kSize];
-    read_doubles(loss.sample_weight, tile.first, tile.rows, weights);
+    read_doubles(loss.sample_weight, tile.first, tile.rows, values);
     for (int i = 0; i < tile.rows; ++i) {
-      set_lane(inputs_.sample_weight, i, weights[i]);
-      upstream[i] *= weights[i];
-      if (weights[i] == 0) tile.live &= ~(std::uint64_t{1} << i);
+      set_lane(inputs_.sample_weight, i, values[i]);
+      if (values[i] == 0) tile.live &= ~(std::uint64_t{1} << i);
     }
+    upstream = upstream * inputs_.sample_weight;
   }
-  Real scaled[R::kSize];
-  for (int i = 0; i < R::kSize; ++i) scaled[i] = static_cast<Real>(upstream[i] / loss_.divisor);
   // A caller's NaN may have any payload: see simd::round_to_upper_half.
-  const R x = load<Real, R>(scaled);
-  inputs_.upstream = select(equal(x, x), x, core::not_a_number<R>());
+  inputs_.upstream =
+      select(equal(upstream.hi, upstream.hi), upstream, core::widen(core::not_a_number<R>()));
 }
 
 template <class Real>

@@ -35,6 +35,7 @@ class LossRows {
 
   const core::Problem& problem_;
   const LossJob& loss_;
+  Wide<R> inverse_divisor_;
   core::LossInputs<R> inputs_;
 };
 
