@@ -65,9 +65,17 @@ def test_no_shared_function_is_compiled_for_a_wider_instruction_set(isa):
     assert [name for name in functions if f"{len(isa)}{isa}" not in name] == []
 
 
-@pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "portable"), ("Haswell", "avx2")])
-def test_an_older_cpu_gets_kernels_that_it_can_run(cpu, isa):
-    tests = "--gtest_filter=Isa.*:Shapes.*:Values.*:*MixedTypes/*float32"
+@pytest.mark.parametrize(
+    ("cpu", "isa", "more_tests"),
+    [
+        ("Nehalem", "portable", "*MixedTypes/*float32"),
+        # QEMU 7.2 faults on the masked-off lanes of AVX2 loads and flushes float16 subnormals.
+        # Real CPUs do neither, and the whole suite runs on this one.
+        ("Haswell", "avx2", ""),
+    ],
+)
+def test_an_older_cpu_gets_kernels_that_it_can_run(cpu, isa, more_tests):
+    tests = f"--gtest_filter=Isa.*:Shapes.*:Values.*:{more_tests}"
     program = BUILD / "tests" / "cpp" / "softlane_tests"
     environment = os.environ | {"SOFTLANE_EXPECTED_ISA": isa}
     environment.pop("SOFTLANE_ISA", None)
