@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(softlane VERSION 0.1.0 LANGUAGES CXX)
 
 option(SOFTLANE_BUILD_TESTS "Build the C++ tests and examples (needs GoogleTest)" OFF)
+option(SOFTLANE_BUILD_GPU_CHECK "Build the contract suite as a program for scripts/gpu-check" OFF)
 option(SOFTLANE_BUILD_PYTHON "Build the Python extension" OFF)
 option(SOFTLANE_OPENMP "Use OpenMP for threads, if the compiler has it" ON)
 option(SOFTLANE_WERROR "Treat warnings as errors" OFF)
@@ -16,8 +17,9 @@ endif()
 include(GNUInstallDirs)
 include(cmake/Compile.cmake)
 include(cmake/Kernels.cmake)
+include(cmake/Cuda.cmake)
 
-# Everything that is compiled once, except the two files that know which kernels there are.
+# Everything that is compiled once, except the files that know which kernels there are.
 add_library(softlane_common OBJECT
   src/core/dtype.cpp
   src/core/layout.cpp
@@ -33,6 +35,11 @@ add_library(softlane_common OBJECT
   src/cpu/row_values.cpp
   src/cpu/thread_count.cpp
   src/cpu/threads.cpp
+  src/cuda/devices.cpp
+  src/cuda/launch.cpp
+  src/cuda/loss.cpp
+  src/cuda/memory.cpp
+  src/cuda/plan.cpp
   src/ops/checks.cpp
   src/ops/cross_entropy.cpp
   src/ops/overlap.cpp
@@ -41,11 +48,28 @@ softlane_compile_settings(softlane_common)
 set_source_files_properties(src/core/version.cpp PROPERTIES
   COMPILE_DEFINITIONS SOFTLANE_VERSION="${PROJECT_VERSION}")
 
-add_library(softlane_ops src/cpu/cpu_features.cpp src/cpu/isa.cpp $<TARGET_OBJECTS:softlane_common>)
-softlane_compile_settings(softlane_ops)
+add_library(softlane_cpu OBJECT src/cpu/cpu_features.cpp src/cpu/isa.cpp)
+softlane_compile_settings(softlane_cpu)
+set(SOFTLANE_HOST_OBJECTS $<TARGET_OBJECTS:softlane_common> $<TARGET_OBJECTS:softlane_cpu>)
 foreach(isa IN LISTS SOFTLANE_ISAS)
-  softlane_add_kernels(softlane_ops ${isa} "${SOFTLANE_FLAGS_${isa}}")
+  softlane_add_kernels(softlane_cpu ${isa} "${SOFTLANE_FLAGS_${isa}}")
+  list(APPEND SOFTLANE_HOST_OBJECTS $<TARGET_OBJECTS:softlane_cpu_${isa}>)
 endforeach()
+
+add_library(softlane_ops ${SOFTLANE_HOST_OBJECTS})
+softlane_compile_settings(softlane_ops)
+if(SOFTLANE_USES_CUDA)
+  add_library(softlane_driver OBJECT src/cuda/driver.cpp)
+  softlane_compile_settings(softlane_driver)
+  target_include_directories(softlane_driver SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_sources(softlane_ops PRIVATE $<TARGET_OBJECTS:softlane_driver>)
+  softlane_add_cuda_kernels(softlane_ops softlane_nvcc_settings)
+  # The static runtime looks for the driver only when it is first called.
+  target_link_libraries(softlane_ops PRIVATE CUDA::cudart_static)
+  set_target_properties(softlane_ops PROPERTIES LINKER_LANGUAGE CXX)
+else()
+  target_sources(softlane_ops PRIVATE src/cuda/absent.cpp)
+endif()
 target_include_directories(softlane_ops PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -76,6 +100,9 @@ add_library(softlane::softlane ALIAS softlane)
 
 if(SOFTLANE_BUILD_PYTHON)
   add_subdirectory(bindings/python)
+endif()
+if(SOFTLANE_BUILD_TESTS OR SOFTLANE_BUILD_GPU_CHECK)
+  add_subdirectory(tests/cpp/support)
 endif()
 if(SOFTLANE_BUILD_TESTS)
   enable_testing()

@@ -8,19 +8,23 @@ SHELL := /usr/bin/env bash
 export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(CTEST_PARALLEL_LEVEL)
 export CTEST_OUTPUT_ON_FAILURE := 1
-SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
+SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.cu' '*.h')
+# The kernels take minutes to compile, so only the tests build them where there is no GPU.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
+HAS_NVCC = $(or $(filter true,$(CI)),$(shell command -v nvcc))
 CONFIGURE = cmake --preset release --log-level=WARNING -DSOFTLANE_BUILD_PYTHON=ON \
+	-DSOFTLANE_CUDA=$(CUDA) \
 	-DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python"
 
 .NOTPARALLEL:
-.PHONY: demo test bench build format clean lint test-cpp test-python test-sanitize test-neon \
+.PHONY: demo test bench build format clean lint test-cpp test-python test-cuda test-sanitize test-neon \
 	test-package configure-tests
 
 demo: build $(VENV)/.has-demo
 	python examples/digits.py
 	python examples/beside_scipy.py
 
-test: lint test-cpp test-python test-sanitize test-neon test-package
+test: lint test-cpp test-python test-cuda test-sanitize test-neon test-package
 	@echo "All checks passed."
 
 # Flags go in ARGS: make bench ARGS="--quick"
@@ -35,8 +39,10 @@ build: $(VENV)/.has-build
 	cmake --build build/release --target _native
 	cmake --install build/release --component python --prefix python
 
+test lint test-cpp test-python test-cuda test-package: CUDA = $(if $(HAS_NVCC),ON,OFF)
+
 configure-tests: $(VENV)/.has-build
-	@scripts/need compiler gtest simde
+	@scripts/need compiler gtest simde $(if $(HAS_NVCC),nvcc boost-context)
 	$(CONFIGURE) -DSOFTLANE_BUILD_TESTS=ON -DSOFTLANE_WERROR=ON
 
 lint: configure-tests $(VENV)/.has-test
@@ -57,6 +63,16 @@ test-cpp: configure-tests
 
 test-python: build $(VENV)/.has-test
 	pytest tests/python
+
+# What test-cpp leaves of the CUDA back end: its machine code, and its way to Python.
+test-cuda: configure-tests build $(VENV)/.has-test
+ifneq ($(HAS_NVCC),)
+	cmake --build build/release --target native_on_test_runtime
+	PATH="$$(scripts/find-cuobjdump):$$PATH" python scripts/check_sass.py build/release
+	pytest tests/gpu --test-runtime build/release/tests/cuda/native_on_test_runtime.so
+else
+	@echo "Skipped the CUDA back end, as nvcc is not on the PATH."
+endif
 
 # For the instruction sets that this CPU runs by itself.
 test-sanitize: $(VENV)/.has-build

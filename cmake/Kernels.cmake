@@ -24,7 +24,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   endif()
 endif()
 
-# Adds the kernels of `isa`, compiled with `flags`, to a target that compiles src/cpu/isa.cpp.
+# Compiles the kernels of `isa` with `flags`, as the object library <target>_<isa>, for a target
+# that compiles src/cpu/isa.cpp.
 function(softlane_add_kernels target isa flags)
   if(NOT DEFINED SOFTLANE_BYTES_${isa})
     message(FATAL_ERROR "SOFTLANE_ISAS has '${isa}', but takes avx512, avx2, neon and portable")
@@ -45,7 +46,6 @@ function(softlane_add_kernels target isa flags)
     target_compile_options(${kernels} PRIVATE -Wno-maybe-uninitialized -Wno-uninitialized
       -fno-tree-ter)
   endif()
-  target_sources(${target} PRIVATE $<TARGET_OBJECTS:${kernels}>)
   string(TOUPPER ${isa} upper)
   target_compile_definitions(${target} PRIVATE SOFTLANE_WITH_${upper})
 endfunction()

@@ -4,9 +4,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  arguments.cpp array.cpp block_cache.cpp module.cpp)
+  arguments.cpp array.cpp block_cache.cpp call.cpp module.cpp)
 softlane_compile_settings(_native)
 target_link_libraries(_native PRIVATE softlane::ops Python::NumPy)
+# Another library in the process may have a CUDA runtime of its own.
+target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 install(TARGETS _native DESTINATION softlane COMPONENT python)
 target_compile_definitions(_native PRIVATE
   SOFTLANE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"

@@ -84,32 +84,25 @@ std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t byte
   return {nb::capsule(block.release(), release), static_cast<std::byte*>(data) + skip};
 }
 
-/// Dense strides that keep the dims of `like` in their order in memory.
-Dims strides_like(const View& like) {
-  const Dims order = core::memory_order(like);
-  Dims strides = like.shape();
-  std::int64_t step = 1;
-  for (std::size_t i = order.size(); i-- > 0;) {
-    strides[order[i]] = step;
-    step *= std::max<std::int64_t>(like.shape()[order[i]], 1);
-  }
-  return strides;
-}
-
 }  // namespace
 
 void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }
 
-nb::module_ interop() { return nb::module_::import_("softlane._interop"); }
-
-Array::Array(std::string_view op, std::string_view name, nb::handle object, Role role) {
-  if (role == Role::kOut) out_ = object;
+Array::Array(Call& call, std::string_view name, nb::handle object, Role role) {
+  const std::string_view op = call.op();
+  if (role == Role::kOut) out_ = nb::borrow(object);
   if (PyArray_CheckExact(object.ptr()) && borrow_numpy(object, role)) return;
   const nb::module_ helper = interop();
-  if (nb::cast<bool>(helper.attr("is_foreign")(op, name, object, role == Role::kOut))) {
+  const nb::object place = helper.attr("locate")(op, name, object, role == Role::kOut);
+  if (!place.is_none()) {
     foreign_ = object;
+    const int gpu = nb::cast<int>(place);
+    if (gpu >= 0) {
+      borrow_from_gpu(call, name, object, gpu, role);
+      return;
+    }
     if (borrow_dlpack(op, name, object, role)) return;
   }
   const nb::object array = role == Role::kOut
@@ -133,7 +126,7 @@ bool Array::borrow_numpy(nb::handle object, Role role) {
     strides.push_back(stride >> std::countr_zero(static_cast<std::size_t>(size)));
   }
   view_.emplace(PyArray_DATA(array), *dtype, shape, strides);
-  numpy_ = nb::borrow(object);
+  owner_ = nb::borrow(object);
   return true;
 }
 
@@ -153,18 +146,55 @@ bool Array::borrow_dlpack(std::string_view op, std::string_view name, nb::handle
   if (rank > kMaxRank) {
     fail<ValueError>(op, name, " has rank ", rank, ", but the most accepted is ", kMaxRank);
   }
+  const bool is_on_gpu = imported_.device_type() == nb::device::cuda::value ||
+                         imported_.device_type() == nb::device::cuda_managed::value;
   view_.emplace(const_cast<void*>(imported_.data()), *dtype,
                 Dims(std::span(imported_.shape_ptr(), rank)),
-                Dims(std::span(imported_.stride_ptr(), rank)));
+                Dims(std::span(imported_.stride_ptr(), rank)),
+                is_on_gpu ? Device{DeviceType::kCuda, imported_.device_id()} : Device{});
   return true;
 }
 
-Array::Array(std::string_view op, const Array& like, DType dtype, const Dims& shape)
+void Array::borrow_from_gpu(Call& call, std::string_view name, nb::handle object, int device,
+                            Role role) {
+  if (borrow_dlpack(call.op(), name, call.export_capsule(name, object, device), role)) return;
+  interop().attr("refuse_gpu_array")(call.op(), name, object, role == Role::kTarget);
+}
+
+Array::Array(Call& call, const Array& like, DType dtype, const Dims& shape)
     : foreign_(like.foreign_) {
   // Works out the strides and checks the size. Its data is never used.
   const Dims no_strides;
   const View layout(this, dtype, shape,
-                    shape == like.view().shape() ? strides_like(like.view()) : no_strides);
+                    shape == like.view().shape() ? core::strides_like(like.view()) : no_strides,
+                    like.view().device());
+  if (layout.device().type == DeviceType::kCuda) {
+    allocate_on_gpu(call, layout);
+  } else {
+    allocate_on_host(call.op(), layout, like.view().data());
+  }
+}
+
+void Array::allocate_on_gpu(Call& call, const View& layout) {
+  const auto as_list = [](const Dims& dims) {
+    nb::list list;
+    for (const std::int64_t value : dims) list.append(value);
+    return list;
+  };
+  const nb::object own = interop().attr("allocate_like")(
+      call.op(), foreign_, as_list(layout.shape()), as_list(layout.strides()), name_of(layout.dtype()));
+  if (!own.is_none()) {
+    out_ = own;
+    return borrow_from_gpu(call, "the result", own, layout.device().index, Role::kOut);
+  }
+  auto [owner, data] = call.allocate(layout.numel() * size_of(layout.dtype()), layout.device().index);
+  owner_ = std::move(owner);
+  view_.emplace(data, layout.dtype(), layout.shape(), layout.strides(), layout.device());
+}
+
+void Array::allocate_on_host(std::string_view op, const View& layout, const void* input) {
+  const Dims& shape = layout.shape();
+  const DType dtype = layout.dtype();
   const auto size = static_cast<npy_intp>(size_of(dtype));
   std::array<npy_intp, kMaxRank> dims;
   std::array<npy_intp, kMaxRank> byte_strides;
@@ -174,39 +204,40 @@ Array::Array(std::string_view op, const Array& like, DType dtype, const Dims& sh
   }
 
   const std::size_t bytes = layout.numel() * size;
-  auto [owner, data] = bytes >= kCachedFromBytes ? cached_memory(op, bytes, like.view().data())
+  auto [owner, data] = bytes >= kCachedFromBytes ? cached_memory(op, bytes, input)
                                                  : std::pair<nb::object, void*>();
-  numpy_ = nb::steal(PyArray_NewFromDescr(
+  owner_ = nb::steal(PyArray_NewFromDescr(
       &PyArray_Type, new_descriptor(op, dtype, foreign_.is_valid()), static_cast<int>(shape.size()),
       dims.data(), byte_strides.data(), data, data != nullptr ? NPY_ARRAY_WRITEABLE : 0, nullptr));
-  if (!numpy_.is_valid() ||
-      (data != nullptr && PyArray_SetBaseObject(as_array(numpy_), owner.release().ptr()) < 0)) {
+  if (!owner_.is_valid() ||
+      (data != nullptr && PyArray_SetBaseObject(as_array(owner_), owner.release().ptr()) < 0)) {
     throw nb::python_error();
   }
-  view_.emplace(PyArray_DATA(as_array(numpy_)), dtype, shape, layout.strides());
+  view_.emplace(PyArray_DATA(as_array(owner_)), dtype, shape, layout.strides());
 }
 
 nb::object Array::result() {
   if (out_.is_valid()) {
-    if (!out_.is(numpy_))
-      interop().attr("finish_out")(out_, numpy_.is_valid() ? numpy_ : nb::none());
-    return nb::borrow(out_);
+    if (!out_.is(owner_))
+      interop().attr("finish_out")(out_, owner_.is_valid() ? owner_ : nb::none());
+    return out_;
   }
-  if (!foreign_.is_valid()) return numpy_;
+  if (!foreign_.is_valid()) return owner_;
   const MutableView& array = view();
   std::array<std::size_t, kMaxRank> shape{};
   std::copy(array.shape().begin(), array.shape().end(), shape.begin());
+  const bool is_on_gpu = array.device().type == DeviceType::kCuda;
   const Code code = array.dtype() == DType::kBFloat16 ? Code::Bfloat : Code::Float;
   const nb::ndarray<nb::array_api> exported(
-      array.data(), array.rank(), shape.data(), numpy_, array.strides().begin(),
+      array.data(), array.rank(), shape.data(), owner_, array.strides().begin(),
       {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(array.dtype())), 1},
-      nb::device::cpu::value);
+      is_on_gpu ? nb::device::cuda::value : nb::device::cpu::value, array.device().index);
   return interop().attr("adopt")(exported, foreign_);
 }
 
 nb::object Array::reduced_result() {
   if (foreign_.is_valid() || view().rank() > 0) return result();
-  PyObject* const scalar = PyArray_Return(as_array(numpy_.release()));
+  PyObject* const scalar = PyArray_Return(as_array(owner_.release()));
   if (scalar == nullptr) throw nb::python_error();
   return nb::steal(scalar);
 }

@@ -10,6 +10,7 @@
 #include <optional>
 #include <string_view>
 
+#include "call.h"
 #include "softlane/view.h"
 
 namespace softlane::python {
@@ -18,9 +19,6 @@ namespace nb = nanobind;
 
 /// Call once, before anything else here.
 void import_numpy();
-
-/// The module softlane._interop.
-nb::module_ interop();
 
 enum class Role {
   /// Read. Integers become float64.
@@ -34,11 +32,11 @@ enum class Role {
 /// A view, and what keeps its memory alive.
 class Array {
  public:
-  /// Borrows the argument `name` of `op`.
-  Array(std::string_view op, std::string_view name, nb::handle object, Role role = Role::kValues);
+  /// Borrows the argument `name`.
+  Array(Call& call, std::string_view name, nb::handle object, Role role = Role::kValues);
 
-  /// A new array of the same kind as `like`. With the shape of `like` it takes its dim order too.
-  Array(std::string_view op, const Array& like, DType dtype, const Dims& shape);
+  /// A new array of the same kind and device as `like`. With the shape of `like` it takes its dim order too.
+  Array(Call& call, const Array& like, DType dtype, const Dims& shape);
 
   const MutableView& view() const { return *view_; }
 
@@ -51,15 +49,18 @@ class Array {
  private:
   bool borrow_numpy(nb::handle object, Role role);
   bool borrow_dlpack(std::string_view op, std::string_view name, nb::handle object, Role role);
+  void borrow_from_gpu(Call& call, std::string_view name, nb::handle object, int device, Role role);
+  void allocate_on_host(std::string_view op, const View& layout, const void* input);
+  void allocate_on_gpu(Call& call, const View& layout);
 
   std::optional<MutableView> view_;
-  /// The NumPy array that the view is of, unless it is of `imported_`.
-  nb::object numpy_;
+  /// What the view is of: a NumPy array or a GPU's memory, or else `imported_`.
+  nb::object owner_;
   nb::ndarray<nb::ro> imported_;
   /// An array of another library, whose kind results take.
   nb::handle foreign_;
-  /// The caller's `out`.
-  nb::handle out_;
+  /// The caller's `out`, or a result that its own library has allocated.
+  nb::object out_;
 };
 
 }  // namespace softlane::python

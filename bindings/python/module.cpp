@@ -17,67 +17,61 @@ namespace {
 
 using nb::handle;
 
-/// Runs `work`, without the GIL unless it takes about as long as handing the GIL over.
-template <class F>
-void run_op(const Array& lead, F&& work) {
-  constexpr std::int64_t kReleaseFrom = 4096;
-  std::optional<nb::gil_scoped_release> release;
-  if (lead.view().numel() >= kReleaseFrom) release.emplace();
-  work();
-}
-
 Dims read_class_dims(std::string_view op, handle dim, handle axis) {
   return read_dims(op, axis.is_none() ? dim : dim_or_axis(op, dim, axis, nb::int_(-1)));
 }
 
 /// The caller's `out`, or a new array shaped as `like`.
-Array output_for(std::string_view op, const Array& like, DType dtype, handle out) {
-  if (out.is_none()) return {op, like, dtype, like.view().shape()};
-  return {op, "out", out, Role::kOut};
+Array output_for(Call& call, const Array& like, DType dtype, handle out) {
+  if (out.is_none()) return {call, like, dtype, like.view().shape()};
+  return {call, "out", out, Role::kOut};
 }
 
 template <auto kForward>
 nb::object forward(std::string_view op, handle x, handle dim, handle axis, handle dtype,
                    handle out) {
-  const Array input(op, "x", x);
+  Call call(op);
+  const Array input(call, "x", x);
   const Dims dims = read_class_dims(op, dim, axis);
   const DType wanted = read_dtype(op, dtype, input.view().dtype());
-  Array output = output_for(op, input, wanted, out);
+  Array output = output_for(call, input, wanted, out);
   if (!dtype.is_none() && output.view().dtype() != wanted) {
     core::fail<TypeError>(op, "out has dtype ", output.view().dtype(), ", but must have dtype ",
                           wanted, ", which was asked for");
   }
-  run_op(input, [&] { kForward(input.view(), output.view(), dims, {}); });
+  call.run(input.view(), [&](const Context& context) { kForward(input.view(), output.view(), dims, context); });
   return output.result();
 }
 
 template <auto kBackward>
 nb::object backward(std::string_view op, handle grad, handle output, handle dim, handle axis,
                     handle out) {
-  const Array upstream(op, "grad", grad);
-  const Array saved(op, "output", output);
+  Call call(op);
+  const Array upstream(call, "grad", grad);
+  const Array saved(call, "output", output);
   const Dims dims = read_class_dims(op, dim, axis);
-  Array result = output_for(op, saved, saved.view().dtype(), out);
-  run_op(saved, [&] { kBackward(upstream.view(), saved.view(), result.view(), dims, {}); });
+  Array result = output_for(call, saved, saved.view().dtype(), out);
+  call.run(saved.view(), [&](const Context& context) { kBackward(upstream.view(), saved.view(), result.view(), dims, context); });
   return result.result();
 }
 
 nb::object logsumexp(handle x, handle dim, handle axis, bool keepdim) {
   constexpr std::string_view kOp = "logsumexp";
-  const Array input(kOp, "x", x);
+  Call call(kOp);
+  const Array input(call, "x", x);
   const Dims dims = read_class_dims(kOp, dim, axis);
   const core::DimSet reduced = ops::check_dims(kOp, dims, {"x", &input.view()});
-  Array output(kOp, input, input.view().dtype(),
+  Array output(call, input, input.view().dtype(),
                ops::reduced_shape(input.view().shape(), reduced, keepdim));
-  run_op(input, [&] { ops::logsumexp(input.view(), output.view(), dims); });
+  call.run(input.view(), [&](const Context& context) { ops::logsumexp(input.view(), output.view(), dims, context); });
   return output.reduced_result();
 }
 
 /// Borrows an argument that may be None into `array`, and returns its view.
-std::optional<View> borrow_optional(std::string_view op, std::string_view name, handle object,
+std::optional<View> borrow_optional(Call& call, std::string_view name, handle object,
                                     std::optional<Array>& array) {
   if (object.is_none()) return std::nullopt;
-  return array.emplace(op, name, object).view();
+  return array.emplace(call, name, object).view();
 }
 
 nb::object cross_entropy(bool with_grad, handle logits, handle target, handle weight,
@@ -85,24 +79,25 @@ nb::object cross_entropy(bool with_grad, handle logits, handle target, handle we
                          handle sample_weight, handle dim, handle axis, handle dtype,
                          handle grad_output, handle out) {
   const std::string_view op = with_grad ? "cross_entropy_with_grad" : "cross_entropy";
-  const Array input(op, "logits", logits);
-  const Array labels(op, "target", target, Role::kTarget);
+  Call call(op);
+  const Array input(call, "logits", logits);
+  const Array labels(call, "target", target, Role::kTarget);
   std::optional<Array> class_weights;
   std::optional<Array> sample_weights;
   std::optional<Array> upstream;
   const handle class_dim = dim_or_axis(op, dim, axis, nb::none());
   const ops::LossOptions options{
-      .weight = borrow_optional(op, "weight", weight, class_weights),
+      .weight = borrow_optional(call, "weight", weight, class_weights),
       .ignore_index = read_integer(op, "ignore_index", ignore_index),
       .reduction = read_reduction(op, reduction),
       .label_smoothing = read_number(op, "label_smoothing", label_smoothing),
-      .sample_weight = borrow_optional(op, "sample_weight", sample_weight, sample_weights),
+      .sample_weight = borrow_optional(call, "sample_weight", sample_weight, sample_weights),
       .dim = class_dim.is_none() ? std::nullopt : std::optional(read_dim(op, class_dim))};
-  if (!grad_output.is_none()) upstream.emplace(op, "grad_output", grad_output);
+  if (!grad_output.is_none()) upstream.emplace(call, "grad_output", grad_output);
 
   const DType own = input.view().dtype();
-  Array loss(op, input, read_dtype(op, dtype, own), ops::loss_shape(op, input.view(), options));
-  ops::LossCall call{.op = op,
+  Array loss(call, input, read_dtype(op, dtype, own), ops::loss_shape(op, input.view(), options));
+  ops::LossCall arguments{.op = op,
                      .logits = input.view(),
                      .target = labels.view(),
                      .options = options,
@@ -110,12 +105,12 @@ nb::object cross_entropy(bool with_grad, handle logits, handle target, handle we
                      .grad_name = "out",
                      .grad_output = upstream ? &upstream->view() : nullptr};
   if (!with_grad) {
-    run_op(input, [&] { ops::run(call, {}); });
+    call.run(input.view(), [&](const Context& context) { ops::run(arguments, context); });
     return loss.reduced_result();
   }
-  Array grad = output_for(op, input, own, out);
-  call.grad = &grad.view();
-  run_op(input, [&] { ops::run(call, {}); });
+  Array grad = output_for(call, input, own, out);
+  arguments.grad = &grad.view();
+  call.run(input.view(), [&](const Context& context) { ops::run(arguments, context); });
   return nb::make_tuple(loss.reduced_result(), grad.result());
 }
 
@@ -137,6 +132,18 @@ void translate_error(const std::exception_ptr& error, void* /*payload*/) {
 template <class... Args>
 void define(nb::module_& module, const char* name, nb::object (*function)(Args...)) {
   module.def(name, function, (void(sizeof(Args)), nb::arg().none())...);
+}
+
+void define_cuda(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> waits;
+  module.def("cuda_status", cuda::status);
+  module.def("cuda_device_count", cuda::device_count);
+  module.def("cuda_current_device", cuda::current_device);
+  module.def("cuda_synchronize", cuda::synchronize, waits);
+  module.def("cuda_check_errors", cuda::check_errors, waits);
+  module.def("cuda_empty_cache", cuda::empty_cache, waits);
+  module.def("cuda_memory_allocated", cuda::memory_allocated);
+  module.def("cuda_memory_reserved", cuda::memory_reserved);
 }
 
 void define_module(nb::module_& module) {
@@ -175,6 +182,7 @@ void define_module(nb::module_& module) {
   module.def("isa", isa);
   module.def("version", version);
   module.def("cache_limit", cache_limit);
+  define_cuda(module);
   module.attr("compiler") = SOFTLANE_COMPILER;
   module.attr("has_openmp") = SOFTLANE_HAS_OPENMP != 0;
 }

@@ -50,9 +50,9 @@ class Workspace {
 struct Context {
   /// Null: OpenMP, with get_num_threads() threads.
   ThreadPool* threads = nullptr;
-  /// Null: a workspace that belongs to the calling thread.
+  /// Null: a workspace that belongs to the calling thread. A GPU has a pool of its own instead.
   Workspace* workspace = nullptr;
-  /// The stream for work on a GPU. Work on the CPU ignores it.
+  /// The cudaStream_t for work on a GPU. Null: the default stream. Work on the CPU ignores it.
   void* stream = nullptr;
 };
 

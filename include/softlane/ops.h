@@ -4,6 +4,9 @@
 // in float64 if its logits, dense target or an output is float64, and rounds once. An output may be
 // the very view that an input of its shape is; any other overlap is an error. Every argument is
 // checked before anything is written. Calls from several threads at once are safe.
+//
+// An op's views must all be on one device, but a 0-D `grad_output` may be on the CPU. On a GPU the
+// op is queued on Context::stream, and a label out of range is reported later: see cuda.h.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +14,7 @@
 
 #include "softlane/config.h"
 #include "softlane/context.h"
+#include "softlane/cuda.h"
 #include "softlane/error.h"
 #include "softlane/view.h"
 

@@ -18,12 +18,13 @@ def get_num_threads() -> int:
 
 
 def show_config() -> None:
-    """Prints the version, the instruction set, the threads and the compiler."""
+    """Prints the version, the instruction set, the threads, the state of CUDA and the compiler."""
     runtime = "OpenMP" if _native.has_openmp else "built without OpenMP"
     print(
         f"softlane {_native.version()}\n"
         f"  ISA:          {_native.isa()}\n"
         f"  threads:      {get_num_threads()} ({runtime})\n"
+        f"  CUDA:         {_native.cuda_status()}\n"
         f"  result cache: up to {_native.cache_limit() >> 20} MiB\n"
         f"  compiler:     {_native.compiler}"
     )

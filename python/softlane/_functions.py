@@ -119,7 +119,8 @@ def cross_entropy(
         axis: Another name for `dim`.
 
     Raises:
-        IndexError: A label is neither a class nor `ignore_index`.
+        IndexError: A label is neither a class nor `ignore_index`. On a GPU it may be a later call
+            that raises: see `softlane.cuda.check_errors`.
     """
     return _native.cross_entropy(
         False, logits, target, weight, ignore_index, reduction, label_smoothing, sample_weight,

@@ -1,7 +1,7 @@
 """Puts unusual arguments in order for the native module, which reads plain arrays by itself."""
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +10,10 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _FLOATS_TEXT = "float16, bfloat16, float32 or float64"
 # DLPack's codes for memory that the CPU can read: its own, and pinned for CUDA or ROCm.
 _HOST_DEVICES = (1, 3, 11)
+# Its codes for CUDA's device and managed memory, and for two of CUDA's streams.
+_CUDA_DEVICES = (2, 13)
+_DEFAULT_STREAM = 1
+_PER_THREAD_STREAM = 2
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -17,10 +21,13 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_foreign(op: str, name: str, value: Any, written: bool) -> bool:
-    """Returns whether `value` is another library's array, and raises if it is not usable."""
+def locate(op: str, name: str, value: Any, written: bool) -> int | None:
+    """Returns the GPU that another library's array is on, or -1 for the CPU.
+
+    Returns None for anything else, and raises for an array that is not usable.
+    """
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__dlpack__"):
-        return False
+        return None
     if _is_instance(value, "torch", "Tensor"):
         torch = sys.modules["torch"]
         if value.requires_grad and (written or torch.is_grad_enabled()):
@@ -30,17 +37,86 @@ def is_foreign(op: str, name: str, value: Any, written: bool) -> bool:
             )
         if value.layout != torch.strided or value.is_nested or value.is_neg():
             raise TypeError(f"{op}: {name} is sparse, nested or lazily negated, but must be dense")
-        on_host = value.device.type == "cpu"
+        if value.device.type == "cpu":
+            return -1
+        if value.device.type == "cuda" and torch.version.hip is None:
+            return int(value.device.index)
     elif written and _is_instance(value, "jax", "Array"):
         raise ValueError(f"{op}: out is a JAX array, which is read-only, but must be writable")
     else:
-        on_host = value.__dlpack_device__()[0] in _HOST_DEVICES
-    if not on_host:
-        raise RuntimeError(
-            f"{op}: {name} is on {getattr(value, 'device', 'another device')}, but this build of "
-            "softlane runs on cpu only; move it with .to('cpu')"
-        )
-    return True
+        kind, index = value.__dlpack_device__()
+        if kind in _HOST_DEVICES:
+            return -1
+        if kind in _CUDA_DEVICES:
+            return int(index)
+    raise RuntimeError(
+        f"{op}: {name} is on {getattr(value, 'device', 'another device')}, but softlane runs on "
+        "cpu and on NVIDIA's cuda only; move it with .to('cpu')"
+    )
+
+
+def current_stream(value: Any, device: int) -> tuple[int, object] | None:
+    """Returns the stream that the library of a GPU array now works on, and what keeps it alive."""
+    if _is_instance(value, "torch", "Tensor"):
+        stream = sys.modules["torch"].cuda.current_stream(device)
+        return stream.cuda_stream, stream
+    if _is_instance(value, "cupy", "ndarray"):
+        stream = sys.modules["cupy"].cuda.get_current_stream(device)
+        # The per-thread stream would be another one on the thread that frees the result.
+        return None if stream.ptr == _PER_THREAD_STREAM else (stream.ptr, stream)
+    return None
+
+
+def export_capsule(op: str, name: str, value: Any, stream: int) -> object:
+    """Returns the DLPack capsule of a GPU array, which work on `stream` may then use."""
+    if _is_instance(value, "torch", "Tensor"):
+        value = value.detach()
+    stream = stream or _DEFAULT_STREAM
+    try:
+        try:
+            return value.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:
+            return value.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise TypeError(f"{op}: {name} could not be read by DLPack ({error})") from error
+
+
+def refuse_gpu_array(op: str, name: str, value: Any, is_target: bool) -> NoReturn:
+    """Raises for a GPU array that the native module cannot view. Nothing there is converted."""
+    dtype = dtype_name(getattr(value, "dtype", "unknown"))
+    if dtype in _FLOATS and name == "out":
+        raise ValueError(f"{op}: out is read-only, but must be writable")
+    others = ", or hold integer labels" if is_target else ""
+    raise TypeError(f"{op}: {name} has dtype {dtype}, but on a GPU must be {_FLOATS_TEXT}{others}")
+
+
+def allocate_like(op: str, like: Any, shape: list[int], strides: list[int], dtype: str) -> Any:
+    """Returns a new GPU array from the library of `like`, or None if softlane is to allocate it.
+
+    PyTorch's graphs and `record_stream` work only with memory of its own.
+    """
+    if not _is_instance(like, "torch", "Tensor"):
+        return None
+    torch = sys.modules["torch"]
+    try:
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=like.device)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(f"{op}: could not allocate the result ({error})") from error
+
+
+class GpuArray:
+    """A result on a GPU, on its way to another library."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device: tuple[int, int] = self._array.__dlpack_device__()
+        return device
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> object:
+        # No stream needs to wait: the result was queued on its library's own, or is complete.
+        return self._array.__dlpack__(**options)
 
 
 def _as_numpy(op: str, name: str, value: Any) -> npt.NDArray[Any]:
@@ -105,13 +181,16 @@ def finish_out(out: Any, written: npt.NDArray[Any] | None) -> None:
 
 def adopt(result: Any, like: Any) -> Any:
     """Returns the DLPack array `result` as an array of the library that `like` belongs to."""
+    is_on_gpu = result.__dlpack_device__()[0] in _CUDA_DEVICES
+    if is_on_gpu:
+        result = GpuArray(result)
     if hasattr(like, "__array_namespace__"):
         return like.__array_namespace__().from_dlpack(result)
     for kind in type(like).__mro__:
         library = sys.modules.get(kind.__module__.partition(".")[0])
         if library is not None and hasattr(library, "from_dlpack"):
             return library.from_dlpack(result)
-    return np.from_dlpack(result)
+    return result if is_on_gpu else np.from_dlpack(result)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -63,6 +63,14 @@ SOFTLANE_INLINE BFloat16 to_bfloat16(float x) {
   return {static_cast<std::uint16_t>(is_nan ? 0x7fc0U : (bits + 0x8000U) >> 16U)};
 }
 
+/// To nearest, ties to even, as a cast does in PyTorch and on a GPU.
+SOFTLANE_INLINE BFloat16 to_bfloat16_even(float x) {
+  const auto bits = bits_as<std::uint32_t>(x);
+  const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+  const std::uint32_t half = 0x7fffU + ((bits >> 16U) & 1U);
+  return {static_cast<std::uint16_t>(is_nan ? 0x7fc0U : (bits + half) >> 16U)};
+}
+
 template <class T>
 concept Half = std::same_as<T, Float16> || std::same_as<T, BFloat16>;
 

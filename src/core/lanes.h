@@ -8,9 +8,17 @@
 #include <cmath>
 #include <concepts>
 
-// Also keeps a copy compiled for one instruction set from standing in for another's at link time.
+// SOFTLANE_INLINE also keeps a copy compiled for one instruction set from standing in for another's
+// at link time. SOFTLANE_PER_ROW marks what a CPU is free to call rather than inline.
+#ifdef __CUDACC__
+#define SOFTLANE_INLINE __device__ __forceinline__
+#define SOFTLANE_INLINE_LAMBDA
+#define SOFTLANE_PER_ROW SOFTLANE_INLINE
+#else
 #define SOFTLANE_INLINE __attribute__((always_inline)) inline
 #define SOFTLANE_INLINE_LAMBDA __attribute__((always_inline))
+#define SOFTLANE_PER_ROW
+#endif
 
 namespace softlane::core {
 

@@ -1,5 +1,6 @@
 #include "core/layout.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <utility>
@@ -79,6 +80,17 @@ void Folding::fold(const View& view, Line& line, bool keepdim) const {
     const int removed = keepdim ? 0 : std::popcount(class_dims_ & ((DimSet{1} << d) - 1));
     line.axis.nest(shape_[d], view.strides()[d - removed] * size);
   }
+}
+
+Dims strides_like(const View& like) {
+  const Dims order = memory_order(like);
+  Dims strides = like.shape();
+  std::int64_t step = 1;
+  for (std::size_t i = order.size(); i-- > 0;) {
+    strides[order[i]] = step;
+    step *= std::max<std::int64_t>(like.shape()[order[i]], 1);
+  }
+  return strides;
 }
 
 void flatten(const View& view, Line& line) {

@@ -13,6 +13,11 @@ namespace softlane::core {
 /// joined, so most arrays need one and no division.
 class Axis {
  public:
+  struct Dim {
+    std::int64_t size;
+    std::int64_t stride;
+  };
+
   // Not defaulted: `Axis{}` would then clear all of the storage.
   Axis() {}  // NOLINT(modernize-use-equals-default)
 
@@ -24,6 +29,10 @@ class Axis {
   /// The size and the byte stride of the innermost dim.
   SOFTLANE_INLINE std::int64_t run() const { return inner_.size; }
   SOFTLANE_INLINE std::int64_t stride() const { return inner_.stride; }
+
+  /// The dims from the innermost outwards, for d from 0 to dims() - 1.
+  int dims() const { return outer_dims_ + 1; }
+  Dim dim(int d) const { return d == 0 ? inner_ : outer_[outer_dims_ - d]; }
 
   SOFTLANE_INLINE std::int64_t offset(std::int64_t index) const {
     return is_uniform() ? index * inner_.stride : nested_offset(index);
@@ -42,11 +51,6 @@ class Axis {
   }
 
  private:
-  struct Dim {
-    std::int64_t size;
-    std::int64_t stride;
-  };
-
   std::int64_t nested_offset(std::int64_t index) const;
 
   Dim inner_{1, 0};
@@ -101,6 +105,9 @@ class Folding {
   std::int64_t rows_ = 1;
   std::int64_t classes_ = 1;
 };
+
+/// Dense strides that keep the dims of `like` in their order in memory.
+Dims strides_like(const View& like);
 
 /// The elements of `view` in row-major order.
 void flatten(const View& view, Line& line);

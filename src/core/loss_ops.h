@@ -12,28 +12,13 @@
 
 #include <type_traits>
 
+#include "core/loss_settings.h"
+#include "core/loss_sum.h"
 #include "core/statistics.h"
 
 namespace softlane::core {
 
 enum class Labels { kIndex, kDense };
-
-/// What is the same for every row of a call.
-template <class Real>
-struct LossSettings {
-  bool smoothed;
-  /// Whether at.class_weight() may be called.
-  bool weighted;
-  bool sample_weighted;
-  /// 1 - smoothing
-  Wide<Real> label_share;
-  /// smoothing / classes
-  Wide<Real> class_share;
-  /// The sum of the class weights.
-  Wide<Real> total_weight;
-  /// A power of two near 1 / classes. It keeps a sum over every class from overflowing.
-  Real shrink;
-};
 
 /// The per-row arguments.
 template <class R>
@@ -90,7 +75,7 @@ SOFTLANE_INLINE Wide<R> quarter_distance(const R& max, const R& x) {
 
 /// Two blocks' spreads together, each measured from its own maximum.
 template <class R>
-Spread<R> merge_spread(const Spread<R>& a, const R& a_max, const Spread<R>& b, const R& b_max) {
+SOFTLANE_PER_ROW Spread<R> merge_spread(const Spread<R>& a, const R& a_max, const Spread<R>& b, const R& b_max) {
   const Wide<R> rise = quarter_distance(saturate(b_max), saturate(a_max));
   const auto b_wins = less(a_max, b_max);
   const Wide<R> lift = select(b_wins, a.mass, scaled(b.mass, R(-1))) * rise;
@@ -107,8 +92,6 @@ struct LossGradient {
 
   LossSettings<Real> settings;
 
-  SOFTLANE_INLINE static Wide<R> splat(const Wide<Real>& x) { return {R(x.hi), R(x.lo)}; }
-
   template <class At, class V>
   SOFTLANE_INLINE V weighted(const At& at, const V& x) const {
     return settings.weighted ? x * at.class_weight() : x;
@@ -117,11 +100,11 @@ struct LossGradient {
   /// M, from sum(w_c t_c).
   SOFTLANE_INLINE Wide<R> total_mass(const Wide<R>& target_mass) const {
     if (!settings.smoothed) return target_mass;
-    return splat(settings.label_share) * target_mass +
-           splat(settings.class_share) * splat(settings.total_weight);
+    return splat<R>(settings.label_share) * target_mass +
+           splat<R>(settings.class_share) * splat<R>(settings.total_weight);
   }
 
-  GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift, const Wide<R>& peak,
+  SOFTLANE_PER_ROW GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift, const Wide<R>& peak,
                            const Wide<R>& rest, const Wide<R>& target_mass) const {
     const Wide<R> sum = rest + R(1);
     GradientRow row;
@@ -129,8 +112,8 @@ struct LossGradient {
     Wide<R> per_target = in.upstream;
     Wide<R> per_class = widen(R(0));
     if (settings.smoothed) {
-      per_target = in.upstream * splat(settings.label_share);
-      per_class = in.upstream * splat(settings.class_share);
+      per_target = in.upstream * splat<R>(settings.label_share);
+      per_class = in.upstream * splat<R>(settings.class_share);
     }
     row.per_target = -rounded(per_target);
     row.per_class = -rounded(per_class);
@@ -195,6 +178,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     Spread<R> smoothing;
   };
   struct Row : Base::GradientRow {
+    /// Where `hi` is not finite, `lo` is the loss times kHugeScale: a mean may yet be in range.
     Wide<R> loss;
     MaxRest<R> statistics;
   };
@@ -215,10 +199,12 @@ struct CrossEntropy : LossGradient<R, kLabels> {
       sums.add(first_sum + 1, zero_where(equal(mass, V(0)), mass * quarter_gap));
     };
     if constexpr (kDense) add_spread(kTargetSum, this->weighted(at, at.input(1)));
-    if (settings.smoothed) add_spread(kSmoothingSum, this->weighted(at, V(settings.shrink)));
+    if (settings.smoothed) {
+      add_spread(kSmoothingSum, this->weighted(at, without_padding(at, V(settings.shrink))));
+    }
   }
 
-  Stats summarize(const Shift<R>& shift, const Totals<R, kTraits.sums>& totals) const {
+  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift, const Totals<R, kTraits.sums>& totals) const {
     Stats stats;
     stats.peak = peak_of(shift);
     static_cast<MaxRest<R>&>(stats) = summarize_rest(shift, stats.peak, totals);
@@ -229,7 +215,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     return stats;
   }
 
-  Stats merge(const Stats& a, const Stats& b) const {
+  SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const {
     Stats stats;
     static_cast<MaxRest<R>&>(stats) = merge_rest<R>(a, b);
     stats.peak = select(less(a.max, b.max), b.peak, a.peak);
@@ -238,29 +224,39 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     return stats;
   }
 
-  Row finish(const Stats& stats, const LossInputs<R>& in) const {
+  SOFTLANE_PER_ROW Row finish(const Stats& stats, const LossInputs<R>& in) const {
     const Spread<R> target =
         kDense ? stats.target
                : Spread<R>{in.label_weight,
                            weigh(in.label_weight, quarter_distance(stats.max, in.label_logit))};
     Wide<R> quarter_gap = target.quarter_gap;
     if (settings.smoothed) {
-      const Wide<R> class_share = scaled(this->splat(settings.class_share), R(1 / settings.shrink));
-      quarter_gap = weigh(this->splat(settings.label_share), quarter_gap) +
+      const Wide<R> class_share = scaled(splat<R>(settings.class_share), R(1 / settings.shrink));
+      quarter_gap = weigh(splat<R>(settings.label_share), quarter_gap) +
                     class_share * stats.smoothing.quarter_gap;
     }
     const Wide<R> rest = checked_rest<R>(stats);
-    Wide<R> mass = this->total_mass(target.mass);
-    if (settings.sample_weighted) {
-      quarter_gap = quarter_gap * in.sample_weight;
-      mass = mass * in.sample_weight;
+    const Wide<R> mass = this->total_mass(target.mass);
+    const Wide<R> log_sum = log1p_wide(rest);
+    const auto loss_from = [&](Wide<R> gap, Wide<R> masses) SOFTLANE_INLINE_LAMBDA {
+      if (settings.sample_weighted) {
+        gap = gap * in.sample_weight;
+        masses = masses * in.sample_weight;
+      }
+      return scaled(gap, R(4)) + masses * log_sum;
+    };
+    Wide<R> loss = loss_from(quarter_gap, mass);
+    if (!all_of(is_finite(loss.hi))) [[unlikely]] {
+      const R scale(static_cast<RealOf<R>>(kHugeScale));
+      const R shrunk = rounded(loss_from(scaled(quarter_gap, scale), scaled(mass, scale)));
+      loss.lo = select(is_finite(loss.hi), loss.lo, shrunk);
     }
     return {this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass),
-            scaled(quarter_gap, R(4)) + mass * log1p_wide(rest),
+            loss,
             {stats.max, rest}};
   }
 
-  Row narrow(Row row, const R& row_max, const R& block_max, std::int64_t block) const {
+  SOFTLANE_PER_ROW Row narrow(Row row, const R& row_max, const R& block_max, std::int64_t block) const {
     row.scale = row.scale * rounded(conversion(shift_for(block_max), shift_for(row_max)));
     this->enter_block(row, block);
     return row;
@@ -290,19 +286,19 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
     if constexpr (kDense) sums.add(0, this->weighted(at, at.input(1)));
   }
 
-  Stats summarize(const Shift<R>& /*shift*/, const Totals<R, kTraits.sums>& totals) const {
+  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& /*shift*/, const Totals<R, kTraits.sums>& totals) const {
     return totals.sum[0];
   }
-  Stats merge(const Stats& a, const Stats& b) const { return a + b; }
+  SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const { return a + b; }
 
-  Row finish(const Stats& target_mass, const LossInputs<R>& in) const {
+  SOFTLANE_PER_ROW Row finish(const Stats& target_mass, const LossInputs<R>& in) const {
     const Shift<R> shift = shift_for(in.saved.max);
     return {this->gradient_row(in, shift, peak_of(shift), checked_rest(in.saved),
                                kDense ? target_mass : in.label_weight),
             shift};
   }
 
-  Row narrow(Row row, const R& /*row_max*/, const R& /*block_max*/, std::int64_t block) const {
+  SOFTLANE_PER_ROW Row narrow(Row row, const R& /*row_max*/, const R& /*block_max*/, std::int64_t block) const {
     this->enter_block(row, block);
     return row;
   }

@@ -24,4 +24,8 @@ template <class E, class... Parts>
   throw E(((text(op) + ": ") + ... + text(parts)));
 }
 
+/// Throws the IndexError for a `label` at `place`, such as "target[2]", that is out of range.
+[[noreturn]] void fail_label(std::string_view op, std::string_view place, std::string_view label,
+                             std::int64_t classes, std::int64_t ignore_index);
+
 }  // namespace softlane::core

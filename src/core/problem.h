@@ -4,20 +4,9 @@
 #include <cstdint>
 
 #include "core/layout.h"
+#include "core/op_kind.h"
 
 namespace softlane::core {
-
-enum class OpKind {
-  kSoftmax,
-  kLogSoftmax,
-  kLogSumExp,
-  kSoftmaxBackward,
-  kLogSoftmaxBackward,
-  kIndexLoss,
-  kDenseLoss,
-  kIndexLossBackward,
-  kDenseLossBackward,
-};
 
 /// The part of a call that every op has. There may be no rows, or no classes.
 struct Problem {
@@ -48,6 +37,8 @@ struct LossProblem {
   bool is_mean;
   /// No data for a dense target.
   Line labels;
+  /// Each label's place in the target's row-major order. For a back end that reports bad ones later.
+  Axis label_positions;
   Line class_weight;
   Line sample_weight;
   Line grad_output;

@@ -9,6 +9,9 @@
 //   at.class_weight()   the weights of the elements' classes
 //   at.class_index()    the indices of their classes, counted from the start of the block
 //   at.may_hold_label() false only if none of those is the Row's `label_index`
+//   at.without_padding(v)  optional: v, but 0 in lanes that lie outside the row
+//
+// A back end that has such lanes fills them with logits of -inf and with zeros for all else.
 //
 // An op is a template over R with these members:
 //
@@ -22,6 +25,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "core/exp.h"
 
@@ -46,6 +50,9 @@ struct OpTraits {
   bool stores = true;
   /// Whether the op has no per-row arguments or results.
   bool self_contained = false;
+  /// Whether a half-precision result stays within its bound if exponentials and sums are off by
+  /// 2^-16. It does not where terms may cancel, or where a per-row result may be float32.
+  bool forgiving = false;
   /// The sums start from this value and drop it at the end. One that no term's exponent exceeds
   /// makes them exact, but hides terms far below it.
   float seed = 0;
@@ -60,6 +67,36 @@ struct Totals {
   Wide<V> sum[array_size(kSums)];
   V count;
 };
+
+/// Calls `f(i)` for each sum that the op adds to in this call, with the loop unrolled.
+template <class Op, class F, int... I>
+SOFTLANE_INLINE void for_each_sum(const Op& op, F&& f, std::integer_sequence<int, I...> /*sums*/) {
+  [[maybe_unused]] int in_use = Op::kTraits.sums;
+  if constexpr (requires { op.sums_in_use(); }) in_use = op.sums_in_use();
+  ((I < in_use ? f(I) : void()), ...);
+}
+
+template <class Op, class F>
+SOFTLANE_INLINE void for_each_sum(const Op& op, F&& f) {
+  for_each_sum(op, f, std::make_integer_sequence<int, Op::kTraits.sums>());
+}
+
+/// Adds the sums of another part of the same block.
+template <class Op, class V, int kSums>
+SOFTLANE_INLINE void add_totals(const Op& op, Totals<V, kSums>& totals,
+                                const Totals<V, kSums>& other) {
+  for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { totals.sum[i] = totals.sum[i] + other.sum[i]; });
+  if constexpr (Op::kTraits.counts) totals.count = totals.count + other.count;
+}
+
+template <class At, class V>
+SOFTLANE_INLINE V without_padding(const At& at, const V& x) {
+  if constexpr (requires { at.without_padding(x); }) {
+    return at.without_padding(x);
+  } else {
+    return x;
+  }
+}
 
 /// The `inputs` of an op that has no per-row arguments.
 struct NoInputs {};

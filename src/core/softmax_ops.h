@@ -8,7 +8,7 @@ namespace softlane::core {
 /// exp(x) / sum(exp(x))
 template <class R>
 struct Softmax {
-  static constexpr OpTraits kTraits{.keeps = true, .seed = 2};
+  static constexpr OpTraits kTraits{.keeps = true, .forgiving = true, .seed = 2};
 
   struct Stats {
     R max;
@@ -26,20 +26,20 @@ struct Softmax {
     sums.add(0, e);
   }
 
-  Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
+  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
     return {shift.max, normalized(totals.sum[0])};
   }
 
-  Stats merge(const Stats& a, const Stats& b) const {
+  SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const {
     const auto b_wins = less(a.max, b.max);
     const R max = select(b_wins, b.max, a.max);
     const Wide<R> factor = conversion(shift_for(select(b_wins, a.max, b.max)), shift_for(max));
     return {max, normalized(select(b_wins, b.sum, a.sum) + select(b_wins, a.sum, b.sum) * factor)};
   }
 
-  Row finish(const Stats& stats, NoInputs /*inputs*/) const { return {widen(R(1)) / stats.sum}; }
+  SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const { return {widen(R(1)) / stats.sum}; }
 
-  Row narrow(const Row& row, const R& row_max, const R& block_max, std::int64_t /*block*/) const {
+  SOFTLANE_PER_ROW Row narrow(const Row& row, const R& row_max, const R& block_max, std::int64_t /*block*/) const {
     return {row.scale * conversion(shift_for(block_max), shift_for(row_max))};
   }
 
@@ -60,24 +60,24 @@ struct ReducesToRest {
     gather_rest(at, shift, sums);
   }
 
-  Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
+  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
     return summarize_rest(shift, peak_of(shift), totals);
   }
 
-  Stats merge(const Stats& a, const Stats& b) const { return merge_rest(a, b); }
+  SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const { return merge_rest(a, b); }
 };
 
 /// (x - max) - log1p(rest)
 template <class R>
 struct LogSoftmax : ReducesToRest<R> {
-  static constexpr OpTraits kTraits{.counts = true};
+  static constexpr OpTraits kTraits{.counts = true, .forgiving = true};
 
   struct Row {
     R max;
     R log_sum;
   };
 
-  Row finish(const MaxRest<R>& stats, NoInputs /*inputs*/) const {
+  SOFTLANE_PER_ROW Row finish(const MaxRest<R>& stats, NoInputs /*inputs*/) const {
     return {stats.max, log1p_wide(checked_rest(stats)).hi};
   }
 
@@ -96,7 +96,7 @@ struct LogSumExp : ReducesToRest<R> {
     R result;
   };
 
-  Row finish(const MaxRest<R>& stats, NoInputs /*inputs*/) const {
+  SOFTLANE_PER_ROW Row finish(const MaxRest<R>& stats, NoInputs /*inputs*/) const {
     return {rounded(log1p_wide(stats.rest) + stats.max)};
   }
 };
@@ -112,11 +112,11 @@ struct ReducesToSum {
     R sum;
   };
 
-  Stats summarize(const Shift<R>& /*shift*/, const Totals<R, 1>& totals) const {
+  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& /*shift*/, const Totals<R, 1>& totals) const {
     return totals.sum[0];
   }
-  Stats merge(const Stats& a, const Stats& b) const { return a + b; }
-  Row finish(const Stats& stats, NoInputs /*inputs*/) const { return {rounded(stats)}; }
+  SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const { return a + b; }
+  SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const { return {rounded(stats)}; }
 };
 
 /// output * (grad - sum(grad * output))

@@ -35,6 +35,19 @@ SOFTLANE_INLINE Wide<V> widen(const V& x) {
   return {x, V(0)};
 }
 
+/// The same number in every lane.
+template <class V>
+SOFTLANE_INLINE Wide<V> splat(const Wide<RealOf<V>>& x) {
+  return {V(x.hi), V(x.lo)};
+}
+
+/// Keeps the part of a double that a float has no room for.
+template <class Real>
+SOFTLANE_INLINE Wide<Real> split(const Wide<double>& x) {
+  const auto hi = static_cast<Real>(x.hi);
+  return {hi, static_cast<Real>((x.hi - hi) + x.lo)};
+}
+
 /// The nearest V. An infinite `hi` has a meaningless `lo`.
 template <class V>
 SOFTLANE_INLINE V rounded(const Wide<V>& x) {

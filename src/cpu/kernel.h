@@ -4,8 +4,8 @@
 #include <cstddef>
 
 #include "core/loss_ops.h"
+#include "core/loss_sum.h"
 #include "core/problem.h"
-#include "cpu/loss_sum.h"
 #include "cpu/plan.h"
 #include "softlane/context.h"
 
@@ -22,7 +22,7 @@ struct LossJob {
   /// What the losses are divided by. If it is 0, no row counts.
   core::Wide<double> divisor;
   /// The sum of the losses in each share.
-  LossSum* share_sums;
+  core::LossSum* share_sums;
 };
 
 struct Job {

@@ -15,6 +15,7 @@ namespace softlane::cpu {
 namespace {
 
 using core::LossProblem;
+using core::LossSum;
 using core::Problem;
 using core::Wide;
 using core::widen;
@@ -97,8 +98,7 @@ bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weigh
 
 /// Rows without classes get what ignored rows get: zeros.
 void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
-  const bool is_forward =
-      problem.op == core::OpKind::kIndexLoss || problem.op == core::OpKind::kDenseLoss;
+  const bool is_forward = !core::is_loss_backward(problem.op);
   for (std::int64_t row = 0; is_forward && row < problem.rows; ++row) {
     for (const core::Line* line : {&problem.row_output, &loss.row_max, &loss.row_rest}) {
       if (line->data != nullptr) write_double(*line, row, 0);
@@ -115,13 +115,9 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   LossJob job{loss, nullptr, nullptr, widen(static_cast<double>(problem.classes)), {}, share_sums};
   if (padded_classes > 0) prepare_class_weights(problem, padded_classes, weight_table, job);
 
-  Wide<double> divisor{};
-  if (!survey_rows(problem, job, divisor)) return false;
-  if (!loss.is_mean) divisor = widen(1.0);
-  // PyTorch's mean over rows without classes is NaN.
-  if (loss.is_mean && problem.classes == 0) divisor = widen(0.0);
-  // The terms may have cancelled, leaving all of the sum in `lo`.
-  job.divisor = core::is_finite(divisor.hi) ? core::two_sum(divisor.hi, divisor.lo) : divisor;
+  Wide<double> weight_sum{};
+  if (!survey_rows(problem, job, weight_sum)) return false;
+  job.divisor = loss.is_mean ? core::mean_divisor(weight_sum, problem.classes) : widen(1.0);
 
   launch.run(&job);
   if (problem.classes == 0) fill_empty_rows(problem, loss);
@@ -129,9 +125,7 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   if (loss.reduced_loss.data != nullptr) {
     LossSum sum;
     for (int share = 0; share < launch.shares(); ++share) sum.add(share_sums[share]);
-    write_double(loss.reduced_loss, 0,
-                 job.divisor.hi == 0 ? core::not_a_number<double>()
-                                     : core::rounded(sum.divided_by(job.divisor)));
+    write_double(loss.reduced_loss, 0, core::reduced_loss(sum, job.divisor));
   }
   return true;
 }

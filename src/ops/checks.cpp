@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "core/message.h"
+#include "cuda/devices.h"
 #include "ops/overlap.h"
+#include "softlane/cuda.h"
 
 namespace softlane::ops {
 
@@ -54,11 +56,26 @@ void check_shape(std::string_view op, Named argument, const Dims& shape, std::st
   }
 }
 
-void check_devices(std::string_view op, std::initializer_list<Named> arguments) {
+void check_devices(std::string_view op, std::initializer_list<Named> arguments,
+                   const Context& context) {
+  const Named& first = *arguments.begin();
+  const Device device = first.view->device();
+  const bool is_cpu = device.type == DeviceType::kCpu;
+  if (!is_cpu && (device.index < 0 || device.index >= cuda::device_count())) {
+    cuda::check_device(op, std::string(first.name) + " is on", device.index);
+  }
   for (const auto& [name, view] : arguments) {
-    if (view != nullptr && view->device().type != DeviceType::kCpu) {
-      fail<DeviceError>(op, name, " is on ", view->device(),
-                        ", but this build of softlane runs on cpu only; move it with .to('cpu')");
+    if (view == nullptr || (is_cpu && view->device().type == DeviceType::kCpu)) continue;
+    if (view->device() != device) {
+      fail<DeviceError>(op, name, " is on ", view->device(), ", but ", first.name, " is on ", device,
+                        "; move ", name, " with .to('", device, "')");
+    }
+    // A kernel that touched the wrong memory would end all use of the device by this process. What
+    // a graph allocates has no memory yet while it is being captured.
+    if (view->numel() > 0 && !cuda::runtime().can_reach(device.index, view->data()) &&
+        !cuda::runtime().is_capturing({device.index, context.stream})) {
+      fail<DeviceError>(op, name, " is said to be on ", device,
+                        ", but its data is not memory of that device");
     }
   }
 }

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/layout.h"
+#include "softlane/context.h"
 #include "softlane/view.h"
 
 namespace softlane::ops {
@@ -26,8 +27,9 @@ void check_floating(std::string_view op, std::initializer_list<Named> arguments)
 /// `why` completes "..., but must be (2, 3), ".
 void check_shape(std::string_view op, Named argument, const Dims& shape, std::string_view why);
 
-/// That the arguments are all on one device that this build can use.
-void check_devices(std::string_view op, std::initializer_list<Named> arguments);
+/// That the arguments are all on the device of the first, and that it can be used.
+void check_devices(std::string_view op, std::initializer_list<Named> arguments,
+                   const Context& context);
 
 /// That writing `output` cannot change itself twice, nor any of `others`. It may be one of
 /// `replaceable` exactly, as each of their elements is read before its place is written.

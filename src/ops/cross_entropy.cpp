@@ -8,6 +8,7 @@
 #include "core/dispatch.h"
 #include "core/message.h"
 #include "cpu/backend.h"
+#include "cuda/backend.h"
 #include "ops/checks.h"
 
 namespace softlane::ops {
@@ -74,7 +75,13 @@ void check_shapes(const LossCall& call, core::DimSet class_dim, bool is_dense) {
   }
 }
 
-void check(const LossCall& call, core::DimSet class_dim, bool is_dense) {
+/// Whether `grad_output` is a number on the host, which goes with logits on any device.
+bool has_host_scalar(const LossCall& call) {
+  return call.grad_output != nullptr && call.grad_output->rank() == 0 &&
+         call.grad_output->device().type == DeviceType::kCpu;
+}
+
+void check(const LossCall& call, core::DimSet class_dim, bool is_dense, const Context& context) {
   const Named logits{"logits", &call.logits};
   const Named target{"target", &call.target};
   const Named weight{"weight", or_null(call.options.weight)};
@@ -94,7 +101,8 @@ void check(const LossCall& call, core::DimSet class_dim, bool is_dense) {
     }
   }
   check_devices(call.op,
-                {logits, target, weight, sample_weight, grad_output, statistics, loss, grad});
+                {logits, target, weight, sample_weight, has_host_scalar(call) ? Named{} : grad_output,
+                 statistics, loss, grad}, context);
   check_options(call, is_dense);
   check_shapes(call, class_dim, is_dense);
   check_overlap(call.op, grad, {logits, target}, {weight, sample_weight, grad_output, statistics});
@@ -124,13 +132,29 @@ std::string subscript(const Dims& shape, std::int64_t flat) {
       const auto label = core::load_unaligned<T>(labels.data + labels.axis.offset(i));
       if (std::cmp_equal(label, ignored)) continue;
       if (std::cmp_greater_equal(label, 0) && std::cmp_less(label, classes)) continue;
-      const std::string range = classes > 0 ? "0.." + std::to_string(classes - 1) + ", or " : "";
-      fail<IndexError>(call.op, "target", subscript(call.target.shape(), i), " is ", label,
-                       ", but logits has ", classes, " classes (valid: ", range,
-                       "ignore_index=", ignored, ")");
+      core::fail_label(call.op, "target" + subscript(call.target.shape(), i), core::text(label),
+                       classes, ignored);
     }
   });
   fail<IndexError>(call.op, "target changed while its labels were being checked");
+}
+
+void run_on_gpu(const LossCall& call, const core::Folding& folding, const core::Problem& problem,
+                core::LossProblem& loss, const Context& context) {
+  double scalar = 1;
+  if (has_host_scalar(call)) {
+    scalar = core::with_floating(loss.grad_output.dtype, [&]<class T>(std::type_identity<T>) {
+      return core::convert<double>(core::load_unaligned<T>(loss.grad_output.data));
+    });
+    loss.grad_output.data = nullptr;
+  }
+  if (loss.labels.data != nullptr) {
+    // The offsets in a dense array of bytes are the positions.
+    core::Line positions;
+    folding.fold(View(call.target.data(), DType::kInt8, call.target.shape()), positions);
+    loss.label_positions = positions.axis;
+  }
+  cuda::run_loss(problem, loss, scalar, {call.logits.device().index, context.stream});
 }
 
 }  // namespace
@@ -145,7 +169,7 @@ void run(const LossCall& call, const Context& context) {
   const LossOptions& options = call.options;
   const bool is_dense = is_floating(call.target.dtype());
   const core::DimSet class_dim = check_class_dim(call.op, call.logits, options);
-  check(call, class_dim, is_dense);
+  check(call, class_dim, is_dense, context);
 
   const OpKind forward = is_dense ? OpKind::kDenseLoss : OpKind::kIndexLoss;
   const OpKind backward = is_dense ? OpKind::kDenseLossBackward : OpKind::kIndexLossBackward;
@@ -176,7 +200,11 @@ void run(const LossCall& call, const Context& context) {
     loss.row_rest.data +=
         pairs.strides()[pairs.rank() - 1] * static_cast<std::int64_t>(size_of(pairs.dtype()));
   }
-  if (!cpu::run_loss(problem, loss, context)) report_bad_label(call, problem.classes);
+  if (call.logits.device().type == DeviceType::kCuda) {
+    run_on_gpu(call, folding, problem, loss, context);
+  } else if (!cpu::run_loss(problem, loss, context)) {
+    report_bad_label(call, problem.classes);
+  }
 }
 
 void cross_entropy(const View& logits, const View& target, const MutableView& loss,

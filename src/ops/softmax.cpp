@@ -1,5 +1,6 @@
 // Softmax, log-softmax, logsumexp and the backward passes: check, fold, dispatch.
 #include "cpu/backend.h"
+#include "cuda/backend.h"
 #include "ops/checks.h"
 #include "softlane/ops.h"
 
@@ -7,6 +8,14 @@ namespace softlane::ops {
 namespace {
 
 using core::OpKind;
+
+void dispatch(const core::Problem& problem, Device device, const Context& context) {
+  if (device.type == DeviceType::kCuda) {
+    cuda::run(problem, {device.index, context.stream});
+  } else {
+    cpu::run(problem, context);
+  }
+}
 
 /// An op with one result per element. `second` has no view unless it is a backward pass.
 void map_rows(std::string_view op, OpKind kind, Named first, Named second, const MutableView& out,
@@ -16,7 +25,7 @@ void map_rows(std::string_view op, OpKind kind, Named first, Named second, const
   const Named lead = second.view != nullptr ? second : first;
   const std::string_view why = second.view != nullptr ? "the shape of output" : "the shape of x";
   check_floating(op, {first, second, result});
-  check_devices(op, {first, second, result});
+  check_devices(op, {first, second, result}, context);
   const core::DimSet class_dims = check_dims(op, dim, lead);
   check_shape(op, first, lead.view->shape(), why);
   check_shape(op, result, lead.view->shape(), why);
@@ -27,7 +36,7 @@ void map_rows(std::string_view op, OpKind kind, Named first, Named second, const
   folding.fold(*first.view, problem.inputs[0]);
   if (second.view != nullptr) folding.fold(*second.view, problem.inputs[1]);
   folding.fold(out, problem.output);
-  cpu::run(problem, context);
+  dispatch(problem, out.device(), context);
 }
 
 }  // namespace
@@ -57,7 +66,7 @@ void logsumexp(const View& x, const MutableView& out, const Dims& dim, const Con
   const Named input{"x", &x};
   const Named result{"out", &out};
   check_floating(kOp, {input, result});
-  check_devices(kOp, {input, result});
+  check_devices(kOp, {input, result}, context);
   const core::DimSet class_dims = check_dims(kOp, dim, input);
   const bool keepdim = out.rank() == x.rank();
   check_shape(kOp, result, reduced_shape(x.shape(), class_dims, keepdim),
@@ -68,7 +77,7 @@ void logsumexp(const View& x, const MutableView& out, const Dims& dim, const Con
   core::Problem problem(OpKind::kLogSumExp, folding, any_double({&x, &out}));
   folding.fold(x, problem.inputs[0]);
   folding.fold(out, problem.row_output, keepdim);
-  cpu::run(problem, context);
+  dispatch(problem, out.device(), context);
 }
 
 }  // namespace softlane::ops

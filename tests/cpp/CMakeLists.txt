@@ -14,12 +14,10 @@ else()
 endif()
 
 add_library(test_suite OBJECT
-  support/array.cpp support/contract.cpp support/formats.cpp support/inputs.cpp support/run.cpp
   contract_test.cpp convert_test.cpp determinism_test.cpp errors_test.cpp large_test.cpp
   plan_test.cpp runtime_test.cpp shapes_test.cpp)
 softlane_compile_settings(test_suite)
-target_include_directories(test_suite PRIVATE .)
-target_link_libraries(test_suite PUBLIC GTest::gmock GTest::gtest GTest::gtest_main)
+target_link_libraries(test_suite PUBLIC test_support GTest::gmock GTest::gtest GTest::gtest_main)
 # The time is spent in support/; the tables only cost time to compile.
 file(GLOB tables *_test.cpp)
 set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
@@ -27,11 +25,12 @@ set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(softlane_tests)
 target_link_libraries(softlane_tests PRIVATE test_suite softlane::ops)
 
-# In shards that ctest runs side by side, where spinning threads would hold each other up.
+# In shards that ctest runs side by side, where spinning threads would hold each other up. Further
+# arguments are set in the environment.
 function(add_suite name program isa filter)
   foreach(shard RANGE 2)
     add_test(NAME ${name}_${shard} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
-    set(environment SOFTLANE_ISA=${isa} SOFTLANE_EXPECTED_ISA=${isa} SOFTLANE_NUM_THREADS=2
+    set(environment ${ARGN} SOFTLANE_ISA=${isa} SOFTLANE_EXPECTED_ISA=${isa} SOFTLANE_NUM_THREADS=2
       OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=3 GTEST_SHARD_INDEX=${shard})
     set_tests_properties(${name}_${shard} PROPERTIES ENVIRONMENT "${environment}")
   endforeach()
@@ -47,7 +46,8 @@ foreach(isa IN LISTS SOFTLANE_ISAS)
     add_suite(${isa} softlane_tests ${isa} "${SOFTLANE_TEST_FILTER}")
   else()
     add_executable(softlane_tests_emulated avx512_emulation/cpu_features.cpp
-      ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp $<TARGET_OBJECTS:softlane_common>)
+      ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp ${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp
+      $<TARGET_OBJECTS:softlane_common> $<TARGET_OBJECTS:softlane_tests_emulated_avx512>)
     softlane_compile_settings(softlane_tests_emulated)
     softlane_add_kernels(softlane_tests_emulated avx512
       "${SOFTLANE_FLAGS_avx2};-O1;-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
@@ -60,3 +60,7 @@ add_executable(allocation_test allocation_test.cpp)
 softlane_compile_settings(allocation_test)
 target_link_libraries(allocation_test PRIVATE softlane::ops GTest::gtest GTest::gtest_main)
 add_test(NAME allocation COMMAND allocation_test --gtest_brief=1)
+
+if(SOFTLANE_USES_CUDA)
+  add_subdirectory(../cuda ../cuda)
+endif()

@@ -1,7 +1,6 @@
 // Ranks, dims, broadcasts and empty arrays, against values worked out by hand.
 #include <gmock/gmock.h>
 
-#include <bit>
 #include <cmath>
 
 #include "softlane/ops.h"
@@ -65,14 +64,14 @@ TEST(Shapes, AZeroDimensionalArrayIsOneClass) {
 
 TEST(Shapes, EveryInputMayBeBroadcast) {
   for (const std::int64_t classes : {4, 400}) {
-    const double five = 5;
-    const std::int8_t label = 1;
-    const View per_row(&five, 3, 0);
+    const Array five(kF64, {}, {}, {5});
+    const Array label(DType::kInt8, {}, {}, {1});
+    const View per_row = five.broadcast(3);
     const Array loss(kF64, 3);
     const Array grad(kF64, {3, classes});
-    ops::cross_entropy_with_grad(View(&five, {3, classes}, {0, 0}), View(&label, 3, 0), per_row,
+    ops::cross_entropy_with_grad(five.broadcast({3, classes}), label.broadcast(3), per_row,
                                  loss, grad,
-                                 {.weight = View(&five, classes, 0),
+                                 {.weight = five.broadcast(classes),
                                   .reduction = ops::Reduction::kNone,
                                   .sample_weight = per_row});
     const auto count = static_cast<double>(classes);
@@ -107,15 +106,14 @@ TEST(Shapes, EmptyArraysGiveWhatPyTorchGives) {
 }
 
 TEST(Values, AConfidentRowKeepsItsSmallLoss) {
-  const std::array<float, 2> logits = {30, 0};
-  const int label = 0;
-  float loss = 0;
-  std::array<float, 2> grad{};
-  ops::cross_entropy_with_grad(View(logits.data(), 2), View(&label, {}), std::nullopt,
-                               MutableView(&loss, {}), MutableView(grad.data(), 2));
-  EXPECT_FLOAT_EQ(loss, 9.357623e-14F);
-  EXPECT_FLOAT_EQ(grad[0], -9.357623e-14F);
-  EXPECT_FLOAT_EQ(grad[1], 9.357623e-14F);
+  const Array logits(DType::kFloat32, 2, {}, {30, 0});
+  const Array label(DType::kInt32, {}, {}, {0});
+  const Array loss(DType::kFloat32, {});
+  const Array grad(DType::kFloat32, 2);
+  ops::cross_entropy_with_grad(logits, label, std::nullopt, loss, grad);
+  EXPECT_FLOAT_EQ(loss.values()[0], 9.357623e-14F);
+  EXPECT_FLOAT_EQ(grad.values()[0], -9.357623e-14F);
+  EXPECT_FLOAT_EQ(grad.values()[1], 9.357623e-14F);
 }
 
 TEST(Values, TheSavedStatisticsAreMaxAndRest) {
@@ -128,7 +126,8 @@ TEST(Values, TheSavedStatisticsAreMaxAndRest) {
 }
 
 TEST(Values, ANanWithAnyPayloadStaysNanInBFloat16) {
-  const auto nan = std::bit_cast<float>(0x7fffffffU);
+  // Every bit is set.
+  const Array nan(DType::kFloat32, {});
   for (const std::int64_t classes : {8, 80}) {
     const Array logits(DType::kBFloat16, {9, classes}, {}, Values(9 * classes, 1));
     const Array labels(DType::kInt64, 9, {}, Values(9, 0));
@@ -138,14 +137,14 @@ TEST(Values, ANanWithAnyPayloadStaysNanInBFloat16) {
       op(out);
       EXPECT_THAT(out.values(), Each(IsNan()));
     };
-    expect_nan([&](const Array& out) { ops::softmax(View(&nan, {9, classes}, {0, 0}), out); });
+    expect_nan([&](const Array& out) { ops::softmax(nan.broadcast({9, classes}), out); });
     expect_nan([&](const Array& out) {
-      ops::cross_entropy_with_grad(logits, labels, View(&nan, {}), loss, out);
+      ops::cross_entropy_with_grad(logits, labels, nan.view(), loss, out);
     });
     expect_nan([&](const Array& out) {
       ops::cross_entropy_with_grad(
           logits, labels, {}, loss, out,
-          {.weight = View(&nan, classes, 0), .reduction = ops::Reduction::kSum});
+          {.weight = nan.broadcast(classes), .reduction = ops::Reduction::kSum});
     });
   }
 }

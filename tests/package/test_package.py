@@ -58,7 +58,7 @@ def test_the_documented_cmake_project_finds_the_package(tmp_path):
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
 def test_no_shared_function_is_compiled_for_a_wider_instruction_set(isa):
     """The linker keeps any one copy of an inline function, and might run it on an older CPU."""
-    objects = list((BUILD / "CMakeFiles" / f"softlane_ops_{isa}.dir").rglob("*.o"))
+    objects = list((BUILD / "CMakeFiles" / f"softlane_cpu_{isa}.dir").rglob("*.o"))
     lines = run("nm", "--defined-only", "--extern-only", *objects).splitlines()
     functions = [line.split()[2] for line in lines if re.match(r"\w+ [TW] ", line)]
     assert functions

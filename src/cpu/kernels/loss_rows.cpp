@@ -6,22 +6,9 @@
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
-/// Keeps the part of a double that a float has no room for.
-template <class Real>
-SOFTLANE_INLINE Wide<Real> split(const Wide<double>& x) {
-  const auto hi = static_cast<Real>(x.hi);
-  return {hi, static_cast<Real>((x.hi - hi) + x.lo)};
-}
-
-template <class Real>
-SOFTLANE_INLINE Wide<Chunk<Real>> splat(const Wide<double>& x) {
-  const Wide<Real> parts = split<Real>(x);
-  return {Chunk<Real>(parts.hi), Chunk<Real>(parts.lo)};
-}
-
 template <class Real>
 SOFTLANE_INLINE void set_lane(Wide<Chunk<Real>>& rows, int lane, double value) {
-  const Wide<Real> parts = split<Real>(core::widen(value));
+  const Wide<Real> parts = core::split<Real>(core::widen(value));
   rows.hi.set_lane(lane, parts.hi);
   rows.lo.set_lane(lane, parts.lo);
 }
@@ -30,16 +17,10 @@ SOFTLANE_INLINE void set_lane(Wide<Chunk<Real>>& rows, int lane, double value) {
 
 template <class Real>
 core::LossSettings<Real> LossRows<Real>::settings(const Job& job) {
-  const double smoothing = job.loss->problem.smoothing;
-  const std::int64_t classes = job.problem.classes;
-  const int classes_log2 = 63 - __builtin_clzll(classes);
-  return {smoothing != 0,
-          job.loss->padded_class_weight != nullptr,
-          job.loss->problem.sample_weight.data != nullptr,
-          split<Real>(core::two_sum(1.0, -smoothing)),
-          split<Real>(core::widen(smoothing) / core::widen(static_cast<double>(classes))),
-          split<Real>(job.loss->total_weight),
-          Real{0.5} / static_cast<Real>(std::int64_t{1} << classes_log2)};
+  const LossJob& loss = *job.loss;
+  return core::loss_settings<Real>(loss.problem.smoothing, job.problem.classes, loss.total_weight,
+                                   loss.padded_class_weight != nullptr,
+                                   loss.problem.sample_weight.data != nullptr);
 }
 
 // What does not change from tile to tile is set here, once.
@@ -47,7 +28,7 @@ template <class Real>
 LossRows<Real>::LossRows(const Job& job)
     : problem_(job.problem),
       loss_(*job.loss),
-      inverse_divisor_(splat<Real>(core::widen(1.0) / loss_.divisor)),
+      inverse_divisor_(core::splat<R>(core::split<Real>(core::widen(1.0) / loss_.divisor))),
       inputs_{inverse_divisor_,  core::widen(R(1)),        R(0), R(0), R(0),
               core::widen(R(1)), {R(0), core::widen(R(0))}} {}
 
@@ -57,8 +38,7 @@ const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
   if (loss_.divisor.hi == 0) tile.live = 0;
   if (loss.sample_weight.data != nullptr || loss.grad_output.data != nullptr) read_weights(tile);
   if (loss.labels.data != nullptr) read_label_values(tile);
-  if (problem_.op == core::OpKind::kIndexLossBackward ||
-      problem_.op == core::OpKind::kDenseLossBackward) {
+  if (core::is_loss_backward(problem_.op)) {
     read_rows(loss.row_max, tile, inputs_.saved.max);
     read_rows(loss.row_rest, tile, inputs_.saved.rest.hi);
   }
@@ -146,9 +126,8 @@ void LossRows<Real>::write(const Tile& tile, Wide<R> loss, const core::MaxRest<R
     return write_rows(problem_.row_output, tile, core::rounded(loss));
   }
 
-  loss.lo = select(core::is_finite(loss.hi), loss.lo, R(0));
-  LossSum& sum = loss_.share_sums[share];
-  if constexpr (std::is_same_v<Real, float>) {
+  core::LossSum& sum = loss_.share_sums[share];
+  if (std::is_same_v<Real, float> && all_of(core::is_finite(loss.hi))) {
     // A plain double has bits to spare for a tile's worth of floats.
     double parts[4] = {};
     for (int i = 0; i < tile.rows; i += 4) {
@@ -157,7 +136,7 @@ void LossRows<Real>::write(const Tile& tile, Wide<R> loss, const core::MaxRest<R
     }
     sum.add(core::widen((parts[0] + parts[1]) + (parts[2] + parts[3])));
   } else {
-    for (int i = 0; i < tile.rows; ++i) sum.add({loss.hi.lane(i), loss.lo.lane(i)});
+    for (int i = 0; i < tile.rows; ++i) sum.add_loss({loss.hi.lane(i), loss.lo.lane(i)});
   }
 }
 

@@ -5,17 +5,6 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
-/// Calls `f(i)` for each sum that the op adds to in this call, with the loop unrolled.
-template <class Op, class F>
-SOFTLANE_INLINE void for_each_sum(const Op& op, F&& f) {
-  int in_use = Op::kTraits.sums;
-  if constexpr (requires { op.sums_in_use(); }) in_use = op.sums_in_use();
-  [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA {
-    ((I < in_use ? f(I) : void()), ...);
-  }
-  (std::make_integer_sequence<int, Op::kTraits.sums>());
-}
-
 /// One partial sum per lane, for each of an op's sums. Terms are added in pairs, and each pair
 /// joins a compensated sum, so the error does not grow with the width.
 ///
@@ -94,10 +83,7 @@ void join_ways(const Op& op, Totals<RowVector<Op>, Op::kTraits.sums>* totals, in
                std::ptrdiff_t stride) {
   for (int step = 1; step < ways; step *= 2) {
     for (int way = 0; way < ways; way += 2 * step) {
-      auto& total = totals[way * stride];
-      const auto& other = totals[(way + step) * stride];
-      for_each_sum(op, [&](int i) { total.sum[i] = total.sum[i] + other.sum[i]; });
-      if (Op::kTraits.counts) total.count = total.count + other.count;
+      add_totals(op, totals[way * stride], totals[(way + step) * stride]);
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
@@ -32,7 +33,15 @@ Dims strides_for(const Dims& shape, Layout layout) {
 
 }  // namespace
 
-Array::Array(DType dtype, const Dims& shape, Placement placement, const Values& values) {
+bool tests_run_on_gpu() {
+  const char* const name = std::getenv("SOFTLANE_TEST_DEVICE");  // NOLINT(concurrency-mt-unsafe)
+  return name != nullptr && std::string_view(name) == "cuda";
+}
+
+Device test_device() { return {tests_run_on_gpu() ? DeviceType::kCuda : DeviceType::kCpu}; }
+
+Array::Array(DType dtype, const Dims& shape, Placement placement, const Values& values,
+             Device device) {
   const Dims strides = strides_for(shape, placement.layout);
   const auto item = static_cast<std::int64_t>(size_of(dtype));
   std::int64_t reach = 0;
@@ -50,6 +59,7 @@ Array::Array(DType dtype, const Dims& shape, Placement placement, const Values& 
   std::memset(begin_, kFiller, size_);
 
   std::byte* origin = begin_ + (placement.at_start ? 0 : size_ - placement.gap - reach - item);
+  std::byte* const lowest = origin;
   if (placement.layout == Layout::kReversed) origin += reach;
   view_ = std::make_unique<MutableView>(origin, dtype, shape, strides);
   elements_ = {origin};
@@ -63,16 +73,43 @@ Array::Array(DType dtype, const Dims& shape, Placement placement, const Values& 
     elements_ = std::move(longer);
   }
   for (std::size_t i = 0; i < values.size(); ++i) encode(dtype, values[i], elements_.at(i));
+  if (device.type == DeviceType::kCuda) move_to(device, lowest, lowest + reach + item);
+}
+
+void Array::move_to(Device device, std::byte* lowest, std::byte* end) {
+  // Allocations are aligned to this, so the copy is aligned as the original is.
+  constexpr std::uintptr_t kAlignment = 256;
+  mirrored_ = {lowest - reinterpret_cast<std::uintptr_t>(lowest) % kAlignment, end};
+  on_device_ = cuda::Buffer(mirrored_.size(), {device.index});
+  cuda::copy_to_device(on_device_.data(), on_device_.stream(), mirrored_.data(), mirrored_.size());
+  const std::ptrdiff_t origin = static_cast<std::byte*>(view_->data()) - mirrored_.data();
+  view_ = std::make_unique<MutableView>(on_device_.data() + origin, view_->dtype(), view_->shape(),
+                                        view_->strides(), device);
+}
+
+void Array::refresh() const {
+  if (mirrored_.empty()) return;
+  cuda::copy_to_host(mirrored_.data(), on_device_.data(), on_device_.stream(), mirrored_.size());
+}
+
+View Array::broadcast(const Dims& shape) const {
+  Dims strides = shape;
+  std::fill(strides.begin(), strides.end(), 0);
+  return {view_->data(), view_->dtype(), shape, strides, view_->device()};
 }
 
 Values Array::values() const {
+  refresh();
   Values result(elements_.size());
   std::transform(elements_.begin(), elements_.end(), result.begin(),
                  [dtype = view_->dtype()](const std::byte* p) { return decode(dtype, p); });
   return result;
 }
 
-std::string Array::bytes() const { return {reinterpret_cast<const char*>(begin_), size_}; }
+std::string Array::bytes() const {
+  refresh();
+  return {reinterpret_cast<const char*>(begin_), size_};
+}
 
 bool Array::gaps_are_intact() const {
   std::string copy = bytes();

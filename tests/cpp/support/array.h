@@ -1,5 +1,5 @@
 // An array in memory that shows stray accesses: it lies against an unmapped page, and every byte
-// between its elements is part of a NaN.
+// between its elements is part of a NaN. On a GPU it ends where its allocation ends.
 #pragma once
 
 #include <array>
@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/memory.h"
 #include "softlane/view.h"
 
 namespace softlane::test {
@@ -28,13 +29,23 @@ struct Placement {
 /// Values in row-major order.
 using Values = std::vector<double>;
 
+/// Whether SOFTLANE_TEST_DEVICE is "cuda".
+bool tests_run_on_gpu();
+
+/// The CPU, or else the first GPU.
+Device test_device();
+
 class Array {
  public:
   /// Without `values`, every element is NaN.
-  Array(DType dtype, const Dims& shape, Placement placement = {}, const Values& values = {});
+  Array(DType dtype, const Dims& shape, Placement placement = {}, const Values& values = {},
+        Device device = test_device());
 
   const MutableView& view() const { return *view_; }
   operator const MutableView&() const { return *view_; }  // NOLINT(google-explicit-constructor)
+
+  /// The first element, in every place of `shape`.
+  View broadcast(const Dims& shape) const;
 
   /// As stored, so rounded to the dtype.
   Values values() const;
@@ -46,11 +57,18 @@ class Array {
   bool gaps_are_intact() const;
 
  private:
+  void move_to(Device device, std::byte* lowest, std::byte* end);
+  /// Brings what is on the device back to the mapping.
+  void refresh() const;
+
   std::shared_ptr<std::byte> mapping_;
   std::byte* begin_;
   std::size_t size_;
   std::vector<std::byte*> elements_;
   std::unique_ptr<MutableView> view_;
+  cuda::Buffer on_device_;
+  /// The part of the mapping that it is a copy of.
+  std::span<std::byte> mirrored_;
 };
 
 }  // namespace softlane::test

@@ -4,6 +4,8 @@
 #include <array>
 #include <optional>
 #include <ostream>
+#include <stdexcept>
+#include <string>
 
 #include "softlane/ops.h"
 #include "support/array.h"
@@ -68,6 +70,17 @@ struct LossSetup {
   std::optional<DType> weight_type = std::nullopt;
 };
 
+/// A loss with every option in use.
+inline LossSetup all_options(Form form, ops::Reduction reduction) {
+  return {.form = form,
+          .reduction = reduction,
+          .smoothing = 0.1,
+          .class_weights = true,
+          .sample_weights = true,
+          .ignores = true,
+          .grad_output = true};
+}
+
 struct Case {
   Op op = Op::kSoftmax;
   DType dtype = DType::kFloat32;
@@ -85,6 +98,17 @@ struct Case {
   /// Tasks of a pool that runs them last to first. 0: the library's own threads.
   int workers = 0;
   unsigned seed = 0;
+  /// Where the tests run on GPUs. By default the cases are dealt out over them.
+  std::optional<int> device = std::nullopt;
+};
+
+/// Such as "softmax_float32".
+std::string name_of(Op op, DType dtype);
+
+/// What a case that does not hold throws.
+class Broken : public std::runtime_error {
+ public:
+  Broken(const Case& c, const std::string& what);
 };
 
 std::ostream& operator<<(std::ostream& stream, const Case& c);
@@ -126,7 +150,7 @@ std::int64_t ignore_index_of(const Case& c);
 /// Draws the inputs. They depend on the shape, dtype, options and seed, not on the placement.
 Inputs make_inputs(const Case& c);
 
-/// Runs the op, and replaces `inputs` by their values as stored. Fails the test if the op writes
+/// Runs the op, and replaces `inputs` by their values as stored. Throws Broken if the op writes
 /// anywhere else than to its outputs.
 Outputs run(const Case& c, Inputs& inputs);
 

@@ -1,11 +1,11 @@
 // The contract: each op's exact result from its textbook formula, and the error allowed.
 //
 // The reference works in double, or in long double where the result is a double.
-#include <gtest/gtest.h>
-
 #include <algorithm>
 #include <cmath>
+#include <iomanip>
 #include <limits>
+#include <sstream>
 
 #include "support/case.h"
 #include "support/formats.h"
@@ -98,12 +98,13 @@ class Checker {
     if (std::isinf(got) && std::isfinite(exact)) {
       right = (got > 0) == (exact > 0) && std::abs(exact) + allowed > largest(type_);
     }
-    if (!right && ++failures_ <= 2) {
-      ADD_FAILURE() << what << " of row " << row << ", class " << c << " is "
+    if (!right) {
+      std::ostringstream message;
+      message << what << " of row " << row << ", class " << c << " is "
                     << std::setprecision(17) << got << ", not " << exact << ": "
                     << std::setprecision(3) << std::abs(got - exact) / allowed
-                    << " times the error allowed\n"
-                    << case_;
+                    << " times the error allowed";
+      throw Broken(case_, message.str());
     }
   }
 
@@ -253,7 +254,6 @@ class Checker {
   const Outputs& out_;
   Indexer at_;
   DType type_;
-  int failures_ = 0;
 };
 
 }  // namespace

@@ -1,11 +1,13 @@
-// Shapes on both sides of each threshold of the CPU plans. The classes are dim 1.
+// Shapes on both sides of each threshold of the plans. The classes are dim 1.
 #pragma once
 
 #include <vector>
 
 #include "core/row_op.h"
 #include "cpu/tuning.h"
-#include "softlane/view.h"
+#include "cuda/arguments.h"
+#include "cuda/tuning.h"
+#include "support/array.h"
 
 namespace softlane::test {
 
@@ -16,7 +18,33 @@ inline std::vector<Dims> one_of_each_plan() {
           {2, 21, 67}, {2, 70, 3, 23}, {1, kBlock + 9, 17}, {9, 100, 2}};
 }
 
+/// On the test runtime's two cards, these reach every tier with every op.
+inline std::vector<Dims> one_of_each_tier(DType dtype) {
+  const auto wide = [&](std::int64_t bytes) { return bytes / static_cast<std::int64_t>(size_of(dtype)) + 1; };
+  return {{70, 37},           {9, wide(3000)},   {5, wide(20000)}, {17, wide(100000)},
+          {1, wide(700000)}, {2, 150, 37},      {9, 70, 500}};
+}
+
+inline std::vector<Dims> shapes_at_gpu_thresholds(DType dtype) {
+  namespace tuning = cuda::tuning;
+  const auto size = static_cast<std::int64_t>(size_of(dtype));
+  const std::int64_t pack = cuda::kPackBytes / size;
+  std::vector<Dims> shapes;
+  for (const std::int64_t step : {-1, 0, 1}) {
+    for (std::int64_t team = 1; team <= 2 * cuda::kMostThreads; team *= 2) {
+      shapes.push_back({team < 32 ? 128 / team + step : 5, team * cuda::kRegisterPacks * pack + step});
+    }
+    shapes.push_back({2, tuning::kBlockBytes / size + step});
+    shapes.push_back({2, tuning::kBlockBytes / size / 2 + step});
+    shapes.push_back({3, 19, tuning::kInterleavedRows + step});
+    shapes.push_back({2, tuning::kThreadBytes / size + step, 33});
+    shapes.push_back({cuda::kMostThreads * tuning::kTermsPerThread + step, 2});
+  }
+  return shapes;
+}
+
 inline std::vector<Dims> shapes_at_thresholds(DType dtype) {
+  if (tests_run_on_gpu()) return shapes_at_gpu_thresholds(dtype);
   namespace tuning = cpu::tuning;
   const std::int64_t real = dtype == DType::kFloat64 ? 8 : 4;
   std::vector<Dims> shapes;

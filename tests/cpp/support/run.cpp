@@ -1,7 +1,7 @@
 // Lays a case's inputs out in memory and calls its op.
-#include <gtest/gtest.h>
-
+#include <algorithm>
 #include <list>
+#include <sstream>
 
 #include "support/case.h"
 #include "support/pools.h"
@@ -12,10 +12,12 @@ namespace {
 /// Owns a call's arrays, and afterwards checks that only the results have changed.
 class Arrays {
  public:
+  explicit Arrays(Device device) : device_(device) {}
+
   /// Rounds `values` to what is stored.
   const Array& input(DType dtype, const Dims& shape, Placement placement, Values& values,
                      bool overwritten = false) {
-    const Array& array = arrays_.emplace_back(dtype, shape, placement, values);
+    const Array& array = arrays_.emplace_back(dtype, shape, placement, values, device_);
     if (is_floating(dtype)) values = array.values();
     if (overwritten) {
       outputs_.push_back(&array);
@@ -26,7 +28,7 @@ class Arrays {
   }
 
   const Array& output(DType dtype, const Dims& shape, Placement placement) {
-    return *outputs_.emplace_back(&arrays_.emplace_back(dtype, shape, placement));
+    return *outputs_.emplace_back(&arrays_.emplace_back(dtype, shape, placement, Values(), device_));
   }
 
   bool only_results_changed() const {
@@ -37,6 +39,7 @@ class Arrays {
   }
 
  private:
+  Device device_;
   std::list<Array> arrays_;
   std::vector<std::pair<const Array*, std::string>> inputs_;
   std::vector<const Array*> outputs_;
@@ -110,16 +113,40 @@ Outputs call(const Case& c, Inputs& in, Arrays& arrays, const Context& context) 
   return {out.values(), {}};
 }
 
+Device device_for(const Case& c) {
+  Device device = test_device();
+  if (device.type == DeviceType::kCpu) return device;
+  const std::int64_t turn = c.shape[1] + c.input.gap + c.seed + static_cast<int>(c.input.layout);
+  device.index = c.device.value_or(static_cast<int>(turn % cuda::device_count()));
+  return device;
+}
+
+std::string describe(const Case& c) {
+  std::ostringstream text;
+  text << c;
+  return text.str();
+}
+
 }  // namespace
+
+Broken::Broken(const Case& c, const std::string& what)
+    : std::runtime_error(what + "\n" + describe(c)) {}
+
+std::string name_of(Op op, DType dtype) {
+  constexpr std::array<const char*, kOps.size()> kNames = {
+      "softmax",    "log_softmax", "logsumexp", "softmax_backward", "log_softmax_backward",
+      "index_loss", "dense_loss"};
+  return std::string(kNames.at(static_cast<std::size_t>(op))).append("_").append(name_of(dtype));
+}
 
 Outputs run(const Case& c, Inputs& inputs) {
   BackwardsPool pool(c.workers);
-  Arrays arrays;
+  Arrays arrays(device_for(c));
   // A new workspace is exactly as large as the plan asks, so a sanitizer sees any access beyond.
   Workspace workspace;
   Outputs outputs = call(c, inputs, arrays,
                          {.threads = c.workers > 0 ? &pool : nullptr, .workspace = &workspace});
-  EXPECT_TRUE(arrays.only_results_changed()) << c;
+  if (!arrays.only_results_changed()) throw Broken(c, "memory outside the results has changed");
   return outputs;
 }
 
@@ -132,7 +159,7 @@ std::ostream& operator<<(std::ostream& stream, const Case& c) {
   for (const std::int64_t size : c.shape) stream << ' ' << size;
   stream << ", logits " << number(c.logits) << ", layouts " << number(c.input.layout) << '+'
          << c.input.gap << " and " << number(others.layout) << '+' << others.gap << ", in place "
-         << c.in_place << ", workers " << c.workers << ", seed " << c.seed;
+         << c.in_place << ", workers " << c.workers << ", seed " << c.seed << ", device " << device_for(c).index;
   if (!is_loss(c.op)) return stream;
   return stream << ", form " << number(c.loss.form) << ", reduction " << number(c.loss.reduction)
                 << ", smoothing " << c.loss.smoothing << ", class weights " << c.loss.class_weights

@@ -19,22 +19,7 @@ class EachOpAndType : public testing::TestWithParam<std::tuple<Op, DType>> {
 };
 
 inline std::string op_and_type_name(const testing::TestParamInfo<std::tuple<Op, DType>>& info) {
-  constexpr std::array<const char*, kOps.size()> kNames = {
-      "softmax",    "log_softmax", "logsumexp", "softmax_backward", "log_softmax_backward",
-      "index_loss", "dense_loss"};
-  return kNames.at(static_cast<std::size_t>(std::get<0>(info.param))) + std::string("_") +
-         std::string(name_of(std::get<1>(info.param)));
-}
-
-/// A loss with every option in use.
-inline LossSetup all_options(Form form, ops::Reduction reduction) {
-  return {.form = form,
-          .reduction = reduction,
-          .smoothing = 0.1,
-          .class_weights = true,
-          .sample_weights = true,
-          .ignores = true,
-          .grad_output = true};
+  return name_of(std::get<0>(info.param), std::get<1>(info.param));
 }
 
 }  // namespace softlane::test

@@ -1,0 +1,65 @@
+#include "call.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <memory>
+#include <string>
+
+#include "cuda/devices.h"
+#include "cuda/memory.h"
+#include "softlane/error.h"
+
+namespace softlane::python {
+namespace {
+
+struct GpuResult {
+  // Declared first, so that the stream outlives the release that is queued on it.
+  nb::object stream_owner;
+  cuda::Buffer buffer;
+  /// Whether its new owner may have queued work on streams that softlane does not know.
+  bool is_used_elsewhere;
+};
+
+void release_result(void* pointer) noexcept {
+  const std::unique_ptr<GpuResult> result(static_cast<GpuResult*>(pointer));
+  try {
+    if (result->is_used_elsewhere) cuda::runtime().synchronize(result->buffer.stream().device);
+  } catch (const Error&) {
+    // The device is lost, and the next call that needs it will say so.
+  }
+}
+
+}  // namespace
+
+nb::module_ interop() { return nb::module_::import_("softlane._interop"); }
+
+nb::object Call::export_capsule(std::string_view name, nb::handle array, int device) {
+  cuda::check_device(op_, std::string(name) + " is on", device);
+  // Libraries take a stream to be one of the current device's.
+  const cuda::DeviceScope scope(device);
+  const nb::object current = interop().attr("current_stream")(array, device);
+  const auto handle = current.is_none() ? 0 : nb::cast<std::uintptr_t>(current[0]);
+  const cuda::Stream own{device, reinterpret_cast<void*>(handle)};  // NOLINT(performance-no-int-to-ptr)
+  if (!stream_) {
+    stream_ = own;
+    stream_owner_ = current;
+  }
+  must_wait_ = must_wait_ || current.is_none() || own != *stream_;
+  // An array on another device is an error that the op reports.
+  const void* const consumer = device == stream_->device ? stream_->handle : own.handle;
+  return interop().attr("export_capsule")(op_, name, array, reinterpret_cast<std::uintptr_t>(consumer));
+}
+
+std::pair<nb::object, void*> Call::allocate(std::size_t bytes, int device) const {
+  const cuda::Stream stream = device == stream_->device ? *stream_ : cuda::Stream{device};
+  auto result = std::make_unique<GpuResult>(GpuResult{stream_owner_, {bytes, stream}, must_wait_});
+  void* const data = result->buffer.data();
+  return {nb::capsule(result.release(), release_result), data};
+}
+
+void Call::wait() const {
+  cuda::runtime().synchronize(*stream_);
+  cuda::throw_if_label_was_bad(*stream_);
+}
+
+}  // namespace softlane::python

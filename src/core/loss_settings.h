@@ -1,0 +1,42 @@
+// What a cross-entropy's options come to, in the precision that its rows are computed in.
+#pragma once
+
+#include <cstdint>
+
+#include "core/wide.h"
+
+namespace softlane::core {
+
+/// What is the same for every row of a call.
+template <class Real>
+struct LossSettings {
+  bool smoothed;
+  /// Whether at.class_weight() may be called.
+  bool weighted;
+  bool sample_weighted;
+  /// 1 - smoothing
+  Wide<Real> label_share;
+  /// smoothing / classes
+  Wide<Real> class_share;
+  /// The sum of the class weights.
+  Wide<Real> total_weight;
+  /// A power of two near 1 / classes. It keeps a sum over every class from overflowing.
+  Real shrink;
+};
+
+/// For one class or more.
+template <class Real>
+SOFTLANE_INLINE LossSettings<Real> loss_settings(double smoothing, std::int64_t classes,
+                                                 const Wide<double>& total_weight, bool weighted,
+                                                 bool sample_weighted) {
+  const int classes_log2 = 63 - __builtin_clzll(classes);
+  return {smoothing != 0,
+          weighted,
+          sample_weighted,
+          split<Real>(two_sum(1.0, -smoothing)),
+          split<Real>(widen(smoothing) / widen(static_cast<double>(classes))),
+          split<Real>(total_weight),
+          Real{0.5} / static_cast<Real>(std::int64_t{1} << classes_log2)};
+}
+
+}  // namespace softlane::core

@@ -1,0 +1,183 @@
+// What the host hands to the kernels: plain values that fit in a launch's parameters.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/loss_settings.h"
+#include "core/loss_sum.h"
+#include "softlane/dtype.h"
+
+namespace softlane::cuda {
+
+inline constexpr int kWarpSize = 32;
+/// No kernel is launched with more threads to a block.
+inline constexpr int kMostThreads = 256;
+/// A *pack* is what one thread moves in one access: 128 bits of a row.
+inline constexpr int kPackBytes = 16;
+/// The packs of each input that a thread can hold in registers.
+inline constexpr int kRegisterPacks = 4;
+/// The start of a block's shared memory, through which its warps exchange partial results.
+inline constexpr int kExchangeSlotBytes = 96;
+inline constexpr int kExchangeBytes = 2 * kMostThreads / kWarpSize * kExchangeSlotBytes;
+
+struct alignas(16) Dim {
+  std::int64_t size;
+  std::int64_t stride;
+};
+
+/// Maps a flat index to a byte offset, as core::Axis does.
+struct Axis {
+  static constexpr int kNearDims = 2;
+
+  /// Of the outermost dim.
+  std::int64_t stride;
+  /// The dims inside it, innermost first. Those that do not fit here are in device memory.
+  int inner_dims;
+  Dim near[kNearDims];
+  const Dim* far;
+};
+
+/// An array with one element per row, or per class. An argument that was left out has no data.
+struct Line {
+  std::byte* data;
+  DType dtype;
+  Axis axis;
+};
+
+/// The fastest way to reach the elements of a row.
+enum class Access : std::uint8_t {
+  /// They are adjacent, aligned to their size, and of the kernel's element type.
+  kPacks,
+  /// They are evenly spaced and aligned, and of a type that the kernel has a loop for.
+  kStrided,
+  kAnyhow,
+};
+
+struct Matrix {
+  std::byte* data;
+  DType dtype;
+  Access access;
+  Axis rows;
+  Axis classes;
+};
+
+/// How threads lie over the rows. A *team* of threads takes one *part* of a row, which is all of it
+/// unless the row is split, and holds one *chunk* of that at a time.
+struct Geometry {
+  /// The team's threads in each block: a power of two up to a warp, or else the whole block.
+  int team;
+  /// The blocks that a team spans, each with a chunk of its own.
+  int cluster;
+  int chunk_packs;
+  /// In each part.
+  std::int64_t chunks;
+  /// In each row.
+  int parts;
+  /// The size of the block's shared memory for one input.
+  int plane_bytes;
+  /// Whether the values that an op keeps stay on the chip until its store step.
+  bool keeps;
+};
+
+/// Split rows take the walk in two launches, with a join of their parts' statistics in between.
+enum class Steps : std::uint8_t { kAll, kReduce, kFinish };
+
+/// The first bad label that a device has met. It lies in host memory, where the device writes it.
+struct LabelFault {
+  enum State : std::uint32_t { kNone, kWriting, kWritten };
+
+  std::uint32_t state;
+  bool is_unsigned;
+  std::int64_t label;
+  std::int64_t position;
+  std::int64_t classes;
+  std::int64_t ignore_index;
+};
+
+/// What losses are divided by. If it is 0, no row counts.
+struct Norm {
+  core::Wide<double> divisor;
+  core::Wide<double> inverse;
+};
+
+/// A value that the host knows, unless an earlier kernel leaves it at `on_device`.
+template <class T>
+struct Deferred {
+  T on_host;
+  const T* on_device;
+};
+
+/// Where the weight of a row comes from.
+struct RowWeights {
+  Line labels;
+  std::int64_t ignore_index;
+  Line class_weight;
+  Line sample_weight;
+};
+
+struct LossArguments {
+  RowWeights weights;
+  core::LossSettings<float> float_settings;
+  core::LossSettings<double> double_settings;
+  Deferred<core::Wide<double>> total_weight;
+  Deferred<Norm> norm;
+  /// The class weights in the compute type, with a pack's worth of zeros before and after.
+  const std::byte* weight_table;
+  /// Without data, it is `scalar_grad_output`.
+  Line grad_output;
+  double scalar_grad_output;
+  Line row_max;
+  Line row_rest;
+  /// For a reduced loss: a Wide of the compute type for each row.
+  std::byte* row_losses;
+  Axis label_positions;
+  LabelFault* fault;
+};
+
+struct WalkArguments {
+  std::int64_t rows;
+  std::int64_t classes;
+  Geometry geometry;
+  Steps steps;
+  /// Part p of row r is task p * rows + r. Tasks beyond the limit of a grid take a further launch.
+  std::int64_t first_task;
+  /// For split rows, the statistics of each task.
+  std::byte* part_statistics;
+  Matrix inputs[2];
+  Matrix output;
+  Line row_output;
+  LossArguments loss;
+};
+
+/// A sum over rows or classes. A launch of one block completes it. A launch of more leaves a sum
+/// for each in `partial_sums`, for one with `joins` to complete.
+struct SumArguments {
+  enum class Of : std::uint8_t { kClassWeights, kRowWeights, kLosses };
+
+  Of terms;
+  std::int64_t count;
+  bool joins;
+  core::LossSum* partial_sums;
+  bool is_double;
+  std::int64_t classes;
+  RowWeights weights;
+  /// Each is written by one sum, for the walk: see LossArguments.
+  std::byte* weight_table;
+  core::Wide<double>* total_weight;
+  Norm* new_norm;
+  std::byte* row_losses;
+  Deferred<Norm> norm;
+  Line reduced_loss;
+};
+
+/// The zeros on each side of the table of class weights.
+inline constexpr int kWeightPadding = kPackBytes / 2;
+
+/// Puts the dims of an axis in device memory. A copy from the host could not be part of a graph.
+struct DimsArguments {
+  Dim* to;
+  Dim dims[64];
+};
+
+}  // namespace softlane::cuda

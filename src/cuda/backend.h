@@ -1,0 +1,16 @@
+// Queues checked calls on a GPU.
+#pragma once
+
+#include "core/problem.h"
+#include "cuda/runtime.h"
+
+namespace softlane::cuda {
+
+void run(const core::Problem& problem, Stream stream);
+
+/// Bad labels are reported later: see throw_if_label_was_bad(). A `grad_output` that has no data
+/// is `scalar_grad_output`.
+void run_loss(const core::Problem& problem, const core::LossProblem& loss,
+              double scalar_grad_output, Stream stream);
+
+}  // namespace softlane::cuda

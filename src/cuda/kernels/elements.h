@@ -1,0 +1,159 @@
+// Conversions of elements and packs, and access to single elements of any dtype and alignment.
+#pragma once
+
+#include "cuda/kernels/lanes.h"
+
+namespace softlane::cuda {
+
+template <class Real, class T>
+SOFTLANE_INLINE Real to_real(T x) {
+  if constexpr (core::Half<T>) {
+    return device::to_float(x);
+  } else {
+    return static_cast<Real>(x);
+  }
+}
+
+template <class T, class Real>
+SOFTLANE_INLINE T to_element(Real x) {
+  if constexpr (core::Half<T>) {
+    return {static_cast<std::uint16_t>(device::round_pair<T>(static_cast<float>(x), 0))};
+  } else {
+    return static_cast<T>(x);
+  }
+}
+
+template <class T>
+SOFTLANE_INLINE Pack<T> decode(const Raw& raw) {
+  return Pack<T>::generate([&](int i) SOFTLANE_INLINE_LAMBDA {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const std::uint32_t pair = raw.word[i / 2];
+      return core::bits_as<float>(i % 2 == 0 ? pair << 16U : pair & 0xffff0000U);
+    } else if constexpr (std::is_same_v<T, Float16>) {
+      return device::to_float(T{static_cast<std::uint16_t>(raw.word[i / 2] >> (i % 2 * 16))});
+    } else if constexpr (std::is_same_v<T, float>) {
+      return core::bits_as<float>(raw.word[i]);
+    } else {
+      return core::bits_as<double>(std::uint64_t{raw.word[2 * i + 1]} << 32U | raw.word[2 * i]);
+    }
+  });
+}
+
+template <class T>
+SOFTLANE_INLINE Raw encode(const Pack<T>& pack) {
+  Raw raw;
+  SOFTLANE_UNROLL
+  for (int i = 0; i < Raw::kWords; ++i) {
+    if constexpr (core::Half<T>) {
+      raw.word[i] = device::round_pair<T>(pack.lane[2 * i], pack.lane[2 * i + 1]);
+    } else if constexpr (std::is_same_v<T, float>) {
+      raw.word[i] = core::bits_as<std::uint32_t>(pack.lane[i]);
+    } else {
+      const auto bits = core::bits_as<std::uint64_t>(pack.lane[i / 2]);
+      raw.word[i] = static_cast<std::uint32_t>(bits >> (i % 2 * 32));
+    }
+  }
+  return raw;
+}
+
+template <class T>
+SOFTLANE_INLINE core::ComputeType<T> largest_in(const Raw& raw) {
+  if constexpr (core::Half<T>) {
+    const std::uint32_t pair =
+        device::maximum_of_pairs<T>(device::maximum_of_pairs<T>(raw.word[0], raw.word[1]),
+                                    device::maximum_of_pairs<T>(raw.word[2], raw.word[3]));
+    const Pack<T> x = decode<T>({{pair}});
+    return device::maximum(x.lane[0], x.lane[1]);
+  } else {
+    const Pack<T> x = decode<T>(raw);
+    T largest = x.lane[0];
+    SOFTLANE_UNROLL
+    for (int i = 1; i < Pack<T>::kSize; ++i) largest = device::maximum(largest, x.lane[i]);
+    return largest;
+  }
+}
+
+SOFTLANE_INLINE std::int64_t offset_of(const Axis& axis, std::int64_t index) {
+  std::int64_t offset = 0;
+  SOFTLANE_NO_UNROLL
+  for (int d = 0; d < axis.inner_dims; ++d) {
+    const Dim dim = d < Axis::kNearDims ? axis.near[d]
+                                        : device::load_global<Dim>(axis.far + (d - Axis::kNearDims));
+    const auto outer = static_cast<std::int64_t>(static_cast<std::uint64_t>(index) /
+                                                 static_cast<std::uint64_t>(dim.size));
+    offset += (index - outer * dim.size) * dim.stride;
+    index = outer;
+  }
+  return offset + index * axis.stride;
+}
+
+/// How far `address` lies past a multiple of `bytes`, a power of two.
+SOFTLANE_INLINE int misalignment(const void* address, int bytes) {
+  return static_cast<int>(reinterpret_cast<std::uintptr_t>(address)) & (bytes - 1);
+}
+
+/// An element of `bytes` bytes, in the low bits.
+SOFTLANE_INLINE std::uint64_t load_bits(const std::byte* from, int bytes) {
+  if (bytes >= 4 && misalignment(from, bytes) == 0) [[likely]] {
+    return bytes == 8 ? device::load_global<std::uint64_t>(from)
+                      : device::load_global<std::uint32_t>(from);
+  }
+  if (bytes == 2 && misalignment(from, 2) == 0) return device::load_global<std::uint16_t>(from);
+  std::uint64_t bits = 0;
+  SOFTLANE_NO_UNROLL
+  for (int i = bytes; i-- > 0;) bits = bits << 8U | device::load_global<std::uint8_t>(from + i);
+  return bits;
+}
+
+template <class T>
+SOFTLANE_INLINE int size_in_bytes(std::type_identity<T> /*type*/) {
+  return sizeof(T);
+}
+
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 2, std::uint16_t,
+                                  std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+
+SOFTLANE_INLINE int floating_bytes(DType dtype) {
+  return core::with_floating(dtype, [](auto type) { return size_in_bytes(type); });
+}
+
+template <class Real>
+SOFTLANE_INLINE Real load_real(const std::byte* from, DType dtype) {
+  const std::uint64_t bits = load_bits(from, floating_bytes(dtype));
+  return core::with_floating(dtype, [&]<class T>(std::type_identity<T>) {
+    return to_real<Real>(core::bits_as<T>(static_cast<BitsOf<T>>(bits)));
+  });
+}
+
+template <class Real>
+SOFTLANE_INLINE void store_real(std::byte* to, DType dtype, Real x) {
+  std::uint64_t bits = core::with_floating(dtype, [&]<class T>(std::type_identity<T>) {
+    return std::uint64_t{core::bits_as<BitsOf<T>>(to_element<T>(x))};
+  });
+  const int bytes = floating_bytes(dtype);
+  if (bytes == 4 && misalignment(to, 4) == 0) [[likely]] {
+    return device::store_global(to, static_cast<std::uint32_t>(bits));
+  }
+  SOFTLANE_NO_UNROLL
+  for (int i = 0; i < bytes; ++i, bits >>= 8U) {
+    device::store_global(to + i, static_cast<std::uint8_t>(bits));
+  }
+}
+
+template <class Real>
+SOFTLANE_INLINE Real read(const Line& line, std::int64_t index) {
+  return load_real<Real>(line.data + offset_of(line.axis, index), line.dtype);
+}
+
+template <class Real>
+SOFTLANE_INLINE void write(const Line& line, std::int64_t index, Real x) {
+  store_real(line.data + offset_of(line.axis, index), line.dtype, x);
+}
+
+template <class T>
+SOFTLANE_INLINE T read(const Deferred<T>& value) {
+  return value.on_device != nullptr ? device::load_global<T>(value.on_device) : value.on_host;
+}
+
+}  // namespace softlane::cuda

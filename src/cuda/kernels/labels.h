@@ -1,0 +1,44 @@
+// A row's label, and the report of a bad one.
+#pragma once
+
+#include "cuda/kernels/elements.h"
+
+namespace softlane::cuda {
+
+struct Label {
+  enum class Kind : std::uint8_t { kClass, kIgnored, kBad };
+
+  /// The bits of a uint64 that is too large for it.
+  std::int64_t value;
+  Kind kind;
+};
+
+SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row, std::int64_t classes) {
+  const Line& labels = weights.labels;
+  // The integer dtypes are the signed and then the unsigned ones, each by size.
+  const int number = static_cast<int>(labels.dtype) - static_cast<int>(DType::kInt8);
+  const int bytes = 1 << (number % 4);
+  const bool is_signed = labels.dtype < DType::kUInt8;
+  const std::uint64_t bits = load_bits(labels.data + offset_of(labels.axis, row), bytes);
+  const int unused = is_signed ? 64 - 8 * bytes : 0;
+  const std::int64_t value = static_cast<std::int64_t>(bits << unused) >> unused;
+  if (value == weights.ignore_index && (is_signed || value >= 0)) {
+    return {value, Label::Kind::kIgnored};
+  }
+  return {value, value >= 0 && value < classes ? Label::Kind::kClass : Label::Kind::kBad};
+}
+
+/// Leaves the label for the host to find, unless another is waiting there. A trap would end every
+/// later use of the device by this process.
+SOFTLANE_INLINE void report_bad_label(const WalkArguments& a, std::int64_t row, std::int64_t label) {
+  LabelFault* const fault = a.loss.fault;
+  if (!device::claim(&fault->state, LabelFault::kNone, LabelFault::kWriting)) return;
+  device::store_global(&fault->is_unsigned, a.loss.weights.labels.dtype >= DType::kUInt8);
+  device::store_global(&fault->label, label);
+  device::store_global(&fault->position, offset_of(a.loss.label_positions, row));
+  device::store_global(&fault->classes, a.classes);
+  device::store_global(&fault->ignore_index, a.loss.weights.ignore_index);
+  device::publish(&fault->state, LabelFault::kWritten);
+}
+
+}  // namespace softlane::cuda

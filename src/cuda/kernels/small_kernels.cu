@@ -1,0 +1,96 @@
+// The small kernels around a walk: the sums that a loss needs, and the table of deeply nested dims.
+#include "cuda/kernel.h"
+#include "cuda/kernels/labels.h"
+#include "cuda/kernels/team.h"
+
+namespace softlane::cuda {
+
+using core::LossSum;
+using core::Wide;
+
+/// Each thread adds its terms in order, and a fixed tree joins the threads: no atomics.
+struct Sum {
+  using Arguments = SumArguments;
+  using Of = SumArguments::Of;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+
+  SOFTLANE_INLINE static void run(const Arguments& a) {
+    Team team(device::block_threads(), 1);
+    const std::int64_t step = std::int64_t{device::grid_blocks()} * team.threads();
+    LossSum sum;
+    SOFTLANE_NO_UNROLL
+    for (std::int64_t i = std::int64_t{device::block_index()} * team.threads() + team.rank();
+         i < a.count; i += step) {
+      if (a.joins) {
+        sum.add(device::load_global<LossSum>(a.partial_sums + i));
+      } else if (a.terms == Of::kLosses) {
+        sum.add_loss(a.is_double ? row_loss<double>(a, i) : row_loss<float>(a, i));
+      } else {
+        sum.add(a.terms == Of::kClassWeights ? copy_class_weight(a, i) : row_weight(a, i));
+      }
+    }
+    team.reduce(sum, LossSum(), [](LossSum& x, const LossSum& other) { x.add(other); });
+    if (team.rank() != 0) return;
+    if (device::grid_blocks() > 1) {
+      device::store_global(a.partial_sums + device::block_index(), sum);
+    } else {
+      complete(a, sum);
+    }
+  }
+
+ private:
+  /// Also fills place `i` of the padded table.
+  SOFTLANE_INLINE static Wide<double> copy_class_weight(const Arguments& a, std::int64_t i) {
+    const std::int64_t c = i - kWeightPadding;
+    const double weight = c >= 0 && c < a.classes ? read<double>(a.weights.class_weight, c) : 0;
+    if (a.is_double) {
+      device::store_global(a.weight_table + i * sizeof(double), weight);
+    } else {
+      device::store_global(a.weight_table + i * sizeof(float), static_cast<float>(weight));
+    }
+    return core::widen(weight);
+  }
+
+  SOFTLANE_INLINE static Wide<double> row_weight(const Arguments& a, std::int64_t row) {
+    const RowWeights& from = a.weights;
+    Wide<double> weight = core::widen(1.0);
+    if (from.sample_weight.data != nullptr) weight.hi = read<double>(from.sample_weight, row);
+    if (from.labels.data == nullptr) return weight;
+    const Label label = read_label(from, row, a.classes);
+    if (label.kind != Label::Kind::kClass) return core::widen(0.0);
+    if (from.class_weight.data == nullptr) return weight;
+    return weight * core::widen(read<double>(from.class_weight, label.value));
+  }
+
+  template <class Real>
+  SOFTLANE_INLINE static Wide<double> row_loss(const Arguments& a, std::int64_t row) {
+    const auto loss = device::load_global<Wide<Real>>(a.row_losses + row * sizeof(Wide<Real>));
+    return {loss.hi, loss.lo};
+  }
+
+  SOFTLANE_INLINE static void complete(const Arguments& a, const LossSum& sum) {
+    if (a.terms == Of::kClassWeights) {
+      device::store_global(a.total_weight, sum.total());
+    } else if (a.terms == Of::kRowWeights) {
+      const Wide<double> divisor = core::mean_divisor(sum.total(), a.classes);
+      device::store_global(a.new_norm, Norm{divisor, core::widen(1.0) / divisor});
+    } else {
+      write(a.reduced_loss, 0, core::reduced_loss(sum, read(a.norm).divisor));
+    }
+  }
+};
+
+struct WriteDims {
+  using Arguments = DimsArguments;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  SOFTLANE_INLINE static void run(const Arguments& a) {
+    device::store_global(a.to + device::thread_index(), a.dims[device::thread_index()]);
+  }
+};
+
+Kernel find_small_kernel(SmallKernel which) {
+  return which == SmallKernel::kSum ? device::entry<Sum>() : device::entry<WriteDims>();
+}
+
+}  // namespace softlane::cuda

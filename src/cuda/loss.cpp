@@ -1,0 +1,134 @@
+// What a cross-entropy needs before and after its walk over the logits: the class weights, the
+// mean's divisor and the reduced loss. All of it stays on the device, so the host never waits.
+#include <algorithm>
+
+#include "cuda/backend.h"
+#include "cuda/launch.h"
+#include "cuda/tuning.h"
+
+namespace softlane::cuda {
+namespace {
+
+using core::LossProblem;
+using core::Problem;
+using core::Wide;
+using core::widen;
+using Of = SumArguments::Of;
+
+/// Queues the sums of one call. They share one piece of scratch.
+class LossSums {
+ public:
+  LossSums(Launch& launch, const Problem& problem, const LossProblem& loss) : launch_(launch) {
+    sum_.is_double = problem.is_double;
+    sum_.classes = problem.classes;
+    sum_.weights = {launch.translate(loss.labels), loss.ignore_index,
+                    launch.translate(loss.class_weight), launch.translate(loss.sample_weight)};
+    sum_.reduced_loss = launch.translate(loss.reduced_loss);
+
+    const bool by_class = loss.class_weight.data != nullptr;
+    const bool has_labels = loss.labels.data != nullptr;
+    needs_table_ = by_class && (!has_labels || loss.smoothing != 0);
+    needs_norm_ = loss.is_mean && (has_labels || loss.sample_weight.data != nullptr);
+    const bool is_reduced = loss.reduced_loss.data != nullptr;
+    const Wide<double> divisor =
+        loss.is_mean ? core::mean_divisor(widen(static_cast<double>(problem.rows)), problem.classes)
+                     : widen(1.0);
+    sum_.norm.on_host = {divisor, widen(1.0) / divisor};
+    if (!needs_table_ && !needs_norm_ && !is_reduced) return;
+
+    const std::size_t real = problem.is_double ? sizeof(double) : sizeof(float);
+    const std::size_t loss_bytes = is_reduced ? 2 * real * problem.rows : 0;
+    const std::size_t table_bytes = needs_table_ ? real * table_size() : 0;
+    std::byte* const scratch = launch.scratch(sizeof(Results) + loss_bytes + table_bytes);
+    auto* const results = reinterpret_cast<Results*>(scratch);
+    sum_.partial_sums = results->partial_sums;
+    if (needs_norm_) sum_.norm.on_device = sum_.new_norm = &results->norm;
+    if (is_reduced) sum_.row_losses = scratch + sizeof(Results);
+    if (needs_table_) {
+      sum_.total_weight = &results->total_weight;
+      sum_.weight_table = scratch + sizeof(Results) + loss_bytes;
+    }
+  }
+
+  /// Tells the walk where its inputs will be, and where the rows' losses go.
+  void connect(LossArguments& walk) const {
+    walk.weights = sum_.weights;
+    walk.total_weight = {widen(static_cast<double>(sum_.classes)), sum_.total_weight};
+    walk.norm = sum_.norm;
+    walk.weight_table = sum_.weight_table;
+    walk.row_losses = sum_.row_losses;
+  }
+
+  void before_walk(std::int64_t rows) {
+    if (needs_table_) add_up(Of::kClassWeights, table_size());
+    if (needs_norm_) add_up(Of::kRowWeights, rows);
+  }
+
+  void after_walk(std::int64_t rows) {
+    if (sum_.reduced_loss.data != nullptr) add_up(Of::kLosses, rows);
+  }
+
+ private:
+  static constexpr int kMostBlocks = 1024;
+
+  struct Results {
+    Norm norm;
+    Wide<double> total_weight;
+    core::LossSum partial_sums[kMostBlocks];
+  };
+
+  std::int64_t table_size() const { return sum_.classes + 2 * kWeightPadding; }
+
+  void add_up(Of terms, std::int64_t count) {
+    sum_.terms = terms;
+    sum_.count = count;
+    sum_.joins = false;
+    // Once there is a second launch, each thread may as well take few terms.
+    const std::int64_t blocks =
+        count <= kMostThreads * tuning::kTermsPerThread
+            ? 1
+            : std::min({count / (4 * kMostThreads), std::int64_t{kMostBlocks}, launch_.limits().grid_blocks});
+    launch_.launch(SmallKernel::kSum, {blocks, kMostThreads, 1, kExchangeBytes}, &sum_);
+    if (blocks == 1) return;
+    sum_.count = blocks;
+    sum_.joins = true;
+    launch_.launch(SmallKernel::kSum, {1, kMostThreads, 1, kExchangeBytes}, &sum_);
+  }
+
+  Launch& launch_;
+  SumArguments sum_{};
+  bool needs_table_;
+  bool needs_norm_;
+};
+
+template <class Real>
+core::LossSettings<Real> settings_for(const Problem& problem, const LossProblem& loss,
+                                      const LossArguments& walk) {
+  return core::loss_settings<Real>(loss.smoothing, std::max<std::int64_t>(problem.classes, 1),
+                                   walk.total_weight.on_host, walk.weight_table != nullptr,
+                                   loss.sample_weight.data != nullptr);
+}
+
+}  // namespace
+
+void run_loss(const Problem& problem, const LossProblem& loss, double scalar_grad_output,
+              Stream stream) {
+  Launch launch(problem, stream);
+  LossSums sums(launch, problem, loss);
+  LossArguments& walk = launch.arguments().loss;
+  sums.connect(walk);
+  walk.float_settings = settings_for<float>(problem, loss, walk);
+  walk.double_settings = settings_for<double>(problem, loss, walk);
+  walk.grad_output = launch.translate(loss.grad_output);
+  walk.scalar_grad_output = scalar_grad_output;
+  walk.row_max = launch.translate(loss.row_max);
+  walk.row_rest = launch.translate(loss.row_rest);
+  walk.label_positions = launch.translate(loss.label_positions);
+  walk.fault = &runtime().label_fault(stream.device);
+
+  sums.before_walk(problem.rows);
+  launch.walk();
+  sums.after_walk(problem.rows);
+}
+
+}  // namespace softlane::cuda

@@ -1,0 +1,52 @@
+// Device memory, and copies to and from it.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "cuda/runtime.h"
+#include "softlane/view.h"
+
+namespace softlane::cuda {
+
+/// Memory from the device's pool. It is allocated and freed in the order of its stream, so it may
+/// be destroyed as soon as the work that uses it has been queued there.
+class Buffer {
+ public:
+  Buffer() = default;
+  /// Throws MemoryError, or DeviceError if there is no such device.
+  Buffer(std::size_t bytes, Stream stream);
+  Buffer(Buffer&& other) noexcept { swap(other); }
+  Buffer& operator=(Buffer&& other) noexcept {
+    swap(other);
+    return *this;
+  }
+  ~Buffer();
+
+  std::byte* data() const { return data_; }
+  Stream stream() const { return stream_; }
+
+ private:
+  void swap(Buffer& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+    std::swap(stream_, other.stream_);
+  }
+
+  std::byte* data_ = nullptr;
+  std::size_t bytes_ = 0;
+  Stream stream_;
+};
+
+// Each copy is ordered with the streams that it names. The host's memory is free for other uses as
+// soon as it returns.
+
+void copy_to_device(void* to, Stream stream, const void* from, std::size_t bytes);
+
+/// Waits for the stream, and so also reports a bad label.
+void copy_to_host(void* to, const void* from, Stream stream, std::size_t bytes);
+
+/// Within a device, or from one to another.
+void copy(void* to, Stream to_stream, const void* from, Stream from_stream, std::size_t bytes);
+
+}  // namespace softlane::cuda

@@ -1,0 +1,215 @@
+#include "cuda/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "cuda/tuning.h"
+
+namespace softlane::cuda {
+namespace {
+
+using core::Problem;
+using std::int64_t;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// The least power of two that is `wanted` or more, but at most `most`.
+int power_of_two(int64_t wanted, int most) {
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(wanted, 1, most))));
+}
+
+/// Whether `f(matrix)` holds for each array that has one element per logit.
+template <class F>
+bool all_matrices(const Problem& problem, F f) {
+  const auto holds = [&](const core::Matrix& matrix) { return matrix.data == nullptr || f(matrix); };
+  return holds(problem.inputs[0]) && holds(problem.inputs[1]) && holds(problem.output);
+}
+
+int64_t address_of(const core::Matrix& matrix) {
+  return static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(matrix.data));
+}
+
+/// A number that a power of two divides only if it divides the address of every row.
+int64_t row_alignment(const core::Matrix& matrix) {
+  int64_t bits = address_of(matrix);
+  for (int d = 0; d < matrix.rows.dims(); ++d) bits |= matrix.rows.dim(d).stride;
+  return bits;
+}
+
+/// Whether each row of `a` starts as far into a pack as the same row of `b`.
+bool start_alike(const core::Matrix& a, const core::Matrix& b) {
+  int64_t difference = address_of(a) - address_of(b);
+  // The two have the same dims, but may have joined different ones.
+  for (const core::Axis* axis : {&a.rows, &b.rows}) {
+    int64_t step = 1;
+    for (int d = 0; d < axis->dims() && axis->dim(d).size > 1; step *= axis->dim(d++).size) {
+      difference |= a.rows.offset(step) - b.rows.offset(step);
+    }
+  }
+  return difference % kPackBytes == 0;
+}
+
+class Planner {
+ public:
+  Planner(const Problem& problem, const core::OpTraits& traits, const Limits& limits)
+      : problem_(problem),
+        traits_(traits),
+        limits_(limits),
+        element_(element_type(problem)),
+        keeps_(traits.keeps && problem.output.data != nullptr),
+        full_threads_(int64_t{limits.multiprocessors} * tuning::kFullThreads) {
+    const auto size = static_cast<int64_t>(size_of(element_));
+    const bool starts_are_aligned = all_matrices(problem, [&](const core::Matrix& matrix) {
+      return !moves_in_packs(matrix) || row_alignment(matrix) % kPackBytes == 0;
+    });
+    const int64_t most_before = starts_are_aligned ? 0 : kPackBytes - size;
+    packs_ = std::max<int64_t>(divide_up(problem.classes * size + most_before, kPackBytes), 1);
+    kept_planes_ = traits.inputs + (keeps_ && size == 2 ? 1 : 0);
+  }
+
+  Plan plan() const {
+    if (is_interleaved()) return across();
+    if (packs_ <= kWarpSize * kRegisterPacks) return short_rows();
+    if (traits_.sums == 0) return packs_ <= 2 * kMostThreads * kRegisterPacks ? held(1) : in_chunks();
+
+    const int64_t bytes = packs_ * kept_planes_ * kPackBytes;
+    const int64_t for_speed = std::min(divide_up(full_threads_, problem_.rows * kMostThreads),
+                                       bytes / (kMostThreads * tuning::kLeastThreadBytes));
+    const int cluster = power_of_two(std::max(divide_up(bytes, tuning::kBlockBytes), for_speed),
+                                     limits_.cluster_blocks);
+    // Rounding up to whole rounds of threads adds less than this.
+    const int slack = kExchangeBytes + kept_planes_ * kMostThreads * kPackBytes;
+    return divide_up(bytes, cluster) + slack <= limits_.block_shared_bytes ? held(cluster)
+                                                                            : in_chunks();
+  }
+
+ private:
+  bool moves_in_packs(const core::Matrix& matrix) const {
+    return access_for(matrix, problem_.classes, element_) == Access::kPacks;
+  }
+
+  bool is_interleaved() const {
+    // A backward pass is folded in the order of the saved output: its gradient may be broadcast.
+    const core::Matrix& lead = problem_.inputs[traits_.self_contained ? 1 : 0];
+    return lead.rows.run() >= tuning::kInterleavedRows && lead.rows.stride() != 0 &&
+           std::abs(lead.rows.stride()) < std::abs(lead.classes.stride());
+  }
+
+  static int thread_packs(int thread_bytes, int planes) {
+    return thread_bytes / kPackBytes / planes;
+  }
+
+  /// Completes a plan that holds its chunks in shared memory.
+  Plan in_shared_memory(Tier tier, int team, int cluster, int64_t chunk_packs, int64_t chunks,
+                        int64_t parts) const {
+    const int threads = team > kWarpSize ? team : tuning::kWarpTierThreads;
+    const auto plane_bytes = static_cast<int>(divide_up(chunk_packs, team) * threads * kPackBytes);
+    const bool keeps = keeps_ && chunks * parts == 1 &&
+                       kExchangeBytes + plane_bytes * kept_planes_ <= limits_.block_shared_bytes;
+    return {tier,
+            {team, cluster, static_cast<int>(chunk_packs), chunks, static_cast<int>(parts),
+             plane_bytes, keeps},
+            threads,
+            kExchangeBytes + plane_bytes * (keeps ? kept_planes_ : traits_.inputs)};
+  }
+
+  Plan short_rows() const {
+    // Two threads at least, so that an access covers a whole sector.
+    const int team =
+        power_of_two(std::max(divide_up(packs_, kRegisterPacks), std::min<int64_t>(packs_, 2)), kWarpSize);
+    const bool suits_registers = all_matrices(problem_, [&](const core::Matrix& matrix) {
+      return moves_in_packs(matrix) && start_alike(matrix, problem_.inputs[0]);
+    });
+    if (!suits_registers) return in_shared_memory(Tier::kBlock, team, 1, packs_, 1, 1);
+    return {Tier::kRegisters, {team, 1, team * kRegisterPacks, 1, 1, 0, keeps_},
+            tuning::kWarpTierThreads, 0};
+  }
+
+  Plan held(int cluster) const {
+    // A whole number of 128-byte lines, so that no two blocks share one in an aligned row.
+    const int64_t packs = divide_up(divide_up(packs_, cluster), 8) * 8;
+    const int64_t for_speed =
+        std::min(divide_up(full_threads_, problem_.rows * cluster),
+                 divide_up(packs, thread_packs(tuning::kLeastThreadBytes, kept_planes_)));
+    const int thread_bytes = traits_.sums > 1 ? tuning::kLossThreadBytes : tuning::kThreadBytes;
+    // A block a little over its usual size keeps its usual threads.
+    const int64_t wanted =
+        std::max(divide_up(packs * 7 / 8, thread_packs(thread_bytes, kept_planes_)), for_speed);
+    const int least = cluster > 1 ? 2 * kWarpSize : kWarpSize;
+    return in_shared_memory(cluster > 1 ? Tier::kCluster : Tier::kBlock,
+                            power_of_two(std::max<int64_t>(wanted, least), kMostThreads), cluster,
+                            packs, 1, 1);
+  }
+
+  /// Cuts each row into chunks, and into as many parts as it takes to fill the card twice over.
+  Plan divided(Tier whole, Tier split, int team, int64_t chunk_packs) const {
+    const int64_t chunks = divide_up(packs_, chunk_packs);
+    const int64_t threads = problem_.rows * team;
+    int64_t parts = threads < full_threads_ ? divide_up(2 * full_threads_, threads) : 1;
+    // With nothing to join, parts cost nothing, and small ones keep all multiprocessors busy.
+    if (traits_.sums == 0 && team > 1) parts = chunks;
+    const int64_t part_chunks = divide_up(chunks, std::min<int64_t>(parts, tuning::kMostParts));
+    parts = divide_up(chunks, part_chunks);
+    return in_shared_memory(parts > 1 ? split : whole, team, 1, chunk_packs, part_chunks, parts);
+  }
+
+  Plan in_chunks() const {
+    const bool is_split = traits_.sums == 0 || problem_.rows * kMostThreads < full_threads_;
+    const int thread_bytes = tuning::kThreadBytes / (is_split ? 2 : 1);
+    return divided(Tier::kStreamed, Tier::kSplit, kMostThreads,
+                   int64_t{kMostThreads} * thread_packs(thread_bytes, traits_.inputs));
+  }
+
+  Plan across() const {
+    const int64_t chunk_packs =
+        std::min<int64_t>(packs_, thread_packs(tuning::kThreadBytes, kept_planes_));
+    return divided(Tier::kAcross, Tier::kAcross, 1, chunk_packs);
+  }
+
+  const Problem& problem_;
+  const core::OpTraits& traits_;
+  const Limits& limits_;
+  DType element_;
+  bool keeps_;
+  int64_t full_threads_;
+  /// The most that any row lies in.
+  int64_t packs_;
+  /// The planes of shared memory that it takes to hold a row until its store step.
+  int kept_planes_;
+};
+
+}  // namespace
+
+DType element_type(const Problem& problem) {
+  if (problem.is_double) return DType::kFloat64;
+  const DType own = problem.inputs[0].dtype;
+  const bool is_uniform =
+      all_matrices(problem, [&](const core::Matrix& matrix) { return matrix.dtype == own; });
+  return is_uniform ? own : DType::kFloat32;
+}
+
+Access access_for(const core::Matrix& matrix, int64_t classes, DType element) {
+  const auto size = static_cast<int64_t>(size_of(matrix.dtype));
+  const bool has_loop = matrix.dtype == element || element == DType::kFloat32;
+  if (!has_loop || !matrix.classes.is_uniform() || address_of(matrix) % size != 0) {
+    return Access::kAnyhow;
+  }
+  const bool is_adjacent = classes > 1 && matrix.classes.stride() == size;
+  return matrix.dtype == element && is_adjacent ? Access::kPacks : Access::kStrided;
+}
+
+Plan make_plan(const Problem& problem, const core::OpTraits& traits, const Limits& limits) {
+  return Planner(problem, traits, limits).plan();
+}
+
+Plan join_plan(const Plan& walk) {
+  Plan join = walk;
+  join.geometry.team =
+      static_cast<int>(std::bit_floor(static_cast<unsigned>(std::min(walk.geometry.parts, kWarpSize))));
+  join.threads = tuning::kWarpTierThreads;
+  join.shared_bytes = 0;
+  return join;
+}
+
+}  // namespace softlane::cuda

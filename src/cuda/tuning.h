@@ -1,0 +1,42 @@
+// The thresholds that launches are planned by. They follow from the cards' published limits, and
+// have not been tuned on a GPU.
+#pragma once
+
+namespace softlane::cuda::tuning {
+
+/// For teams within a warp. Small blocks free their registers sooner.
+inline constexpr int kWarpTierThreads = 128;
+
+/// The shared memory that one thread works through. Each thread repeats the row's own arithmetic,
+/// a few hundred instructions, so it should have 64 floats to show for them.
+inline constexpr int kThreadBytes = 256;
+
+/// The same for a loss, whose arithmetic for a row is twice as long.
+inline constexpr int kLossThreadBytes = 512;
+
+/// The same when there are too few rows to fill the card, and latency is all that counts.
+inline constexpr int kLeastThreadBytes = 64;
+
+/// With fewer threads than this for each multiprocessor, rows count as few.
+inline constexpr int kFullThreads = 512;
+
+/// Three such blocks fit the 228 KiB of an H100's multiprocessor, so that one loads while another
+/// computes and a third stores. Longer rows are spread over a cluster.
+inline constexpr int kBlockBytes = 72 << 10;
+
+/// A larger block has its multiprocessor to itself, which still beats reading the row twice.
+inline constexpr int kMostBlockBytes = 138 << 10;
+
+/// The most that any card allows. Beyond 8 it has to be asked for.
+inline constexpr int kMostClusterBlocks = 16;
+
+/// Threads lie across rows if at least this many are interleaved: a 32-byte sector of floats.
+inline constexpr int kInterleavedRows = 8;
+
+/// A warp joins a row's parts, each thread some of them in turn.
+inline constexpr int kMostParts = 4096;
+
+/// The terms of a loss's sum that one thread takes before a second launch is worth its latency.
+inline constexpr int kTermsPerThread = 16;
+
+}  // namespace softlane::cuda::tuning

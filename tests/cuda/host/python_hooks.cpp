@@ -1,0 +1,43 @@
+// The test runtime for ctypes, on which tests/gpu builds array libraries of its own.
+#include "cuda/devices.h"
+#include "cuda/memory.h"
+#include "test_runtime.h"
+
+namespace softlane::cuda::host {
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void* test_create_stream(int device) { return runtime().create_stream(device).handle; }
+
+void test_order(int device, void* earlier, void* later) {
+  runtime().order({device, earlier}, {device, later});
+}
+
+void* test_allocate(int device, void* stream, std::size_t bytes) {
+  return runtime().allocate(bytes, {device, stream});
+}
+
+void test_free(int device, void* stream, void* data) { runtime().free(data, {device, stream}); }
+
+/// Returns without waiting.
+void test_copy(int device, void* stream, void* to, const void* from, std::size_t bytes) {
+  runtime().copy(to, from, bytes, {device, stream});
+}
+
+/// Returns false if the stream's work had a fault.
+bool test_wait(int device, void* stream) {
+  try {
+    runtime().synchronize(Stream{device, stream});
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+  return true;
+}
+
+int test_take_waits() { return take_journal().waits; }
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace softlane::cuda::host

@@ -1,0 +1,30 @@
+// What tests can see and set of the stand-in for CUDA's runtime library.
+//
+// It has two small cards. cuda:0 is like an H100, with clusters. cuda:1 is like an RTX 3090, with
+// none, and has a tiny limit on grids. Work waits in its stream until the host asks for it, so
+// whatever is not put in order by an event or a wait comes out wrong.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "executor.h"
+
+namespace softlane::cuda::host {
+
+inline constexpr std::size_t kDeviceBytes = 256 << 20;
+
+struct Journal {
+  /// The kernels that have been queued.
+  std::vector<LaunchShape> launches;
+  /// The calls that have made the host wait.
+  int waits = 0;
+};
+
+/// What has happened since the last call.
+Journal take_journal();
+
+/// By default, launches take the two orders in turn.
+void set_order(std::optional<Order> order);
+
+}  // namespace softlane::cuda::host

@@ -1,0 +1,50 @@
+"""What only the test runtime can show."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+import softlane as sl
+
+
+@pytest.fixture
+def stand_ins(gpu):
+    return importlib.import_module("stand_ins")
+
+
+def test_a_call_waits_only_for_a_library_whose_stream_it_cannot_join(stand_ins, monkeypatch):
+    cupy, jax = stand_ins.like_cupy(monkeypatch), stand_ins.like_jax(monkeypatch)
+    for first, second, waits in [(cupy, cupy, 0), (jax, jax, 1), (cupy, jax, 1)]:
+        x, labels = first.put(np.zeros((1, 4))), second.put([0])
+        stand_ins.hooks.test_take_waits()
+        loss = sl.cross_entropy(x, labels)
+        assert stand_ins.hooks.test_take_waits() == waits
+        assert first.get(loss) == pytest.approx(np.log(4))
+        del loss
+
+
+def test_a_bad_label_gives_nan_until_a_later_call_raises(stand_ins, monkeypatch):
+    cupy = stand_ins.like_cupy(monkeypatch)
+    x = cupy.put(np.zeros((2, 4)))
+    losses = cupy.get(sl.cross_entropy(x, cupy.put([-1, 0]), reduction="none"))
+    np.testing.assert_allclose(losses, [np.nan, np.log(4)])
+    with pytest.raises(IndexError, match="in an earlier call on cuda:0"):
+        sl.softmax(x)
+    assert cupy.get(sl.softmax(x)).max() == 0.25
+
+
+def test_a_result_too_large_for_the_device_is_a_memory_error(stand_ins, monkeypatch):
+    cupy = stand_ins.like_cupy(monkeypatch)
+    x = cupy.put(np.zeros(4, np.float32))
+    huge = type(x)(np.broadcast_to(x.layout, (1 << 36, 4)), 0)
+    with pytest.raises(MemoryError, match=f"could not allocate {1 << 40} bytes on cuda:0"):
+        sl.softmax(huge)
+    result = sl.softmax(x)
+    assert sl.cuda.memory_allocated(0) == 16
+    assert cupy.get(result).tolist() == [0.25] * 4
+
+
+def test_the_result_keeps_the_order_of_dims_in_memory(stand_ins, monkeypatch):
+    cupy = stand_ins.like_cupy(monkeypatch)
+    assert cupy.get(sl.softmax(cupy.put(np.zeros((3, 5), order="F")))).flags.f_contiguous

@@ -1,0 +1,43 @@
+"""What only a real GPU can show."""
+
+import pytest
+
+import softlane as sl
+
+
+@pytest.fixture
+def torch(gpu):
+    return pytest.importorskip("torch")
+
+
+def test_calls_can_be_captured_in_a_graph(torch):
+    x = torch.zeros(64, 50257, device="cuda")
+    labels = torch.zeros(64, dtype=torch.long, device="cuda")
+    sl.cross_entropy_with_grad(x, labels)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss, grad = sl.cross_entropy_with_grad(x, labels)
+    for _ in range(2):
+        exact = x.normal_().double().requires_grad_()
+        graph.replay()
+        expected = torch.nn.functional.cross_entropy(exact, labels)
+        torch.testing.assert_close(loss, expected.float())
+        torch.testing.assert_close(grad, torch.autograd.grad(expected, exact)[0].float())
+
+
+@pytest.mark.parametrize("shape", [(2**31 + 5, 2), (1, 2**32 + 5), (65537, 65537)])
+def test_beyond_two_billion_rows_columns_and_elements(torch, shape):
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GiB on the GPU")
+    x = torch.full(shape, -torch.inf, dtype=torch.bfloat16, device="cuda")
+    x[:, -2:] = 1
+    sl.softmax(x, out=x)
+    assert x[:, -2:].amin() == x.amax() == 0.5
+    assert shape[1] == 2 or x[:, :-2].amax() == 0
+
+
+def test_a_result_too_large_for_the_device_is_a_memory_error(torch):
+    x = torch.zeros(4, device="cuda")
+    with pytest.raises(MemoryError):
+        sl.softmax(x.expand(1 << 38, 4))
+    assert sl.softmax(x).tolist() == [0.25] * 4
