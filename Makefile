@@ -68,7 +68,8 @@ test-python: build $(VENV)/.has-test
 test-cuda: configure-tests build $(VENV)/.has-test
 ifneq ($(HAS_NVCC),)
 	cmake --build build/release --target native_on_test_runtime
-	PATH="$$(scripts/find-cuobjdump):$$PATH" python scripts/check_sass.py build/release
+	export PATH="$$PATH:$$(scripts/find-cuobjdump)"; \
+		pytest tests/cuda && python scripts/check_sass.py build/release
 	pytest tests/gpu --test-runtime build/release/tests/cuda/native_on_test_runtime.so
 else
 	@echo "Skipped the CUDA back end, as nvcc is not on the PATH."

@@ -14,6 +14,7 @@ GCC_ONLY = ("-mmove-max", "-mstore-max", "-mno-avx256", "-fno-tree-ter", "-Wno-m
 # on all instruction sets but one.
 MAIN_ISA = "-DSOFTLANE_ISA=portable"
 PER_ISA_FILE = "transfer.cpp"
+OTHER_ELEMENTS = {"-DSOFTLANE_ELEMENT=double", "-DSOFTLANE_ELEMENT=Float16"}
 NEON = (
     "--target=aarch64-linux-gnu",
     "-DSOFTLANE_ISA=neon",
@@ -28,9 +29,12 @@ def commands(build: Path) -> list[list[str]]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source, words = Path(entry["file"]), shlex.split(entry["command"])
         flags = [word for word in words[1 : words.index("-o")] if not word.startswith(GCC_ONLY)]
+        # The CUDA kernels are read as the tests compile them, and for two element types.
+        if source.suffix == ".cu" and ("nvcc" in words[0] or set(flags) & OTHER_ELEMENTS):
+            continue
         is_own = ROOT in source.parents and ".venv" not in source.parts
         is_repeat = "emulated" in entry["command"] and "tests" not in source.parts
-        is_other_isa = source.parent.name == "kernels" and MAIN_ISA not in flags
+        is_other_isa = source.parent.match("cpu/kernels") and MAIN_ISA not in flags
         if not is_own or is_repeat or (is_other_isa and source.name != PER_ISA_FILE):
             continue
         runs.append([str(source), "--", *flags])

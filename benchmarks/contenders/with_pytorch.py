@@ -40,11 +40,15 @@ def function_for(op: str) -> Function:
 def call_for(case: Case, arguments: tuple[Array, ...], function: Function) -> Callable[[], Any]:
     """Returns a call of `function`, which is function_for(case.op) or stands in for it."""
     torch.set_num_threads(case.threads)
-    x, second = to_tensor(arguments[0]), to_tensor(arguments[-1])
-    if case.op.startswith("cross_entropy"):
+    return call_on_tensors(case.op, to_tensor(arguments[0]), to_tensor(arguments[-1]), function)
+
+
+def call_on_tensors(op: str, x: Any, second: Any, function: Function) -> Callable[[], Any]:
+    """Does the same for the op's first and last argument, on any device."""
+    if op.startswith("cross_entropy"):
         x.requires_grad_()
         return lambda: torch.autograd.grad(function(x, second), x)[0]
-    if case.op.endswith("_backward"):
+    if op.endswith("_backward"):
         dtype = x.dtype
         return lambda: function(x, second, 1, dtype)
     return lambda: function(x, 1)

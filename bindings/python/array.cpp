@@ -181,13 +181,15 @@ void Array::allocate_on_gpu(Call& call, const View& layout) {
     for (const std::int64_t value : dims) list.append(value);
     return list;
   };
-  const nb::object own = interop().attr("allocate_like")(
-      call.op(), foreign_, as_list(layout.shape()), as_list(layout.strides()), name_of(layout.dtype()));
+  const nb::object own =
+      interop().attr("allocate_like")(call.op(), foreign_, as_list(layout.shape()),
+                                      as_list(layout.strides()), name_of(layout.dtype()));
   if (!own.is_none()) {
     out_ = own;
     return borrow_from_gpu(call, "the result", own, layout.device().index, Role::kOut);
   }
-  auto [owner, data] = call.allocate(layout.numel() * size_of(layout.dtype()), layout.device().index);
+  auto [owner, data] =
+      call.allocate(layout.numel() * size_of(layout.dtype()), layout.device().index);
   owner_ = std::move(owner);
   view_.emplace(data, layout.dtype(), layout.shape(), layout.strides(), layout.device());
 }
@@ -204,8 +206,8 @@ void Array::allocate_on_host(std::string_view op, const View& layout, const void
   }
 
   const std::size_t bytes = layout.numel() * size;
-  auto [owner, data] = bytes >= kCachedFromBytes ? cached_memory(op, bytes, input)
-                                                 : std::pair<nb::object, void*>();
+  auto [owner, data] =
+      bytes >= kCachedFromBytes ? cached_memory(op, bytes, input) : std::pair<nb::object, void*>();
   owner_ = nb::steal(PyArray_NewFromDescr(
       &PyArray_Type, new_descriptor(op, dtype, foreign_.is_valid()), static_cast<int>(shape.size()),
       dims.data(), byte_strides.data(), data, data != nullptr ? NPY_ARRAY_WRITEABLE : 0, nullptr));

@@ -35,7 +35,8 @@ class Array {
   /// Borrows the argument `name`.
   Array(Call& call, std::string_view name, nb::handle object, Role role = Role::kValues);
 
-  /// A new array of the same kind and device as `like`. With the shape of `like` it takes its dim order too.
+  /// A new array of the same kind and device as `like`. With the shape of `like` it takes its dim
+  /// order too.
   Array(Call& call, const Array& like, DType dtype, const Dims& shape);
 
   const MutableView& view() const { return *view_; }

@@ -39,7 +39,8 @@ nb::object Call::export_capsule(std::string_view name, nb::handle array, int dev
   const cuda::DeviceScope scope(device);
   const nb::object current = interop().attr("current_stream")(array, device);
   const auto handle = current.is_none() ? 0 : nb::cast<std::uintptr_t>(current[0]);
-  const cuda::Stream own{device, reinterpret_cast<void*>(handle)};  // NOLINT(performance-no-int-to-ptr)
+  const cuda::Stream own{device,
+                         reinterpret_cast<void*>(handle)};  // NOLINT(performance-no-int-to-ptr)
   if (!stream_) {
     stream_ = own;
     stream_owner_ = current;
@@ -47,7 +48,8 @@ nb::object Call::export_capsule(std::string_view name, nb::handle array, int dev
   must_wait_ = must_wait_ || current.is_none() || own != *stream_;
   // An array on another device is an error that the op reports.
   const void* const consumer = device == stream_->device ? stream_->handle : own.handle;
-  return interop().attr("export_capsule")(op_, name, array, reinterpret_cast<std::uintptr_t>(consumer));
+  return interop().attr("export_capsule")(op_, name, array,
+                                          reinterpret_cast<std::uintptr_t>(consumer));
 }
 
 std::pair<nb::object, void*> Call::allocate(std::size_t bytes, int device) const {

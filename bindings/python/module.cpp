@@ -39,7 +39,8 @@ nb::object forward(std::string_view op, handle x, handle dim, handle axis, handl
     core::fail<TypeError>(op, "out has dtype ", output.view().dtype(), ", but must have dtype ",
                           wanted, ", which was asked for");
   }
-  call.run(input.view(), [&](const Context& context) { kForward(input.view(), output.view(), dims, context); });
+  call.run(input.view(),
+           [&](const Context& context) { kForward(input.view(), output.view(), dims, context); });
   return output.result();
 }
 
@@ -51,7 +52,9 @@ nb::object backward(std::string_view op, handle grad, handle output, handle dim,
   const Array saved(call, "output", output);
   const Dims dims = read_class_dims(op, dim, axis);
   Array result = output_for(call, saved, saved.view().dtype(), out);
-  call.run(saved.view(), [&](const Context& context) { kBackward(upstream.view(), saved.view(), result.view(), dims, context); });
+  call.run(saved.view(), [&](const Context& context) {
+    kBackward(upstream.view(), saved.view(), result.view(), dims, context);
+  });
   return result.result();
 }
 
@@ -63,7 +66,9 @@ nb::object logsumexp(handle x, handle dim, handle axis, bool keepdim) {
   const core::DimSet reduced = ops::check_dims(kOp, dims, {"x", &input.view()});
   Array output(call, input, input.view().dtype(),
                ops::reduced_shape(input.view().shape(), reduced, keepdim));
-  call.run(input.view(), [&](const Context& context) { ops::logsumexp(input.view(), output.view(), dims, context); });
+  call.run(input.view(), [&](const Context& context) {
+    ops::logsumexp(input.view(), output.view(), dims, context);
+  });
   return output.reduced_result();
 }
 
@@ -98,12 +103,12 @@ nb::object cross_entropy(bool with_grad, handle logits, handle target, handle we
   const DType own = input.view().dtype();
   Array loss(call, input, read_dtype(op, dtype, own), ops::loss_shape(op, input.view(), options));
   ops::LossCall arguments{.op = op,
-                     .logits = input.view(),
-                     .target = labels.view(),
-                     .options = options,
-                     .loss = &loss.view(),
-                     .grad_name = "out",
-                     .grad_output = upstream ? &upstream->view() : nullptr};
+                          .logits = input.view(),
+                          .target = labels.view(),
+                          .options = options,
+                          .loss = &loss.view(),
+                          .grad_name = "out",
+                          .grad_output = upstream ? &upstream->view() : nullptr};
   if (!with_grad) {
     call.run(input.view(), [&](const Context& context) { ops::run(arguments, context); });
     return loss.reduced_result();

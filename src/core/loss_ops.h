@@ -75,7 +75,8 @@ SOFTLANE_INLINE Wide<R> quarter_distance(const R& max, const R& x) {
 
 /// Two blocks' spreads together, each measured from its own maximum.
 template <class R>
-SOFTLANE_PER_ROW Spread<R> merge_spread(const Spread<R>& a, const R& a_max, const Spread<R>& b, const R& b_max) {
+SOFTLANE_PER_ROW Spread<R> merge_spread(const Spread<R>& a, const R& a_max, const Spread<R>& b,
+                                        const R& b_max) {
   const Wide<R> rise = quarter_distance(saturate(b_max), saturate(a_max));
   const auto b_wins = less(a_max, b_max);
   const Wide<R> lift = select(b_wins, a.mass, scaled(b.mass, R(-1))) * rise;
@@ -104,8 +105,9 @@ struct LossGradient {
            splat<R>(settings.class_share) * splat<R>(settings.total_weight);
   }
 
-  SOFTLANE_PER_ROW GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift, const Wide<R>& peak,
-                           const Wide<R>& rest, const Wide<R>& target_mass) const {
+  SOFTLANE_PER_ROW GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift,
+                                            const Wide<R>& peak, const Wide<R>& rest,
+                                            const Wide<R>& target_mass) const {
     const Wide<R> sum = rest + R(1);
     GradientRow row;
     row.scale = rounded(in.upstream * total_mass(target_mass) / (peak * sum));
@@ -204,7 +206,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     }
   }
 
-  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift, const Totals<R, kTraits.sums>& totals) const {
+  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift,
+                                   const Totals<R, kTraits.sums>& totals) const {
     Stats stats;
     stats.peak = peak_of(shift);
     static_cast<MaxRest<R>&>(stats) = summarize_rest(shift, stats.peak, totals);
@@ -256,7 +259,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
             {stats.max, rest}};
   }
 
-  SOFTLANE_PER_ROW Row narrow(Row row, const R& row_max, const R& block_max, std::int64_t block) const {
+  SOFTLANE_PER_ROW Row narrow(Row row, const R& row_max, const R& block_max,
+                              std::int64_t block) const {
     row.scale = row.scale * rounded(conversion(shift_for(block_max), shift_for(row_max)));
     this->enter_block(row, block);
     return row;
@@ -286,7 +290,8 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
     if constexpr (kDense) sums.add(0, this->weighted(at, at.input(1)));
   }
 
-  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& /*shift*/, const Totals<R, kTraits.sums>& totals) const {
+  SOFTLANE_PER_ROW Stats summarize(const Shift<R>& /*shift*/,
+                                   const Totals<R, kTraits.sums>& totals) const {
     return totals.sum[0];
   }
   SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const { return a + b; }
@@ -298,7 +303,8 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
             shift};
   }
 
-  SOFTLANE_PER_ROW Row narrow(Row row, const R& /*row_max*/, const R& /*block_max*/, std::int64_t block) const {
+  SOFTLANE_PER_ROW Row narrow(Row row, const R& /*row_max*/, const R& /*block_max*/,
+                              std::int64_t block) const {
     this->enter_block(row, block);
     return row;
   }

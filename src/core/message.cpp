@@ -31,8 +31,8 @@ std::string text(double value) {
 void fail_label(std::string_view op, std::string_view place, std::string_view label,
                 std::int64_t classes, std::int64_t ignore_index) {
   const std::string range = classes > 0 ? "0.." + std::to_string(classes - 1) + ", or " : "";
-  fail<IndexError>(op, place, " is ", label, ", but logits has ", classes, " classes (valid: ", range,
-                   "ignore_index=", ignore_index, ")");
+  fail<IndexError>(op, place, " is ", label, ", but logits has ", classes,
+                   " classes (valid: ", range, "ignore_index=", ignore_index, ")");
 }
 
 }  // namespace softlane::core

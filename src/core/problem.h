@@ -37,7 +37,8 @@ struct LossProblem {
   bool is_mean;
   /// No data for a dense target.
   Line labels;
-  /// Each label's place in the target's row-major order. For a back end that reports bad ones later.
+  /// Each label's place in the target's row-major order. For a back end that reports bad ones
+  /// later.
   Axis label_positions;
   Line class_weight;
   Line sample_weight;

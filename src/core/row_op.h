@@ -85,7 +85,8 @@ SOFTLANE_INLINE void for_each_sum(const Op& op, F&& f) {
 template <class Op, class V, int kSums>
 SOFTLANE_INLINE void add_totals(const Op& op, Totals<V, kSums>& totals,
                                 const Totals<V, kSums>& other) {
-  for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { totals.sum[i] = totals.sum[i] + other.sum[i]; });
+  for_each_sum(op,
+               [&](int i) SOFTLANE_INLINE_LAMBDA { totals.sum[i] = totals.sum[i] + other.sum[i]; });
   if constexpr (Op::kTraits.counts) totals.count = totals.count + other.count;
 }
 

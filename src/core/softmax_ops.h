@@ -37,9 +37,12 @@ struct Softmax {
     return {max, normalized(select(b_wins, b.sum, a.sum) + select(b_wins, a.sum, b.sum) * factor)};
   }
 
-  SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const { return {widen(R(1)) / stats.sum}; }
+  SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const {
+    return {widen(R(1)) / stats.sum};
+  }
 
-  SOFTLANE_PER_ROW Row narrow(const Row& row, const R& row_max, const R& block_max, std::int64_t /*block*/) const {
+  SOFTLANE_PER_ROW Row narrow(const Row& row, const R& row_max, const R& block_max,
+                              std::int64_t /*block*/) const {
     return {row.scale * conversion(shift_for(block_max), shift_for(row_max))};
   }
 
@@ -116,7 +119,9 @@ struct ReducesToSum {
     return totals.sum[0];
   }
   SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const { return a + b; }
-  SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const { return {rounded(stats)}; }
+  SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const {
+    return {rounded(stats)};
+  }
 };
 
 /// output * (grad - sum(grad * output))

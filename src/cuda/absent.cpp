@@ -4,7 +4,8 @@
 namespace softlane::cuda {
 
 const Availability& availability() {
-  static const Availability absent{nullptr, 0, "not built; install softlane where nvcc is on the PATH"};
+  static const Availability absent{nullptr, 0,
+                                   "not built; install softlane where nvcc is on the PATH"};
   return absent;
 }
 

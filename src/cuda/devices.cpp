@@ -25,8 +25,7 @@ void check_device(std::string_view op, std::string_view subject, int device) {
                       "); use .to('cpu')");
   }
   fail<DeviceError>(op, subject, " ", asked, ", but there is no such device (valid: cuda:0",
-                    count > 1 ? "..cuda:" + std::to_string(count - 1) : "",
-                    "); use .to('cuda:0')");
+                    count > 1 ? "..cuda:" + std::to_string(count - 1) : "", "); use .to('cuda:0')");
 }
 
 int current_device() {
@@ -58,7 +57,8 @@ void throw_if_label_was_bad(Stream stream) {
   if (state.load() != LabelFault::kWritten) return;
   const LabelFault seen = fault;
   state.store(LabelFault::kNone);
-  core::fail_label("cross_entropy, in an earlier call on " + core::text(Device{DeviceType::kCuda, stream.device}),
+  core::fail_label("cross_entropy, in an earlier call on " +
+                       core::text(Device{DeviceType::kCuda, stream.device}),
                    "target.flatten()[" + std::to_string(seen.position) + "]",
                    seen.is_unsigned ? std::to_string(static_cast<std::uint64_t>(seen.label))
                                     : std::to_string(seen.label),

@@ -81,7 +81,9 @@ class Driver final : public Runtime {
     return {device, stream};
   }
 
-  void destroy_stream(Stream stream) noexcept override { worked(cudaStreamDestroy(native(stream))); }
+  void destroy_stream(Stream stream) noexcept override {
+    worked(cudaStreamDestroy(native(stream)));
+  }
 
   void synchronize(Stream stream) override {
     const DeviceScope scope(stream.device);

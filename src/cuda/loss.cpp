@@ -87,7 +87,8 @@ class LossSums {
     const std::int64_t blocks =
         count <= kMostThreads * tuning::kTermsPerThread
             ? 1
-            : std::min({count / (4 * kMostThreads), std::int64_t{kMostBlocks}, launch_.limits().grid_blocks});
+            : std::min({count / (4 * kMostThreads), std::int64_t{kMostBlocks},
+                        launch_.limits().grid_blocks});
     launch_.launch(SmallKernel::kSum, {blocks, kMostThreads, 1, kExchangeBytes}, &sum_);
     if (blocks == 1) return;
     sum_.count = blocks;

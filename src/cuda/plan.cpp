@@ -16,13 +16,16 @@ int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// The least power of two that is `wanted` or more, but at most `most`.
 int power_of_two(int64_t wanted, int most) {
-  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(wanted, 1, most))));
+  return static_cast<int>(
+      std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(wanted, 1, most))));
 }
 
 /// Whether `f(matrix)` holds for each array that has one element per logit.
 template <class F>
 bool all_matrices(const Problem& problem, F f) {
-  const auto holds = [&](const core::Matrix& matrix) { return matrix.data == nullptr || f(matrix); };
+  const auto holds = [&](const core::Matrix& matrix) {
+    return matrix.data == nullptr || f(matrix);
+  };
   return holds(problem.inputs[0]) && holds(problem.inputs[1]) && holds(problem.output);
 }
 
@@ -71,7 +74,8 @@ class Planner {
   Plan plan() const {
     if (is_interleaved()) return across();
     if (packs_ <= kWarpSize * kRegisterPacks) return short_rows();
-    if (traits_.sums == 0) return packs_ <= 2 * kMostThreads * kRegisterPacks ? held(1) : in_chunks();
+    if (traits_.sums == 0)
+      return packs_ <= 2 * kMostThreads * kRegisterPacks ? held(1) : in_chunks();
 
     const int64_t bytes = packs_ * kept_planes_ * kPackBytes;
     const int64_t for_speed = std::min(divide_up(full_threads_, problem_.rows * kMostThreads),
@@ -81,7 +85,7 @@ class Planner {
     // Rounding up to whole rounds of threads adds less than this.
     const int slack = kExchangeBytes + kept_planes_ * kMostThreads * kPackBytes;
     return divide_up(bytes, cluster) + slack <= limits_.block_shared_bytes ? held(cluster)
-                                                                            : in_chunks();
+                                                                           : in_chunks();
   }
 
  private:
@@ -116,14 +120,16 @@ class Planner {
 
   Plan short_rows() const {
     // Two threads at least, so that an access covers a whole sector.
-    const int team =
-        power_of_two(std::max(divide_up(packs_, kRegisterPacks), std::min<int64_t>(packs_, 2)), kWarpSize);
+    const int team = power_of_two(
+        std::max(divide_up(packs_, kRegisterPacks), std::min<int64_t>(packs_, 2)), kWarpSize);
     const bool suits_registers = all_matrices(problem_, [&](const core::Matrix& matrix) {
       return moves_in_packs(matrix) && start_alike(matrix, problem_.inputs[0]);
     });
     if (!suits_registers) return in_shared_memory(Tier::kBlock, team, 1, packs_, 1, 1);
-    return {Tier::kRegisters, {team, 1, team * kRegisterPacks, 1, 1, 0, keeps_},
-            tuning::kWarpTierThreads, 0};
+    return {Tier::kRegisters,
+            {team, 1, team * kRegisterPacks, 1, 1, 0, keeps_},
+            tuning::kWarpTierThreads,
+            0};
   }
 
   Plan held(int cluster) const {
@@ -205,8 +211,8 @@ Plan make_plan(const Problem& problem, const core::OpTraits& traits, const Limit
 
 Plan join_plan(const Plan& walk) {
   Plan join = walk;
-  join.geometry.team =
-      static_cast<int>(std::bit_floor(static_cast<unsigned>(std::min(walk.geometry.parts, kWarpSize))));
+  join.geometry.team = static_cast<int>(
+      std::bit_floor(static_cast<unsigned>(std::min(walk.geometry.parts, kWarpSize))));
   join.threads = tuning::kWarpTierThreads;
   join.shared_bytes = 0;
   return join;

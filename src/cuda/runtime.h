@@ -1,4 +1,5 @@
-// The one seam to the CUDA runtime. driver.cpp implements it, and absent.cpp stands in without CUDA.
+// The one seam to the CUDA runtime. driver.cpp implements it, and absent.cpp stands in without
+// CUDA.
 #pragma once
 
 #include <cstddef>

@@ -67,8 +67,8 @@ void check_devices(std::string_view op, std::initializer_list<Named> arguments,
   for (const auto& [name, view] : arguments) {
     if (view == nullptr || (is_cpu && view->device().type == DeviceType::kCpu)) continue;
     if (view->device() != device) {
-      fail<DeviceError>(op, name, " is on ", view->device(), ", but ", first.name, " is on ", device,
-                        "; move ", name, " with .to('", device, "')");
+      fail<DeviceError>(op, name, " is on ", view->device(), ", but ", first.name, " is on ",
+                        device, "; move ", name, " with .to('", device, "')");
     }
     // A kernel that touched the wrong memory would end all use of the device by this process. What
     // a graph allocates has no memory yet while it is being captured.

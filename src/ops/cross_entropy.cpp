@@ -101,8 +101,9 @@ void check(const LossCall& call, core::DimSet class_dim, bool is_dense, const Co
     }
   }
   check_devices(call.op,
-                {logits, target, weight, sample_weight, has_host_scalar(call) ? Named{} : grad_output,
-                 statistics, loss, grad}, context);
+                {logits, target, weight, sample_weight,
+                 has_host_scalar(call) ? Named{} : grad_output, statistics, loss, grad},
+                context);
   check_options(call, is_dense);
   check_shapes(call, class_dim, is_dense);
   check_overlap(call.op, grad, {logits, target}, {weight, sample_weight, grad_output, statistics});

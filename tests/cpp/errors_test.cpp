@@ -152,7 +152,8 @@ TEST_F(Errors, AnotherDeviceIsADeviceError) {
   const View elsewhere(data(x), {2, 3}, {}, {DeviceType::kCuda, 99});
   expect_each<DeviceError>({
       {"softmax: x is on cuda:99", [&] { ops::softmax(elsewhere, out); }},
-      {"target is on cuda:99, but logits is on cpu; move target with .to('cpu')", [&] { fused(elsewhere); }},
+      {"target is on cuda:99, but logits is on cpu; move target with .to('cpu')",
+       [&] { fused(elsewhere); }},
   });
 }
 

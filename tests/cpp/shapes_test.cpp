@@ -69,8 +69,8 @@ TEST(Shapes, EveryInputMayBeBroadcast) {
     const View per_row = five.broadcast(3);
     const Array loss(kF64, 3);
     const Array grad(kF64, {3, classes});
-    ops::cross_entropy_with_grad(five.broadcast({3, classes}), label.broadcast(3), per_row,
-                                 loss, grad,
+    ops::cross_entropy_with_grad(five.broadcast({3, classes}), label.broadcast(3), per_row, loss,
+                                 grad,
                                  {.weight = five.broadcast(classes),
                                   .reduction = ops::Reduction::kNone,
                                   .sample_weight = per_row});

@@ -1,4 +1,5 @@
-// The executor is only worth its checks: each is shown a small kernel with the fault, and one without.
+// The executor is only worth its checks: each is shown a small kernel with the fault, and one
+// without.
 #include <gmock/gmock.h>
 
 #include <numeric>
@@ -63,7 +64,8 @@ TEST_F(CudaExecutor, CatchesAMissingBarrier) {
   expect_caught("a race in shared memory", [](float* data, bool errs) {
     device::store_shared(4 * thread(), device::load_global<float>(data + thread()));
     if (!errs) device::sync_block();
-    device::store_global(data + thread(), device::load_shared<float>(4 * (kThreads - 1 - thread())));
+    device::store_global(data + thread(),
+                         device::load_shared<float>(4 * (kThreads - 1 - thread())));
   });
   EXPECT_EQ(data()[0], kThreads - 1);
   EXPECT_EQ(data()[kThreads - 1], 0);
@@ -95,7 +97,8 @@ TEST_F(CudaExecutor, CatchesADivergentBarrier) {
     device::sync_block();
   });
   expect_caught(kFault, [](float* data, bool errs) {
-    if (!errs || thread() != 3) device::store_global(data + thread(), device::shuffle_xor(1.0F * thread(), 5));
+    if (!errs || thread() != 3)
+      device::store_global(data + thread(), device::shuffle_xor(1.0F * thread(), 5));
   });
   EXPECT_EQ(data()[33], 36);
 }
@@ -136,7 +139,8 @@ TEST_F(CudaExecutor, SharedMemoryIsNanUntilACopyHasBeenWaitedFor) {
   const Body body = [](float* data, bool errs) {
     device::copy_pack(kPackBytes * thread(), data + 4 * thread());
     if (!errs) device::await_copies();
-    device::store_global(data + 4 * thread(), device::load_shared<float>(kPackBytes * thread() + 4));
+    device::store_global(data + 4 * thread(),
+                         device::load_shared<float>(kPackBytes * thread() + 4));
     device::await_copies();
   };
   ASSERT_EQ(run(body, true, Order::kForwards), "");

@@ -54,52 +54,59 @@ TEST(CudaPlan, RowsStayOnTheChipAsFarAsTheCardAllows) {
     Tier tier;
   };
   const std::vector<Row> table = {
-      {kH100, {65536, 10}, Tier::kRegisters},   {kH100, {8192, 512}, Tier::kRegisters},
-      {kH100, {8192, 1024}, Tier::kBlock},      {kH100, {8192, 16384}, Tier::kBlock},
-      {kH100, {8192, 50257}, Tier::kCluster},   {kH100, {8192, 262144}, Tier::kCluster},
-      {kH100, {1, 128256}, Tier::kCluster},     {kH100, {8192, 1000000}, Tier::kStreamed},
-      {kH100, {2, 10000000}, Tier::kSplit},     {kH100, {8, 21, 128, 128}, Tier::kAcross},
-      {kA100, {8192, 32768}, Tier::kBlock},     {kA100, {8192, 50257}, Tier::kStreamed},
-      {kA100, {1, 128256}, Tier::kSplit},       {kRtx3090, {8192, 32768}, Tier::kStreamed},
+      {kH100, {65536, 10}, Tier::kRegisters}, {kH100, {8192, 512}, Tier::kRegisters},
+      {kH100, {8192, 1024}, Tier::kBlock},    {kH100, {8192, 16384}, Tier::kBlock},
+      {kH100, {8192, 50257}, Tier::kCluster}, {kH100, {8192, 262144}, Tier::kCluster},
+      {kH100, {1, 128256}, Tier::kCluster},   {kH100, {8192, 1000000}, Tier::kStreamed},
+      {kH100, {2, 10000000}, Tier::kSplit},   {kH100, {8, 21, 128, 128}, Tier::kAcross},
+      {kA100, {8192, 32768}, Tier::kBlock},   {kA100, {8192, 50257}, Tier::kStreamed},
+      {kA100, {1, 128256}, Tier::kSplit},     {kRtx3090, {8192, 32768}, Tier::kStreamed},
   };
   for (const auto& [limits, shape, tier] : table) {
     for (const OpKind op : {OpKind::kSoftmax, OpKind::kIndexLoss}) {
-      EXPECT_EQ(plan_for(op, DType::kFloat32, shape, limits).tier, tier) << shape[0] << 'x' << shape[1];
+      EXPECT_EQ(plan_for(op, DType::kFloat32, shape, limits).tier, tier)
+          << shape[0] << 'x' << shape[1];
     }
   }
 }
 
-void expect_covers(const Plan& plan, std::int64_t rows, std::int64_t row_bytes, const Limits& limits) {
+void expect_covers(const Plan& plan, std::int64_t rows, std::int64_t row_bytes,
+                   const Limits& limits) {
   const cuda::Geometry& g = plan.geometry;
   const std::int64_t part_bytes = g.chunks * g.chunk_packs * g.cluster * cuda::kPackBytes;
   // An odd row may start at the last element of a pack.
-  EXPECT_GE(part_bytes * g.parts, row_bytes + (rows > 1 && row_bytes % 16 != 0 && g.team > 1 ? 8 : 0));
+  EXPECT_GE(part_bytes * g.parts,
+            row_bytes + (rows > 1 && row_bytes % 16 != 0 && g.team > 1 ? 8 : 0));
   EXPECT_LT(part_bytes * (g.parts - 1), row_bytes + cuda::kPackBytes);
   std::int64_t covered = 0;
-  cuda::for_each_grid(plan, rows * g.parts, limits, [&](std::int64_t first, const cuda::LaunchShape& shape) {
-    EXPECT_EQ(first, covered);
-    EXPECT_TRUE(shape.blocks > 0 && shape.blocks <= INT32_MAX && shape.blocks % shape.cluster == 0);
-    EXPECT_LE(shape.threads, cuda::kMostThreads);
-    EXPECT_LE(shape.cluster, limits.cluster_blocks);
-    EXPECT_LE(shape.shared_bytes, limits.block_shared_bytes);
-    covered += shape.blocks / shape.cluster * (shape.threads / g.team);
-  });
+  cuda::for_each_grid(plan, rows * g.parts, limits,
+                      [&](std::int64_t first, const cuda::LaunchShape& shape) {
+                        EXPECT_EQ(first, covered);
+                        EXPECT_TRUE(shape.blocks > 0 && shape.blocks <= INT32_MAX &&
+                                    shape.blocks % shape.cluster == 0);
+                        EXPECT_LE(shape.threads, cuda::kMostThreads);
+                        EXPECT_LE(shape.cluster, limits.cluster_blocks);
+                        EXPECT_LE(shape.shared_bytes, limits.block_shared_bytes);
+                        covered += shape.blocks / shape.cluster * (shape.threads / g.team);
+                      });
   EXPECT_GE(covered, rows * g.parts);
   EXPECT_LT(covered, rows * g.parts + plan.threads);
 }
 
 TEST(CudaPlan, CoversAnyShapeWithinTheLimitsOfTheCard) {
   constexpr std::int64_t kBeyond = (std::int64_t{1} << 31) + 5;
-  std::vector<Dims> shapes = {{kBeyond, 3},     {64 * kBeyond, 100}, {kBeyond, 5000}, {kBeyond, 50257},
-                              {1, kBeyond},     {3, 8 * kBeyond},    {5000, kBeyond}, {65537, 65537},
-                              {1, 21, kBeyond}, {1, kBeyond, 9},     {kBeyond, 3, 512}};
+  std::vector<Dims> shapes = {{kBeyond, 3},     {64 * kBeyond, 100}, {kBeyond, 5000},
+                              {kBeyond, 50257}, {1, kBeyond},        {3, 8 * kBeyond},
+                              {5000, kBeyond},  {65537, 65537},      {1, 21, kBeyond},
+                              {1, kBeyond, 9},  {kBeyond, 3, 512}};
   for (std::int64_t classes = 1; classes < 3000000; classes += classes / 8 + 1) {
     for (const std::int64_t rows : {1, 100, 100000}) shapes.push_back({rows, classes});
   }
   for_each_op_and_type([&](OpKind op, DType dtype) {
     for (const Limits& limits : {kH100, kA100, kRtx3090}) {
       for (const Dims& shape : shapes) {
-        expect_covers(plan_for(op, dtype, shape, limits), shape[0] * (shape.size() > 2 ? shape[2] : 1),
+        expect_covers(plan_for(op, dtype, shape, limits),
+                      shape[0] * (shape.size() > 2 ? shape[2] : 1),
                       shape[1] * static_cast<std::int64_t>(size_of(dtype)), limits);
         ASSERT_FALSE(HasFailure()) << shape[0] << 'x' << shape[1];
       }

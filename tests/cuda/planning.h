@@ -7,7 +7,8 @@
 namespace softlane::test {
 
 /// The classes are dim 1.
-inline cuda::Plan plan_for(core::OpKind op, DType dtype, const Dims& shape, const cuda::Limits& limits) {
+inline cuda::Plan plan_for(core::OpKind op, DType dtype, const Dims& shape,
+                           const cuda::Limits& limits) {
   alignas(cuda::kPackBytes) static const char kAligned = 0;
   const View view(&kAligned, dtype, shape);
   const core::OpTraits traits = cuda::runtime().kernels(op, dtype).traits;

@@ -50,10 +50,13 @@ TEST(CudaDevices, AMissingDeviceIsAnError) {
   const Array x = zeros(4, gpu(0));
   for (const int index : {2, -1}) {
     const MutableView nowhere(x.view().data(), kF64, 4, {}, gpu(index));
-    const std::string message = "cuda:" + std::to_string(index) + ", but there is no such device (valid: cuda:0..cuda:1)";
-    EXPECT_THAT([&] { ops::softmax(nowhere, nowhere); }, ThrowsMessage<DeviceError>(HasSubstr("softmax: x is on " + message)));
+    const std::string message =
+        "cuda:" + std::to_string(index) + ", but there is no such device (valid: cuda:0..cuda:1)";
+    EXPECT_THAT([&] { ops::softmax(nowhere, nowhere); },
+                ThrowsMessage<DeviceError>(HasSubstr("softmax: x is on " + message)));
     EXPECT_THAT([&] { cuda::synchronize(index); }, ThrowsMessage<DeviceError>(HasSubstr(message)));
-    EXPECT_THAT([&] { cuda::memory_allocated(index); }, ThrowsMessage<DeviceError>(HasSubstr(message)));
+    EXPECT_THAT([&] { cuda::memory_allocated(index); },
+                ThrowsMessage<DeviceError>(HasSubstr(message)));
     EXPECT_THAT([&] { Buffer(8, {index}); }, ThrowsMessage<DeviceError>(HasSubstr(message)));
   }
   expect_next_call_works();
@@ -64,13 +67,15 @@ TEST(CudaDevices, MixingDevicesIsAnError) {
   const Array other = zeros({1, 4}, gpu(1));
   const Array host = zeros({1, 4}, {});
   EXPECT_THAT([&] { ops::softmax(x, other); },
-              ThrowsMessage<DeviceError>("softmax: out is on cuda:1, but x is on cuda:0; move out with .to('cuda:0')"));
+              ThrowsMessage<DeviceError>(
+                  "softmax: out is on cuda:1, but x is on cuda:0; move out with .to('cuda:0')"));
   EXPECT_THAT([&] { ops::cross_entropy(x, host, zeros({}, gpu(0))); },
               ThrowsMessage<DeviceError>(HasSubstr("target is on cpu, but logits is on cuda:0")));
   for (const Array* elsewhere : {&other, &host}) {
     const View mislabelled(elsewhere->view().data(), kF64, {1, 4}, {}, gpu(0));
-    EXPECT_THAT([&] { ops::softmax(mislabelled, x); },
-                ThrowsMessage<DeviceError>(HasSubstr("x is said to be on cuda:0, but its data is not")));
+    EXPECT_THAT(
+        [&] { ops::softmax(mislabelled, x); },
+        ThrowsMessage<DeviceError>(HasSubstr("x is said to be on cuda:0, but its data is not")));
   }
   EXPECT_THAT(x.values(), Each(0));
   expect_next_call_works();
@@ -104,7 +109,8 @@ TEST(CudaStreams, AnOpIsQueuedOnTheCallersStreamAndNeverWaits) {
       const Array loss = zeros({}, gpu(device));
       cuda::synchronize(device);
       cuda::host::take_journal();
-      ops::cross_entropy_with_grad(x, label, {}, loss, x, {.weight = weight.view(), .label_smoothing = 0.5},
+      ops::cross_entropy_with_grad(x, label, {}, loss, x,
+                                   {.weight = weight.view(), .label_smoothing = 0.5},
                                    {.stream = stream.handle});
       EXPECT_EQ(cuda::host::take_journal().waits, 0);
       // Reading waits for the default stream alone.
@@ -150,8 +156,9 @@ TEST(CudaMemory, RunningOutIsAnErrorThatLeavesTheArraysAlone) {
   const Array x = zeros({1, 4}, gpu(0));
   const Array label(DType::kInt64, 1, {}, {0});
   const Array loss = zeros({}, gpu(0));
-  EXPECT_THAT([] { Buffer(1ULL << 40U, {0}); },
-              ThrowsMessage<MemoryError>(HasSubstr("could not allocate 1099511627776 bytes on cuda:0")));
+  EXPECT_THAT(
+      [] { Buffer(1ULL << 40U, {0}); },
+      ThrowsMessage<MemoryError>(HasSubstr("could not allocate 1099511627776 bytes on cuda:0")));
   {
     const Buffer all(cuda::host::kDeviceBytes - cuda::memory_allocated(0), {0});
     EXPECT_THROW(ops::cross_entropy_with_grad(x, label, {}, loss, x), MemoryError);
@@ -178,7 +185,8 @@ TEST(CudaLabels, ABadOneMakesItsLossNanAndIsReportedOnce) {
   for (const auto& report : reporters) {
     ops::cross_entropy(logits, labels, losses, {.reduction = ops::Reduction::kNone});
     EXPECT_THAT(report, ThrowsMessage<IndexError>(kMessage));
-    EXPECT_THAT(losses.values(), ElementsAre(DoubleEq(std::log(4)), 0, IsNan(), DoubleEq(std::log(4))));
+    EXPECT_THAT(losses.values(),
+                ElementsAre(DoubleEq(std::log(4)), 0, IsNan(), DoubleEq(std::log(4))));
     expect_next_call_works();
   }
 }
@@ -187,10 +195,11 @@ TEST(CudaLabels, BadOnesAreCaughtInEveryTierAndForm) {
   for (const Dims& shape : one_of_each_tier(DType::kFloat32)) {
     for (const int device : {0, 1}) {
       for (const Form form : {Form::kFused, Form::kForwardThenBackward}) {
-        const Case c{.op = Op::kIndexLoss,
-                     .shape = shape,
-                     .loss = {.form = form, .reduction = ops::Reduction::kMean, .class_weights = true},
-                     .device = device};
+        const Case c{
+            .op = Op::kIndexLoss,
+            .shape = shape,
+            .loss = {.form = form, .reduction = ops::Reduction::kMean, .class_weights = true},
+            .device = device};
         Inputs inputs = make_inputs(c);
         inputs.second.back() = form == Form::kFused ? -1 : 0x1p40;
         EXPECT_THROW(run(c, inputs), IndexError) << c;
@@ -210,7 +219,8 @@ TEST(CudaLabels, AHugeUnsignedOneIsNotMistakenForTheIgnoredOne) {
 
 using CudaDeterminism = EachOpAndType;
 INSTANTIATE_TEST_SUITE_P(, CudaDeterminism,
-                         testing::Combine(testing::ValuesIn(kOps), testing::Values(DType::kFloat32)),
+                         testing::Combine(testing::ValuesIn(kOps),
+                                          testing::Values(DType::kFloat32)),
                          op_and_type_name);
 
 TEST_P(CudaDeterminism, ForAnyOrderOfThreadsAndBlocks) {
@@ -219,7 +229,8 @@ TEST_P(CudaDeterminism, ForAnyOrderOfThreadsAndBlocks) {
       Case c = with_shape(shape);
       c.device = device;
       c.in_place = true;
-      c.loss = all_options(device == 0 ? Form::kFused : Form::kForwardThenBackward, ops::Reduction::kMean);
+      c.loss = all_options(device == 0 ? Form::kFused : Form::kForwardThenBackward,
+                           ops::Reduction::kMean);
       Inputs inputs = make_inputs(c);
       cuda::host::set_order(cuda::host::Order::kForwards);
       const Outputs expected = run(c, inputs);

@@ -48,8 +48,9 @@ TEST(CudaTraffic, OnChipTiersReadAndWriteEachElementOnce) {
     for (const DType dtype : kFloatTypes) {
       for (const bool is_loss : {false, true}) {
         SCOPED_TRACE(std::to_string(shape[1]) + " " + std::string(name_of(dtype)));
-        const cuda::Plan plan = plan_for(is_loss ? core::OpKind::kIndexLoss : core::OpKind::kSoftmax,
-                                         dtype, shape, cuda::runtime().limits(0));
+        const cuda::Plan plan =
+            plan_for(is_loss ? core::OpKind::kIndexLoss : core::OpKind::kSoftmax, dtype, shape,
+                     cuda::runtime().limits(0));
         ASSERT_EQ(plan.tier, tier);
         const Moved moved = measure(is_loss, dtype, shape, 0);
         // Each thread of a team also asks for the label's logit: one broadcast for a warp.
@@ -68,7 +69,8 @@ TEST(CudaTraffic, AnOddWidthStillMovesInPacks) {
     for (const bool is_loss : {false, true}) {
       for (const int device : {0, 1}) {
         // Rows that start as those of the output do, rows that are padded, and a shifted array.
-        for (const Placement input : {Placement{}, Placement{Layout::kPaddedRows}, Placement{.gap = 8}}) {
+        for (const Placement input :
+             {Placement{}, Placement{Layout::kPaddedRows}, Placement{.gap = 8}}) {
           const Moved moved = measure(is_loss, dtype, {3, 50257}, device, input);
           EXPECT_GE(moved.input.in_packs, 0.95 * moved.input.read);
           EXPECT_GE(moved.output.in_packs, 0.95 * moved.output.written);
@@ -93,7 +95,8 @@ TEST(CudaTraffic, AnIgnoredRowIsNotRead) {
     const Array logits(DType::kFloat32, {2, classes});
     const Array grad(DType::kFloat32, {2, classes});
     ops::cross_entropy_with_grad(logits, Array(DType::kInt64, 2, {}, {-100, -100}), {},
-                                 Array(DType::kFloat32, {}), grad, {.reduction = ops::Reduction::kSum});
+                                 Array(DType::kFloat32, {}), grad,
+                                 {.reduction = ops::Reduction::kSum});
     EXPECT_EQ(grad.values(), Values(2 * classes, 0));
     EXPECT_EQ(cuda::host::find_allocation(logits.view().data())->traffic.read, 0);
   }

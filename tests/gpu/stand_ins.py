@@ -74,7 +74,8 @@ def _library(name, is_read_only):
     def put(x, device=0):
         x = np.array(x, order="K")
         memory = _Memory(device, streams[device], x)
-        hooks.test_copy(device, streams[device], memory.address, x.ctypes.data, x.nbytes)
+        if x.size > 0:
+            hooks.test_copy(device, streams[device], memory.address, x.ctypes.data, x.nbytes)
         layout = np.asarray(memory)
         if is_read_only:
             layout.flags.writeable = False

@@ -129,11 +129,12 @@ def test_a_bad_label_is_raised_once_and_the_next_call_works(library):
 def test_results_give_their_memory_back(library):
     x = library.put(np.zeros((16, 64), np.float32))
     gc.collect()
-    before = sl.cuda.memory_allocated()
+    sl.cuda.empty_cache()
+    before, reserved = sl.cuda.memory_allocated(), sl.cuda.memory_reserved()
     for _ in range(20):
         library.get(sl.softmax(x))
     gc.collect()
     sl.cuda.synchronize()
     assert sl.cuda.memory_allocated("cuda:0") == before
     sl.cuda.empty_cache()
-    assert before > 0 or sl.cuda.memory_reserved(0) == 0
+    assert sl.cuda.memory_reserved(0) == reserved

@@ -25,6 +25,25 @@ def test_calls_can_be_captured_in_a_graph(torch):
         torch.testing.assert_close(grad, torch.autograd.grad(expected, exact)[0].float())
 
 
+# The contract suite's cases are too small to give a large card many rows in each tier.
+@pytest.mark.parametrize(
+    "shape", [(9999, 301), (9999, 3001), (999, 50257), (300, 262144), (300, 700001), (9, 99, 20000)]
+)
+def test_every_tier_with_the_card_full(torch, shape):
+    x = 3 * torch.randn(shape, device="cuda")
+    labels = torch.randint(shape[1], shape[:1] + shape[2:], device="cuda")
+    exact = x.double().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(exact, labels)
+    loss, grad = sl.cross_entropy_with_grad(x, labels)
+    for got, wanted, ulps in [
+        (sl.softmax(x, 1), exact.softmax(1), 4),
+        (loss, expected, 4),
+        (grad, torch.autograd.grad(expected, exact)[0], 8),
+    ]:
+        torch.testing.assert_close(got.double(), wanted, rtol=ulps * 2**-23, atol=1e-37)
+    assert torch.equal(sl.cross_entropy_with_grad(x, labels)[1], grad)
+
+
 @pytest.mark.parametrize("shape", [(2**31 + 5, 2), (1, 2**32 + 5), (65537, 65537)])
 def test_beyond_two_billion_rows_columns_and_elements(torch, shape):
     if torch.cuda.mem_get_info()[0] < 20 << 30:

@@ -52,3 +52,11 @@ def test_the_benchmark_checks_and_times_each_contender(tmp_path):
         assert {"softlane", *peers} <= set(result["call"])
         assert result["ulp"]["softlane"] <= 8
     assert (tmp_path / "speedup.png").stat().st_size > 0
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_gpu_benchmark_runs_on_the_cpu_too(tmp_path):
+    flags = ["--device", "cpu", "--shapes", "3x50x2", "--rounds", "1", "--compile-seconds", "0"]
+    assert "Geometric mean" in run("-m", "benchmarks.gpu", *flags, "--output", tmp_path / "r.json")
+    results = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert [set(result["seconds"]) for result in results] == 14 * [{"softlane", "pytorch", "copy"}]

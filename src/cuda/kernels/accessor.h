@@ -34,12 +34,14 @@ class Accessor {
 
   SOFTLANE_INLINE Value class_weight() const {
     const std::byte* const first = classes_.weights + position_ * int{sizeof(Real)};
-    return Value::generate([&](int i) { return device::load_global<Real>(first + i * sizeof(Real)); });
+    return Value::generate(
+        [&](int i) { return device::load_global<Real>(first + i * sizeof(Real)); });
   }
 
   /// Counted from the label, so every row's `label_index` is 0.
   SOFTLANE_INLINE Value class_index() const {
-    return Value::generate([&](int i) { return position_ + i == classes_.label ? Real{0} : Real{1}; });
+    return Value::generate(
+        [&](int i) { return position_ + i == classes_.label ? Real{0} : Real{1}; });
   }
 
   SOFTLANE_INLINE bool may_hold_label() const {

@@ -77,8 +77,9 @@ SOFTLANE_INLINE std::int64_t offset_of(const Axis& axis, std::int64_t index) {
   std::int64_t offset = 0;
   SOFTLANE_NO_UNROLL
   for (int d = 0; d < axis.inner_dims; ++d) {
-    const Dim dim = d < Axis::kNearDims ? axis.near[d]
-                                        : device::load_global<Dim>(axis.far + (d - Axis::kNearDims));
+    const Dim dim = d < Axis::kNearDims
+                        ? axis.near[d]
+                        : device::load_global<Dim>(axis.far + (d - Axis::kNearDims));
     const auto outer = static_cast<std::int64_t>(static_cast<std::uint64_t>(index) /
                                                  static_cast<std::uint64_t>(dim.size));
     offset += (index - outer * dim.size) * dim.stride;

@@ -47,7 +47,8 @@ class InRegisters {
   }
 
   SOFTLANE_INLINE void load(int i, const RowMemory<T>& memory, typename V::Real padding) {
-    for_each_pack([&](int slot, int position) { inputs_[i][slot] = memory.load(position, padding); });
+    for_each_pack(
+        [&](int slot, int position) { inputs_[i][slot] = memory.load(position, padding); });
   }
 
   SOFTLANE_INLINE static void await() {}
@@ -55,8 +56,7 @@ class InRegisters {
   SOFTLANE_INLINE void keep(int slot, const V& values) { kept_[slot] = values; }
   SOFTLANE_INLINE V kept(int slot) const { return kept_[slot]; }
 
-  SOFTLANE_INLINE static void store(const RowMemory<T>& memory,
-                                    int position, const V& values) {
+  SOFTLANE_INLINE static void store(const RowMemory<T>& memory, int position, const V& values) {
     memory.store(position, values);
   }
 
@@ -95,8 +95,7 @@ class InSharedMemory {
     for (int i = 0; i < kInputs; ++i) f(i);
   }
 
-  SOFTLANE_INLINE void load(int i, const RowMemory<T>& memory,
-                            Real padding) const {
+  SOFTLANE_INLINE void load(int i, const RowMemory<T>& memory, Real padding) const {
     const int plane = i * plane_bytes_;
     if (memory.access() == Access::kAnyhow) {
       return for_each_pack([&](int slot, int position) {
@@ -148,8 +147,7 @@ class InSharedMemory {
   }
 
   /// An output of Access::kPacks has no skew, as it is what the row was cut by.
-  SOFTLANE_INLINE void store(const RowMemory<T>& memory, int position,
-                             const V& values) const {
+  SOFTLANE_INLINE void store(const RowMemory<T>& memory, int position, const V& values) const {
     if (memory.access() == Access::kPacks && span.has_all(position, V::kSize)) [[likely]] {
       return device::store_global(memory.address(position), encode<T>(values));
     }

@@ -13,7 +13,8 @@ struct Label {
   Kind kind;
 };
 
-SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row, std::int64_t classes) {
+SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row,
+                                 std::int64_t classes) {
   const Line& labels = weights.labels;
   // The integer dtypes are the signed and then the unsigned ones, each by size.
   const int number = static_cast<int>(labels.dtype) - static_cast<int>(DType::kInt8);
@@ -30,7 +31,8 @@ SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row, st
 
 /// Leaves the label for the host to find, unless another is waiting there. A trap would end every
 /// later use of the device by this process.
-SOFTLANE_INLINE void report_bad_label(const WalkArguments& a, std::int64_t row, std::int64_t label) {
+SOFTLANE_INLINE void report_bad_label(const WalkArguments& a, std::int64_t row,
+                                      std::int64_t label) {
   LabelFault* const fault = a.loss.fault;
   if (!device::claim(&fault->state, LabelFault::kNone, LabelFault::kWriting)) return;
   device::store_global(&fault->is_unsigned, a.loss.weights.labels.dtype >= DType::kUInt8);

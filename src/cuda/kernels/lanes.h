@@ -26,7 +26,8 @@ struct LanesOf {
   SOFTLANE_INLINE explicit LanesOf(T x) : lane{(void(I), x)...} {}
 
   template <Accuracy kOther>
-  SOFTLANE_INLINE explicit LanesOf(const LanesOf<T, kOther, I...>& other) : lane{other.lane[I]...} {}
+  SOFTLANE_INLINE explicit LanesOf(const LanesOf<T, kOther, I...>& other)
+      : lane{other.lane[I]...} {}
 
   /// Lane i is `f(i)`.
   template <class F>
@@ -34,10 +35,18 @@ struct LanesOf {
     return of(f(I)...);
   }
 
-  friend SOFTLANE_INLINE V operator+(const V& a, const V& b) { return of(a.lane[I] + b.lane[I]...); }
-  friend SOFTLANE_INLINE V operator-(const V& a, const V& b) { return of(a.lane[I] - b.lane[I]...); }
-  friend SOFTLANE_INLINE V operator*(const V& a, const V& b) { return of(a.lane[I] * b.lane[I]...); }
-  friend SOFTLANE_INLINE V operator/(const V& a, const V& b) { return of(a.lane[I] / b.lane[I]...); }
+  friend SOFTLANE_INLINE V operator+(const V& a, const V& b) {
+    return of(a.lane[I] + b.lane[I]...);
+  }
+  friend SOFTLANE_INLINE V operator-(const V& a, const V& b) {
+    return of(a.lane[I] - b.lane[I]...);
+  }
+  friend SOFTLANE_INLINE V operator*(const V& a, const V& b) {
+    return of(a.lane[I] * b.lane[I]...);
+  }
+  friend SOFTLANE_INLINE V operator/(const V& a, const V& b) {
+    return of(a.lane[I] / b.lane[I]...);
+  }
   friend SOFTLANE_INLINE V operator-(const V& a) { return of(-a.lane[I]...); }
 
   friend SOFTLANE_INLINE V fused_mul_add(const V& a, const V& b, const V& c) {
@@ -49,8 +58,8 @@ struct LanesOf {
   friend SOFTLANE_INLINE V times_one_plus(const V& a, const V& b) { return fused_mul_add(b, a, a); }
 
   /// Takes the place of core::scaled_exp. It is within 2^-17 where the result matters.
-  friend SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder, const V& /*floor*/)
-    requires(kAccuracy == Accuracy::kRough) {
+  friend SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder,
+                                      const V& /*floor*/) requires(kAccuracy == Accuracy::kRough) {
     using C = core::Constants<T>;
     const V power = mul_add(x, V(C::kLog2E), rounder - V(C::kRounder + C::kBias));
     return of(device::rough_exp2(power.lane[I])...);
@@ -67,12 +76,18 @@ struct LanesOf {
   struct Mask {
     bool lane[kSize];
   };
-  friend SOFTLANE_INLINE Mask equal(const V& a, const V& b) { return {{a.lane[I] == b.lane[I]...}}; }
-  friend SOFTLANE_INLINE Mask less(const V& a, const V& b) { return {{(a.lane[I] < b.lane[I])...}}; }
+  friend SOFTLANE_INLINE Mask equal(const V& a, const V& b) {
+    return {{a.lane[I] == b.lane[I]...}};
+  }
+  friend SOFTLANE_INLINE Mask less(const V& a, const V& b) {
+    return {{(a.lane[I] < b.lane[I])...}};
+  }
   friend SOFTLANE_INLINE V select(const Mask& mask, const V& if_set, const V& if_clear) {
     return of((mask.lane[I] ? if_set.lane[I] : if_clear.lane[I])...);
   }
-  friend SOFTLANE_INLINE V zero_where(const Mask& mask, const V& a) { return select(mask, V(0), a); }
+  friend SOFTLANE_INLINE V zero_where(const Mask& mask, const V& a) {
+    return select(mask, V(0), a);
+  }
   friend SOFTLANE_INLINE bool all_of(const Mask& mask) { return (mask.lane[I] && ...); }
 
   /// The power of two whose exponent field is the low bits of a.
@@ -116,6 +131,6 @@ using Pack = typename LanesFor<core::ComputeType<T>, kAccuracy,
 
 template <class Op, class T>
 inline constexpr Accuracy kAccuracyFor =
-    core::Half<T> && Op::kTraits.forgiving ? Accuracy::kRough : Accuracy::kExact;
+    core::Half<T>&& Op::kTraits.forgiving ? Accuracy::kRough : Accuracy::kExact;
 
 }  // namespace softlane::cuda

@@ -73,7 +73,8 @@ class RowMemory {
     Raw raw;
     SOFTLANE_UNROLL
     for (int i = 0; i < Raw::kWords; ++i) {
-      raw.word[i] = core::Half<T> ? device::funnel(words[i], words[i + 1], bytes % 4 * 8) : words[i];
+      raw.word[i] =
+          core::Half<T> ? device::funnel(words[i], words[i + 1], bytes % 4 * 8) : words[i];
     }
     return raw;
   }
@@ -97,7 +98,8 @@ class RowMemory {
     V values(padding);
     SOFTLANE_NO_UNROLL
     for (int at = position; at < position + kSize; ++at) {
-      values = shifted(values, span_.has(at) ? load_real<Real>(nested(at), matrix_.dtype) : padding);
+      values =
+          shifted(values, span_.has(at) ? load_real<Real>(nested(at), matrix_.dtype) : padding);
     }
     return encode<T>(values);
   }

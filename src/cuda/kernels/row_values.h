@@ -55,7 +55,8 @@ class LossValues {
     } else {
       op.settings = a.loss.float_settings;
     }
-    if (op.settings.smoothed) op.settings.total_weight = core::split<Real>(read(a.loss.total_weight));
+    if (op.settings.smoothed)
+      op.settings.total_weight = core::split<Real>(read(a.loss.total_weight));
     return op;
   }
 
@@ -85,8 +86,9 @@ class LossValues {
 
   SOFTLANE_INLINE core::LossInputs<R> inputs() const {
     const LossArguments& loss = a_.loss;
-    const double grad_output = loss.grad_output.data != nullptr ? read<double>(loss.grad_output, row_)
-                                                                : loss.scalar_grad_output;
+    const double grad_output = loss.grad_output.data != nullptr
+                                   ? read<double>(loss.grad_output, row_)
+                                   : loss.scalar_grad_output;
     core::LossInputs<R> in{};
     in.upstream = narrowed(read(loss.norm).inverse) * narrowed(core::widen(grad_output));
     in.sample_weight = sample_weight_;
@@ -94,10 +96,12 @@ class LossValues {
     in.label_logit = R(label_logit_);
     in.label_weight = core::widen(R(1));
     if (kHasLabels && is_live_ && loss.weights.class_weight.data != nullptr) {
-      in.label_weight = narrowed(core::widen(read<double>(loss.weights.class_weight, label_.value)));
+      in.label_weight =
+          narrowed(core::widen(read<double>(loss.weights.class_weight, label_.value)));
     }
     if constexpr (kIsBackward) {
-      in.saved = {R(read<Real>(loss.row_max, row_)), core::widen(R(read<Real>(loss.row_rest, row_)))};
+      in.saved = {R(read<Real>(loss.row_max, row_)),
+                  core::widen(R(read<Real>(loss.row_rest, row_)))};
     }
     return in;
   }
@@ -125,7 +129,8 @@ class LossValues {
       }
       if (a_.loss.row_max.data == nullptr) return;
       cuda::write(a_.loss.row_max, row_, is_live_ ? row.statistics.max.lane[0] : 0);
-      cuda::write(a_.loss.row_rest, row_, is_live_ ? core::rounded(row.statistics.rest).lane[0] : 0);
+      cuda::write(a_.loss.row_rest, row_,
+                  is_live_ ? core::rounded(row.statistics.rest).lane[0] : 0);
     }
   }
 

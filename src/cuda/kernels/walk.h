@@ -132,7 +132,8 @@ class Walk {
     Holder::for_each_input([&](int i) SOFTLANE_INLINE_LAMBDA {
       const Matrix& input = a_.inputs[i];
       const Real padding = i == 0 && Op::kTraits.shifts ? -core::infinity<Real>() : 0;
-      holder_.load(i, RowMemory<T>(input, i == 0 ? logits_ : start_in(input), holder_.span), padding);
+      holder_.load(i, RowMemory<T>(input, i == 0 ? logits_ : start_in(input), holder_.span),
+                   padding);
     });
     Holder::await();
   }
@@ -184,7 +185,7 @@ class Walk {
     using Totals = core::Totals<R, Op::kTraits.sums>;
     Totals totals = sums.totals();
     reduce_team(totals, Totals{},
-                 [&](Totals& x, const Totals& other) { core::add_totals(op_, x, other); });
+                [&](Totals& x, const Totals& other) { core::add_totals(op_, x, other); });
     return op_.summarize(shift, totals);
   }
 
@@ -236,16 +237,16 @@ struct JoinParts {
     const auto merge = [&](Stats& stats, const Stats& other) { stats = op.merge(stats, other); };
     const std::int64_t row = a.first_task + team.number();
     const bool exists = row < a.rows;
-      auto* const parts = reinterpret_cast<Stats*>(a.part_statistics) + row;
-      Stats stats{};
-      if (exists) stats = device::load_global<Stats>(parts + team.rank() * a.rows);
-      SOFTLANE_NO_UNROLL
-      for (int part = team.rank() + team.threads(); exists && part < a.geometry.parts;
-           part += team.threads()) {
-        merge(stats, device::load_global<Stats>(parts + part * a.rows));
-      }
-      Team::reduce_lanes(stats, team.threads(), merge);
-      if (exists && team.is_leader()) device::store_global(parts, stats);
+    auto* const parts = reinterpret_cast<Stats*>(a.part_statistics) + row;
+    Stats stats{};
+    if (exists) stats = device::load_global<Stats>(parts + team.rank() * a.rows);
+    SOFTLANE_NO_UNROLL
+    for (int part = team.rank() + team.threads(); exists && part < a.geometry.parts;
+         part += team.threads()) {
+      merge(stats, device::load_global<Stats>(parts + part * a.rows));
+    }
+    Team::reduce_lanes(stats, team.threads(), merge);
+    if (exists && team.is_leader()) device::store_global(parts, stats);
   }
 };
 

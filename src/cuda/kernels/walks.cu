@@ -46,9 +46,11 @@ OpKernels kernels_for<SOFTLANE_ELEMENT>(core::OpKind op) {
     case kDenseLoss:
       return kernels_of<T, core::CrossEntropy<R, kDense>, LossValues<Real, kDense, false>>(op);
     case kIndexLossBackward:
-      return kernels_of<T, core::CrossEntropyBackward<R, kIndex>, LossValues<Real, kIndex, true>>(op);
+      return kernels_of<T, core::CrossEntropyBackward<R, kIndex>, LossValues<Real, kIndex, true>>(
+          op);
     default:
-      return kernels_of<T, core::CrossEntropyBackward<R, kDense>, LossValues<Real, kDense, true>>(op);
+      return kernels_of<T, core::CrossEntropyBackward<R, kDense>, LossValues<Real, kDense, true>>(
+          op);
   }
 }
 

@@ -9,7 +9,9 @@ int main(int count, char** arguments) {
   int passed = 0;
   int failed = 0;
   for (const softlane::test::Clause& clause : softlane::test::contract_clauses()) {
-    const auto is_named = [&](const char* part) { return clause.name.find(part) != std::string::npos; };
+    const auto is_named = [&](const char* part) {
+      return clause.name.find(part) != std::string::npos;
+    };
     if (count > 1 && std::none_of(arguments + 1, arguments + count, is_named)) continue;
     try {
       clause.check();

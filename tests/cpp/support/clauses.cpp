@@ -218,7 +218,8 @@ void holds_in_every_tier(const Case& base) {
       c.in_place = turn % 3 == 0;
       c.input = {turn % 4 == 0 ? Layout::kPaddedRows : Layout::kDense};
       c.others = {.gap = static_cast<int>(turn % 5 / 3 * size_of(c.dtype))};
-      c.loss = all_options(static_cast<Form>(turn / 2 % 3), static_cast<ops::Reduction>(turn / 5 % 3));
+      c.loss =
+          all_options(static_cast<Form>(turn / 2 % 3), static_cast<ops::Reduction>(turn / 5 % 3));
       if (turn % 7 < 3) c.loss = {.form = c.loss.form};
       expect_contract(c);
     }
@@ -251,12 +252,14 @@ constexpr Row kTable[] = {
     {"HoldsWhenTheOutputIsTheInput", holds_when_the_output_is_the_input, Scope::kEveryOp},
     {"HoldsForMixedTypes", holds_for_mixed_types, Scope::kEveryOp},
     {"HoldsForEveryCombinationOfOptions", holds_for_every_combination_of_options, Scope::kLosses},
-    {"HoldsWithAllOptionsForHostileValues", holds_with_all_options_for_hostile_values, Scope::kLosses},
+    {"HoldsWithAllOptionsForHostileValues", holds_with_all_options_for_hostile_values,
+     Scope::kLosses},
     {"HoldsForManyDrawsOfTheWeights", holds_for_many_draws_of_the_weights, Scope::kLosses},
     {"HoldsInEveryPlanAndForm", holds_in_every_plan_and_form, Scope::kLosses},
     {"TakesWeightsOfAnyType", takes_weights_of_any_type, Scope::kLosses},
     {"MeanOfHugeLossesDoesNotOverflow", mean_of_huge_losses_does_not_overflow, Scope::kLosses},
-    {"MeanOverNoWeightIsNanWithZeroGradient", mean_over_no_weight_is_nan_with_zero_gradient, Scope::kLosses},
+    {"MeanOverNoWeightIsNanWithZeroGradient", mean_over_no_weight_is_nan_with_zero_gradient,
+     Scope::kLosses},
     {"TakesLabelsOfAnyIntegerType", takes_labels_of_any_integer_type, Scope::kIndexLoss},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
     {"HoldsForDeeplyNestedRows", holds_for_deeply_nested_rows, Scope::kEveryOp},

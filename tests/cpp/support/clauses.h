@@ -1,4 +1,5 @@
-// The contract as a list of checks. It needs no test framework, as a machine with a GPU may have none.
+// The contract as a list of checks. It needs no test framework, as a machine with a GPU may have
+// none.
 #pragma once
 
 #include <functional>

@@ -100,10 +100,9 @@ class Checker {
     }
     if (!right) {
       std::ostringstream message;
-      message << what << " of row " << row << ", class " << c << " is "
-                    << std::setprecision(17) << got << ", not " << exact << ": "
-                    << std::setprecision(3) << std::abs(got - exact) / allowed
-                    << " times the error allowed";
+      message << what << " of row " << row << ", class " << c << " is " << std::setprecision(17)
+              << got << ", not " << exact << ": " << std::setprecision(3)
+              << std::abs(got - exact) / allowed << " times the error allowed";
       throw Broken(case_, message.str());
     }
   }

@@ -20,9 +20,11 @@ inline std::vector<Dims> one_of_each_plan() {
 
 /// On the test runtime's two cards, these reach every tier with every op.
 inline std::vector<Dims> one_of_each_tier(DType dtype) {
-  const auto wide = [&](std::int64_t bytes) { return bytes / static_cast<std::int64_t>(size_of(dtype)) + 1; };
-  return {{70, 37},           {9, wide(3000)},   {5, wide(20000)}, {17, wide(100000)},
-          {1, wide(700000)}, {2, 150, 37},      {9, 70, 500}};
+  const auto wide = [&](std::int64_t bytes) {
+    return bytes / static_cast<std::int64_t>(size_of(dtype)) + 1;
+  };
+  return {{70, 37},          {9, wide(3000)}, {5, wide(20000)}, {17, wide(100000)},
+          {1, wide(700000)}, {2, 150, 37},    {9, 70, 500}};
 }
 
 inline std::vector<Dims> shapes_at_gpu_thresholds(DType dtype) {
@@ -32,7 +34,8 @@ inline std::vector<Dims> shapes_at_gpu_thresholds(DType dtype) {
   std::vector<Dims> shapes;
   for (const std::int64_t step : {-1, 0, 1}) {
     for (std::int64_t team = 1; team <= 2 * cuda::kMostThreads; team *= 2) {
-      shapes.push_back({team < 32 ? 128 / team + step : 5, team * cuda::kRegisterPacks * pack + step});
+      shapes.push_back(
+          {team < 32 ? 128 / team + step : 5, team * cuda::kRegisterPacks * pack + step});
     }
     shapes.push_back({2, tuning::kBlockBytes / size + step});
     shapes.push_back({2, tuning::kBlockBytes / size / 2 + step});

@@ -28,7 +28,8 @@ class Arrays {
   }
 
   const Array& output(DType dtype, const Dims& shape, Placement placement) {
-    return *outputs_.emplace_back(&arrays_.emplace_back(dtype, shape, placement, Values(), device_));
+    return *outputs_.emplace_back(
+        &arrays_.emplace_back(dtype, shape, placement, Values(), device_));
   }
 
   bool only_results_changed() const {
@@ -159,7 +160,8 @@ std::ostream& operator<<(std::ostream& stream, const Case& c) {
   for (const std::int64_t size : c.shape) stream << ' ' << size;
   stream << ", logits " << number(c.logits) << ", layouts " << number(c.input.layout) << '+'
          << c.input.gap << " and " << number(others.layout) << '+' << others.gap << ", in place "
-         << c.in_place << ", workers " << c.workers << ", seed " << c.seed << ", device " << device_for(c).index;
+         << c.in_place << ", workers " << c.workers << ", seed " << c.seed << ", device "
+         << device_for(c).index;
   if (!is_loss(c.op)) return stream;
   return stream << ", form " << number(c.loss.form) << ", reduction " << number(c.loss.reduction)
                 << ", smoothing " << c.loss.smoothing << ", class weights " << c.loss.class_weights

@@ -96,8 +96,8 @@ class Cluster {
     while (!ready_.empty() && fault_.empty()) {
       current_ = ready_.back();
       ready_.pop_back();
-      position = {current_ % shape_.threads, first_block + current_ / shape_.threads, shape_.threads,
-                  static_cast<int>(shape_.blocks)};
+      position = {current_ % shape_.threads, first_block + current_ / shape_.threads,
+                  shape_.threads, static_cast<int>(shape_.blocks)};
       fiber& resume = threads_[current_].resume;
       resume = std::move(resume).resume();
     }
@@ -110,10 +110,13 @@ class Cluster {
   void wait_at(Barrier barrier, int line) {
     const bool of_cluster = barrier >= Barrier::kCluster;
     const bool of_block = barrier == Barrier::kBlock;
-    const int size = of_cluster ? static_cast<int>(threads_.size()) : of_block ? shape_.threads : kWarpSize;
+    const int size = of_cluster ? static_cast<int>(threads_.size())
+                     : of_block ? shape_.threads
+                                : kWarpSize;
     Meeting& meeting = of_cluster ? meeting_ : of_block ? block().meeting : warp().meeting;
     if (meeting.arrived > 0 && (meeting.barrier != barrier || meeting.line != line)) {
-      fail("a barrier that not all threads reach: others wait on line " + std::to_string(meeting.line));
+      fail("a barrier that not all threads reach: others wait on line " +
+           std::to_string(meeting.line));
     }
     meeting.barrier = barrier;
     meeting.line = line;
@@ -151,7 +154,8 @@ class Cluster {
   }
 
   std::byte* reach_shared(int rank, int offset, std::size_t bytes, std::size_t alignment, Use use) {
-    if (rank >= shape_.cluster || offset < 0 || offset + static_cast<int>(bytes) > shape_.shared_bytes) {
+    if (rank >= shape_.cluster || offset < 0 ||
+        offset + static_cast<int>(bytes) > shape_.shared_bytes) {
       fail("an access out of bounds in shared memory");
     }
     if ((offset & (alignment - 1)) != 0) fail("a misaligned access to shared memory");
@@ -186,7 +190,8 @@ class Cluster {
   void await_copies() {
     auto& copies = threads_[current_].copies;
     for (const auto& [offset, pack] : copies) {
-      std::memcpy(reach_shared(-1, offset, kPackBytes, kPackBytes, Use::kWrite), pack.data(), kPackBytes);
+      std::memcpy(reach_shared(-1, offset, kPackBytes, kPackBytes, Use::kWrite), pack.data(),
+                  kPackBytes);
     }
     copies.clear();
   }
@@ -209,10 +214,12 @@ class Cluster {
 
   /// Whether an access is this thread's own, or a barrier has come between.
   bool is_ordered(const History::Access& access) {
-    if (access.thread < 0 || access.thread == current_ || meeting_.ordered > access.time) return true;
+    if (access.thread < 0 || access.thread == current_ || meeting_.ordered > access.time)
+      return true;
     if (access.thread / shape_.threads != current_ / shape_.threads) return false;
     return block().meeting.ordered > access.time ||
-           (access.thread / kWarpSize == current_ / kWarpSize && warp().meeting.ordered > access.time);
+           (access.thread / kWarpSize == current_ / kWarpSize &&
+            warp().meeting.ordered > access.time);
   }
 
   void end_thread() {
@@ -246,7 +253,8 @@ void execute(const KernelEntry& kernel, const LaunchShape& shape, const void* ar
   running = &cluster;
   const auto clusters = static_cast<int>(shape.blocks / shape.cluster);
   for (int i = 0; i < clusters; ++i) {
-    cluster.run(kernel, arguments, (order == Order::kForwards ? i : clusters - 1 - i) * shape.cluster);
+    cluster.run(kernel, arguments,
+                (order == Order::kForwards ? i : clusters - 1 - i) * shape.cluster);
   }
 }
 

@@ -26,7 +26,8 @@ struct Allocation {
   Traffic traffic;
 
   bool holds(const void* address, std::size_t size) const {
-    const auto offset = reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(data);
+    const auto offset =
+        reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(data);
     return offset < bytes && size <= bytes - offset;
   }
 };

@@ -76,7 +76,8 @@ Card& card() { return machine.cards.at(current_device); }
 
 Queue& queue_of(cudaStream_t stream) {
   // DLPack names the default stream 1, as cudaStreamLegacy does.
-  return reinterpret_cast<std::uintptr_t>(stream) <= 1 ? card().default_queue : *reinterpret_cast<Queue*>(stream);
+  return reinterpret_cast<std::uintptr_t>(stream) <= 1 ? card().default_queue
+                                                       : *reinterpret_cast<Queue*>(stream);
 }
 
 void note_fault(const std::string& what) {
@@ -110,7 +111,9 @@ void queue_copy(Queue& queue, void* to, const void* from, std::size_t bytes) {
 
 cudaError_t check_launch(const LaunchShape& shape, const void* kernel) {
   const int shared_allowed = std::max(card().shared_bytes_allowed[kernel], 48 << 10);
-  const int cluster_allowed = card().major < 9 ? 1 : card().large_clusters_allowed.contains(kernel) ? 16 : 8;
+  const int cluster_allowed = card().major < 9                                 ? 1
+                              : card().large_clusters_allowed.contains(kernel) ? 16
+                                                                               : 8;
   if (shape.cluster > cluster_allowed || shape.blocks % shape.cluster != 0) {
     return cudaErrorInvalidClusterSize;
   }

@@ -36,7 +36,9 @@ T shuffle_xor(T value, int lanes, int line = __builtin_LINE()) {
 
 inline void sync_warp(int line = __builtin_LINE()) { host::wait_at(host::Barrier::kWarp, line); }
 inline void sync_block(int line = __builtin_LINE()) { host::wait_at(host::Barrier::kBlock, line); }
-inline void sync_cluster(int line = __builtin_LINE()) { host::wait_at(host::Barrier::kCluster, line); }
+inline void sync_cluster(int line = __builtin_LINE()) {
+  host::wait_at(host::Barrier::kCluster, line);
+}
 inline void meet_cluster(int line = __builtin_LINE()) {
   host::wait_at(host::Barrier::kClusterWithoutMemory, line);
 }
@@ -55,7 +57,8 @@ void store_global(void* to, const T& value) {
 
 template <class T>
 T load_cluster(int rank, int offset) {
-  return core::load_unaligned<T>(host::reach_shared(rank, offset, sizeof(T), alignof(T), host::Use::kRead));
+  return core::load_unaligned<T>(
+      host::reach_shared(rank, offset, sizeof(T), alignof(T), host::Use::kRead));
 }
 
 template <class T>
@@ -65,7 +68,8 @@ T load_shared(int offset) {
 
 template <class T>
 void store_shared(int offset, const T& value) {
-  core::store_unaligned(host::reach_shared(-1, offset, sizeof(T), alignof(T), host::Use::kWrite), value);
+  core::store_unaligned(host::reach_shared(-1, offset, sizeof(T), alignof(T), host::Use::kWrite),
+                        value);
 }
 
 using host::await_copies;
