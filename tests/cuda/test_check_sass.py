@@ -7,9 +7,9 @@ from pathlib import Path
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "check_sass.py"
 SOURCE = """
 __global__ void Spilling(float* x, int n) {
-  float kept[64];
-  for (int i = 0; i < 64; ++i) kept[i] = x[i];
-  x[0] = kept[n];
+  float counts[256] = {};
+  for (int i = 0; i < n; ++i) counts[int(x[i])] += 1;
+  x[0] = counts[n];
 }
 __global__ void NarrowInRegisters(float* x) { x[threadIdx.x] += 1; }
 __global__ void NarrowInSharedMemory(float* x, int n) {

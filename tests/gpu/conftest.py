@@ -59,7 +59,7 @@ def _real(name):
     )
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def gpu():
     import softlane as sl  # noqa: PLC0415
 
@@ -70,7 +70,7 @@ def gpu():
 
 
 @pytest.fixture
-def library(request, gpu, monkeypatch):
+def library(request, monkeypatch):
     """Has put(array, device), get(array), side_stream() and is_read_only."""
     name = request.param
     if name.startswith("like_"):

@@ -9,7 +9,7 @@ import softlane as sl
 
 
 @pytest.fixture
-def stand_ins(gpu):
+def stand_ins():
     return importlib.import_module("stand_ins")
 
 

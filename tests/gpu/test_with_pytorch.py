@@ -6,7 +6,7 @@ import softlane as sl
 
 
 @pytest.fixture
-def torch(gpu):
+def torch():
     return pytest.importorskip("torch")
 
 
