@@ -40,6 +40,7 @@ add_library(softlane_common OBJECT
   src/cuda/loss.cpp
   src/cuda/memory.cpp
   src/cuda/plan.cpp
+  src/cuda/submission.cpp
   src/ops/checks.cpp
   src/ops/cross_entropy.cpp
   src/ops/overlap.cpp
@@ -93,8 +94,7 @@ target_link_libraries(softlane_common PRIVATE ${SOFTLANE_RUNTIME_LIBRARIES})
 target_link_libraries(softlane_ops PRIVATE ${SOFTLANE_RUNTIME_LIBRARIES})
 
 # The whole library. Programs that only call the ops can link softlane::ops alone.
-add_library(softlane INTERFACE)
-target_link_libraries(softlane INTERFACE softlane_ops)
+include(cmake/Tensor.cmake)
 add_library(softlane::ops ALIAS softlane_ops)
 add_library(softlane::softlane ALIAS softlane)
 

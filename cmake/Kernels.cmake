@@ -24,16 +24,14 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   endif()
 endif()
 
-# Compiles the kernels of `isa` with `flags`, as the object library <target>_<isa>, for a target
-# that compiles src/cpu/isa.cpp.
-function(softlane_add_kernels target isa flags)
+# Compiles the sources that follow `flags` for `isa`, as the object library <target>_<isa>, and
+# tells `target` that it is there.
+function(softlane_add_for_isa target isa flags)
   if(NOT DEFINED SOFTLANE_BYTES_${isa})
     message(FATAL_ERROR "SOFTLANE_ISAS has '${isa}', but takes avx512, avx2, neon and portable")
   endif()
-  set(sources loss_kernels.cpp softmax_kernels.cpp transfer.cpp loss_rows.cpp kernel_set.cpp)
-  list(TRANSFORM sources PREPEND ${softlane_SOURCE_DIR}/src/cpu/kernels/)
   set(kernels ${target}_${isa})
-  add_library(${kernels} OBJECT ${sources})
+  add_library(${kernels} OBJECT ${ARGN})
   softlane_compile_settings(${kernels})
   target_compile_definitions(${kernels} PRIVATE SOFTLANE_ISA=${isa}
     SOFTLANE_ISA_BYTES=${SOFTLANE_BYTES_${isa}} SOFTLANE_ISA_HEADER="cpu/simd/${isa}.h")
@@ -48,6 +46,13 @@ function(softlane_add_kernels target isa flags)
   endif()
   string(TOUPPER ${isa} upper)
   target_compile_definitions(${target} PRIVATE SOFTLANE_WITH_${upper})
+endfunction()
+
+# The same for the row ops' kernels, and a target that compiles src/cpu/isa.cpp.
+function(softlane_add_kernels target isa flags)
+  set(sources loss_kernels.cpp softmax_kernels.cpp transfer.cpp loss_rows.cpp kernel_set.cpp)
+  list(TRANSFORM sources PREPEND ${softlane_SOURCE_DIR}/src/cpu/kernels/)
+  softlane_add_for_isa(${target} ${isa} "${flags}" ${sources})
 endfunction()
 
 set(SOFTLANE_KERNEL_OPTIMIZATION -O2 CACHE STRING "The kernels' optimisation flags, -O1 or above")

@@ -4,9 +4,12 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  arguments.cpp array.cpp block_cache.cpp call.cpp module.cpp)
+  arguments.cpp array.cpp call.cpp module.cpp
+  tensor_arguments.cpp tensor_class.cpp tensor_exchange.cpp tensor_functions.cpp)
 softlane_compile_settings(_native)
-target_link_libraries(_native PRIVATE softlane::ops Python::NumPy)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+target_compile_options(_native PRIVATE -O2)
+target_link_libraries(_native PRIVATE softlane::softlane Python::NumPy)
 # Another library in the process may have a CUDA runtime of its own.
 target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 install(TARGETS _native DESTINATION softlane COMPONENT python)

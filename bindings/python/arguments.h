@@ -30,4 +30,10 @@ DType read_dtype(std::string_view op, nb::handle value, DType otherwise);
 
 ops::Reduction read_reduction(std::string_view op, nb::handle value);
 
+/// Defines a function whose arguments are all positional, and may all be None.
+template <class... Args>
+void define(nb::module_& module, const char* name, nb::object (*function)(Args...)) {
+  module.def(name, function, (void(sizeof(Args)), nb::arg().none())...);
+}
+
 }  // namespace softlane::python

@@ -7,7 +7,7 @@
 #include <array>
 #include <memory>
 
-#include "block_cache.h"
+#include "arrays/cpu/block_cache.h"
 #include "core/layout.h"
 #include "core/message.h"
 
@@ -19,25 +19,26 @@ extern "C" int PyTraceMalloc_Untrack(unsigned domain, std::uintptr_t address);
 
 namespace {
 
+using arrays::kCachedFromBytes;
+using arrays::MemoryBlock;
 using core::fail;
 using Code = nb::dlpack::dtype_code;
 
-/// Smaller results come from NumPy's allocator, which reuses them well.
-constexpr std::size_t kCachedFromBytes = 64 << 10;
-
 /// The DType of each DLPack type code, by log2 of the size in bytes.
-constexpr std::array<std::pair<Code, std::array<std::optional<DType>, 4>>, 4> kDTypes = {{
+constexpr std::array<std::pair<Code, std::array<std::optional<DType>, 4>>, 5> kDTypes = {{
     {Code::Float, {std::nullopt, DType::kFloat16, DType::kFloat32, DType::kFloat64}},
     {Code::Int, {DType::kInt8, DType::kInt16, DType::kInt32, DType::kInt64}},
     {Code::UInt, {DType::kUInt8, DType::kUInt16, DType::kUInt32, DType::kUInt64}},
     {Code::Bfloat, {std::nullopt, DType::kBFloat16, std::nullopt, std::nullopt}},
+    {Code::Bool, {DType::kBool, std::nullopt, std::nullopt, std::nullopt}},
 }};
 
 std::optional<DType> find_dtype(Code code, std::size_t bytes, Role role) {
   for (const auto& [listed, by_size] : kDTypes) {
     if (listed != code || !std::has_single_bit(bytes) || bytes > 8) continue;
     const std::optional<DType> dtype = by_size[std::countr_zero(bytes)];
-    if (dtype && (role == Role::kTarget || is_floating(*dtype))) return dtype;
+    const bool is_label = role == Role::kTarget && dtype != DType::kBool;
+    if (dtype && (role == Role::kTensor || is_label || is_floating(*dtype))) return dtype;
   }
   return std::nullopt;
 }
@@ -69,7 +70,7 @@ std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t byte
                                            const void* input) {
   constexpr std::uintptr_t kPage = 4096;
   constexpr unsigned kNumpyTraceDomain = 389047;
-  auto block = std::make_unique<MemoryBlock>(acquire_block(bytes + kPage));
+  auto block = std::make_unique<MemoryBlock>(arrays::acquire_block(bytes + kPage));
   void* const data = block->data;
   if (data == nullptr) fail<MemoryError>(op, "could not allocate ", bytes, " bytes for the result");
   PyTraceMalloc_Track(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(data), bytes);
@@ -88,6 +89,36 @@ std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t byte
 
 void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+}
+
+std::optional<MutableView> view_of(std::string_view op, std::string_view name,
+                                   const nb::ndarray<nb::ro>& array, Role role) {
+  const std::optional<DType> dtype = find_dtype(static_cast<Code>(array.dtype().code), array.itemsize(), role);
+  if (!dtype || array.dtype().lanes != 1) return std::nullopt;
+  const std::size_t rank = array.ndim();
+  if (rank > kMaxRank) {
+    fail<ValueError>(op, name, " has rank ", rank, ", but the most accepted is ", kMaxRank);
+  }
+  const bool is_on_gpu = array.device_type() == nb::device::cuda::value ||
+                         array.device_type() == nb::device::cuda_managed::value;
+  return MutableView(const_cast<void*>(array.data()), *dtype, Dims(std::span(array.shape_ptr(), rank)),
+                     Dims(std::span(array.stride_ptr(), rank)),
+                     is_on_gpu ? Device{DeviceType::kCuda, array.device_id()} : Device{});
+}
+
+nb::object export_view(const MutableView& view, nb::handle owner, bool is_read_only) {
+  std::array<std::size_t, kMaxRank> shape{};
+  std::copy(view.shape().begin(), view.shape().end(), shape.begin());
+  const auto lists_it = [&](const auto& row) { return std::count(row.second.begin(), row.second.end(), view.dtype()) > 0; };
+  const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(std::find_if(kDTypes.begin(), kDTypes.end(), lists_it)->first),
+                                static_cast<std::uint8_t>(8 * size_of(view.dtype())), 1};
+  const int device = view.device().type == DeviceType::kCuda ? nb::device::cuda::value : nb::device::cpu::value;
+  const auto as = [&]<class Exported>(std::type_identity<Exported>) {
+    return nb::cast(Exported(view.data(), view.rank(), shape.data(), owner, view.strides().begin(), dtype, device,
+                             view.device().index));
+  };
+  return is_read_only ? as(std::type_identity<nb::ndarray<nb::array_api, nb::ro>>())
+                      : as(std::type_identity<nb::ndarray<nb::array_api>>());
 }
 
 Array::Array(Call& call, std::string_view name, nb::handle object, Role role) {
@@ -139,20 +170,8 @@ bool Array::borrow_dlpack(std::string_view op, std::string_view name, nb::handle
   } else if (!nb::try_cast(object, imported_, false)) {
     return false;
   }
-  const std::optional<DType> dtype =
-      find_dtype(static_cast<Code>(imported_.dtype().code), imported_.itemsize(), role);
-  if (!dtype || imported_.dtype().lanes != 1) return false;
-  const std::size_t rank = imported_.ndim();
-  if (rank > kMaxRank) {
-    fail<ValueError>(op, name, " has rank ", rank, ", but the most accepted is ", kMaxRank);
-  }
-  const bool is_on_gpu = imported_.device_type() == nb::device::cuda::value ||
-                         imported_.device_type() == nb::device::cuda_managed::value;
-  view_.emplace(const_cast<void*>(imported_.data()), *dtype,
-                Dims(std::span(imported_.shape_ptr(), rank)),
-                Dims(std::span(imported_.stride_ptr(), rank)),
-                is_on_gpu ? Device{DeviceType::kCuda, imported_.device_id()} : Device{});
-  return true;
+  view_ = view_of(op, name, imported_, role);
+  return view_.has_value();
 }
 
 void Array::borrow_from_gpu(Call& call, std::string_view name, nb::handle object, int device,
@@ -225,16 +244,7 @@ nb::object Array::result() {
     return out_;
   }
   if (!foreign_.is_valid()) return owner_;
-  const MutableView& array = view();
-  std::array<std::size_t, kMaxRank> shape{};
-  std::copy(array.shape().begin(), array.shape().end(), shape.begin());
-  const bool is_on_gpu = array.device().type == DeviceType::kCuda;
-  const Code code = array.dtype() == DType::kBFloat16 ? Code::Bfloat : Code::Float;
-  const nb::ndarray<nb::array_api> exported(
-      array.data(), array.rank(), shape.data(), owner_, array.strides().begin(),
-      {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(array.dtype())), 1},
-      is_on_gpu ? nb::device::cuda::value : nb::device::cpu::value, array.device().index);
-  return interop().attr("adopt")(exported, foreign_);
+  return interop().attr("adopt")(export_view(view(), owner_), foreign_);
 }
 
 nb::object Array::reduced_result() {

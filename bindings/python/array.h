@@ -27,7 +27,16 @@ enum class Role {
   kTarget,
   /// Written.
   kOut,
+  /// Shared with a tensor. Integers and booleans stay.
+  kTensor,
 };
+
+/// Nothing if the array's dtype does not suit its role.
+std::optional<MutableView> view_of(std::string_view op, std::string_view name,
+                                   const nb::ndarray<nb::ro>& array, Role role);
+
+/// An object with DLPack's two methods, for a view whose memory `owner` keeps alive.
+nb::object export_view(const MutableView& view, nb::handle owner, bool is_read_only = false);
 
 /// A view, and what keeps its memory alive.
 class Array {

@@ -22,14 +22,18 @@ struct GpuResult {
 
 void release_result(void* pointer) noexcept {
   const std::unique_ptr<GpuResult> result(static_cast<GpuResult*>(pointer));
+  if (result->is_used_elsewhere) wait_before_release(result->buffer.stream().device);
+}
+
+}  // namespace
+
+void wait_before_release(int device) noexcept {
   try {
-    if (result->is_used_elsewhere) cuda::runtime().synchronize(result->buffer.stream().device);
+    cuda::runtime().synchronize(device);
   } catch (const Error&) {
     // The device is lost, and the next call that needs it will say so.
   }
 }
-
-}  // namespace
 
 nb::module_ interop() { return nb::module_::import_("softlane._interop"); }
 

@@ -22,6 +22,9 @@ namespace nb = nanobind;
 /// The module softlane._interop.
 nb::module_ interop();
 
+/// Waits for a GPU, for memory that softlane and another library may both have queued work on.
+void wait_before_release(int device) noexcept;
+
 class Call {
  public:
   explicit Call(std::string_view op) : op_(op) {}

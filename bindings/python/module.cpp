@@ -7,10 +7,11 @@
 
 #include "arguments.h"
 #include "array.h"
-#include "block_cache.h"
+#include "arrays/cpu/block_cache.h"
 #include "core/message.h"
 #include "ops/checks.h"
 #include "ops/cross_entropy.h"
+#include "tensor_arguments.h"
 
 namespace softlane::python {
 namespace {
@@ -124,6 +125,10 @@ void translate_error(const std::exception_ptr& error, void* /*payload*/) {
     std::rethrow_exception(error);
   } catch (const IndexError& e) {
     PyErr_SetString(PyExc_IndexError, e.what());
+  } catch (const ShapeError& e) {
+    PyErr_SetString(kind("ShapeError").ptr(), e.what());
+  } catch (const DTypeError& e) {
+    PyErr_SetString(kind("DTypeError").ptr(), e.what());
   } catch (const ValueError& e) {
     PyErr_SetString(PyExc_ValueError, e.what());
   } catch (const TypeError& e) {
@@ -131,12 +136,6 @@ void translate_error(const std::exception_ptr& error, void* /*payload*/) {
   } catch (const MemoryError& e) {
     PyErr_SetString(PyExc_MemoryError, e.what());
   }
-}
-
-/// Defines a function whose arguments are all positional, and may all be None.
-template <class... Args>
-void define(nb::module_& module, const char* name, nb::object (*function)(Args...)) {
-  module.def(name, function, (void(sizeof(Args)), nb::arg().none())...);
 }
 
 void define_cuda(nb::module_& module) {
@@ -186,8 +185,13 @@ void define_module(nb::module_& module) {
   module.def("get_num_threads", get_num_threads);
   module.def("isa", isa);
   module.def("version", version);
-  module.def("cache_limit", cache_limit);
+  module.def("cache_limit", arrays::cache_limit);
   define_cuda(module);
+  define_tensor(module);
+  define_tensor_functions(module);
+  define_tensor_exchange(module);
+  // Tensors that a program still holds when it ends are no leak worth a report.
+  nb::set_leak_warnings(false);
   module.attr("compiler") = SOFTLANE_COMPILER;
   module.attr("has_openmp") = SOFTLANE_HAS_OPENMP != 0;
 }

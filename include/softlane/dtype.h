@@ -22,6 +22,8 @@ enum class DType : std::uint8_t {
   kUInt16,
   kUInt32,
   kUInt64,
+  /// For tensors. The ops on views do not take it.
+  kBool,
 };
 
 /// The storage of an IEEE binary16 number.

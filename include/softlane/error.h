@@ -29,6 +29,20 @@ class TypeError : public Error {
   using Error::Error;
 };
 
+// PyTorch raises RuntimeError for the next two, and in Python they are that as well.
+
+/// A tensor's shape or strides do not suit an operation.
+class ShapeError : public ValueError {
+ public:
+  using ValueError::ValueError;
+};
+
+/// A tensor's dtype does not suit an operation.
+class DTypeError : public TypeError {
+ public:
+  using TypeError::TypeError;
+};
+
 /// An argument is on a device that cannot be used.
 class DeviceError : public Error {
  public:

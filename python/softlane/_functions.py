@@ -1,7 +1,17 @@
-"""The array functions."""
+"""The array functions. On a softlane tensor, with no `out`, the forward ops are seen by autograd."""
+
+from typing import Any
 
 from softlane import _native
+from softlane._creation import tensor
+from softlane._native import Tensor
 from softlane._types import Array, ArrayLike, Dims, DTypeLike, Reduction
+
+
+def _class_dims(op: str, dim: Any, axis: Any, unset: int | None = -1) -> Any:
+    if axis is not None and dim not in (None, unset):
+        raise TypeError(f"{op}: dim and axis are both given, but are two names for one argument")
+    return dim if axis is None else axis
 
 
 def softmax(
@@ -21,6 +31,8 @@ def softmax(
         out: Where to put the result. It may be `x` itself.
         axis: Another name for `dim`.
     """
+    if isinstance(x, Tensor) and out is None:
+        return x.softmax(_class_dims("softmax", dim, axis), dtype)
     return _native.softmax(x, dim, axis, dtype, out)
 
 
@@ -36,6 +48,8 @@ def log_softmax(
 
     A dominant entry keeps its small result: logits (30, 0) give (-9.36e-14, -30).
     """
+    if isinstance(x, Tensor) and out is None:
+        return x.log_softmax(_class_dims("log_softmax", dim, axis), dtype)
     return _native.log_softmax(x, dim, axis, dtype, out)
 
 
@@ -50,6 +64,8 @@ def logsumexp(
         keepdim: Whether they stay in the result, with size 1.
         axis: Another name for `dim`.
     """
+    if isinstance(x, Tensor):
+        return x.logsumexp(_class_dims("logsumexp", dim, axis), bool(keepdim))
     return _native.logsumexp(x, dim, axis, bool(keepdim))
 
 
@@ -122,6 +138,12 @@ def cross_entropy(
         IndexError: A label is neither a class nor `ignore_index`. On a GPU it may be a later call
             that raises: see `softlane.cuda.check_errors`.
     """
+    if isinstance(logits, Tensor):
+        labels = tensor(target, device=logits.device) if isinstance(target, list) else target
+        return _native.tensor_cross_entropy(
+            logits, labels, weight, ignore_index, reduction, label_smoothing, sample_weight,
+            _class_dims("cross_entropy", dim, axis, None), dtype,
+        )  # fmt: skip
     return _native.cross_entropy(
         False, logits, target, weight, ignore_index, reduction, label_smoothing, sample_weight,
         dim, axis, dtype, None, None,

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
+from softlane import _native
+
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _FLOATS_TEXT = "float16, bfloat16, float32 or float64"
 # DLPack's codes for memory that the CPU can read: its own, and pinned for CUDA or ROCm.
@@ -28,13 +30,15 @@ def locate(op: str, name: str, value: Any, written: bool) -> int | None:
     """
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__dlpack__"):
         return None
+    library = _native if isinstance(value, _native.Tensor) else sys.modules.get("torch")
+    is_tracked = library is not None and isinstance(value, library.Tensor) and value.requires_grad
+    if library is not None and is_tracked and (written or library.is_grad_enabled()):
+        raise TypeError(
+            f"{op}: {name} requires a gradient, but this function is not seen by autograd; "
+            f"pass {name}.detach()"
+        )
     if _is_instance(value, "torch", "Tensor"):
         torch = sys.modules["torch"]
-        if value.requires_grad and (written or torch.is_grad_enabled()):
-            raise TypeError(
-                f"{op}: {name} requires a gradient, but this function is not seen by autograd; "
-                f"pass {name}.detach()"
-            )
         if value.layout != torch.strided or value.is_nested or value.is_neg():
             raise TypeError(f"{op}: {name} is sparse, nested or lazily negated, but must be dense")
         if value.device.type == "cpu":
@@ -57,6 +61,8 @@ def locate(op: str, name: str, value: Any, written: bool) -> int | None:
 
 def current_stream(value: Any, device: int) -> tuple[int, object] | None:
     """Returns the stream that the library of a GPU array now works on, and what keeps it alive."""
+    if isinstance(value, _native.Tensor):
+        return 0, None
     if _is_instance(value, "torch", "Tensor"):
         stream = sys.modules["torch"].cuda.current_stream(device)
         return stream.cuda_stream, stream
@@ -69,9 +75,13 @@ def current_stream(value: Any, device: int) -> tuple[int, object] | None:
 
 def export_capsule(op: str, name: str, value: Any, stream: int) -> object:
     """Returns the DLPack capsule of a GPU array, which work on `stream` may then use."""
-    if _is_instance(value, "torch", "Tensor"):
+    if isinstance(value, _native.Tensor) or _is_instance(value, "torch", "Tensor"):
         value = value.detach()
-    stream = stream or _DEFAULT_STREAM
+    return capsule_of(op, name, value, stream or _DEFAULT_STREAM)
+
+
+def capsule_of(op: str, name: str, value: Any, stream: int | None) -> object:
+    """Returns an array's DLPack capsule, of the newest kind that its library has."""
     try:
         try:
             return value.__dlpack__(stream=stream, max_version=(1, 0))
@@ -174,8 +184,10 @@ def finish_out(out: Any, written: npt.NDArray[Any] | None) -> None:
     """Completes a write to `out`, which went through `written` unless that is None."""
     if written is not None and not np.may_share_memory(out, written):
         out[...] = written
+    # So that autograd refuses to use a saved value that has been overwritten.
+    if isinstance(out, _native.Tensor):
+        _native.note_change(out)
     if _is_instance(out, "torch", "Tensor") and not out.is_inference():
-        # So that autograd refuses to use a saved value that has been overwritten.
         sys.modules["torch"].autograd.graph.increment_version(out)
 
 

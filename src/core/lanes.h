@@ -52,6 +52,15 @@ SOFTLANE_INLINE T magnitude(T a) {
 }
 
 template <std::floating_point T>
+SOFTLANE_INLINE T square_root(T a) {
+  if constexpr (std::same_as<T, float>) {
+    return ::sqrtf(a);
+  } else {
+    return ::sqrt(a);
+  }
+}
+
+template <std::floating_point T>
 SOFTLANE_INLINE T select(bool mask, T if_set, T if_clear) {
   return mask ? if_set : if_clear;
 }

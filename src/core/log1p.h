@@ -6,6 +6,23 @@
 
 namespace softlane::core {
 
+/// log(1 + f) = 2 atanh(s) for s = f / (2 + f), arranged as f plus a small correction.
+template <class V>
+struct Log1pParts {
+  V s;
+  V correction;
+};
+
+/// For 1 + f between sqrt(1/2) and sqrt(2).
+template <class V>
+SOFTLANE_INLINE Log1pParts<V> log1p_parts(const V& f) {
+  const V s = f / (V(2) + f);
+  const V s_squared = s * s;
+  const V half_square = V(0.5) * f * f;
+  const V series = mul_add(s_squared, Constants<RealOf<V>>::atanh_tail(s_squared), half_square);
+  return {s, mul_add(s, series, -half_square)};
+}
+
 /// log(1 + x) for finite x >= 0, to within 0.5 u. NaN gives NaN.
 template <class V>
 SOFTLANE_INLINE Wide<V> log1p_wide(const Wide<V>& x) {
@@ -16,13 +33,7 @@ SOFTLANE_INLINE Wide<V> log1p_wide(const Wide<V>& x) {
   const V inverse_power = low_bits_to_exponent(biased - k);
   const Wide<V> f = scaled(x, inverse_power) + (inverse_power - V(1));
 
-  // log(1 + f) = 2 atanh(s) for s = f / (2 + f), arranged as f less a small correction.
-  const V s = f.hi / (V(2) + f.hi);
-  const V s_squared = s * s;
-  const V half_square = V(0.5) * f.hi * f.hi;
-  const V series = mul_add(s_squared, C::atanh_tail(s_squared), half_square);
-  const V correction = mul_add(s, series, -half_square);
-
+  const auto [s, correction] = log1p_parts(f.hi);
   const Wide<V> head = fast_two_sum(k * V(C::kLn2Hi), f.hi);
   const Wide<V> sum = fast_two_sum(head.hi, correction);
   const V from_lo = mul_add(V(-2) * s, f.lo, f.lo);  // f.lo / (1 + f), near enough

@@ -22,7 +22,7 @@ View::View(const void* data, DType dtype, const Dims& shape, const Dims& strides
     fail<ValueError>("View", "strides is ", strides, ", but shape ", shape, " needs ", shape.size(),
                      " strides, or none for row-major order");
   }
-  if (dtype > DType::kUInt64) {
+  if (dtype > DType::kBool) {
     fail<TypeError>("View", "dtype is ", static_cast<int>(dtype), ", which is not a DType");
   }
 

@@ -80,6 +80,7 @@ class LossSums {
   std::int64_t table_size() const { return sum_.classes + 2 * kWeightPadding; }
 
   void add_up(Of terms, std::int64_t count) {
+    const Kernel kernel = runtime().small_kernel(SmallKernel::kSum);
     sum_.terms = terms;
     sum_.count = count;
     sum_.joins = false;
@@ -89,11 +90,11 @@ class LossSums {
             ? 1
             : std::min({count / (4 * kMostThreads), std::int64_t{kMostBlocks},
                         launch_.limits().grid_blocks});
-    launch_.launch(SmallKernel::kSum, {blocks, kMostThreads, 1, kExchangeBytes}, &sum_);
+    launch_.launch(kernel, {blocks, kMostThreads, 1, kExchangeBytes}, &sum_);
     if (blocks == 1) return;
     sum_.count = blocks;
     sum_.joins = true;
-    launch_.launch(SmallKernel::kSum, {1, kMostThreads, 1, kExchangeBytes}, &sum_);
+    launch_.launch(kernel, {1, kMostThreads, 1, kExchangeBytes}, &sum_);
   }
 
   Launch& launch_;

@@ -92,6 +92,9 @@ void check(const LossCall& call, core::DimSet class_dim, bool is_dense, const Co
   const Named grad{call.grad_name, call.grad};
 
   check_floating(call.op, {logits, weight, sample_weight, grad_output, loss, grad});
+  if (call.target.dtype() == DType::kBool) {
+    fail<TypeError>(call.op, "target has dtype bool, but must hold integer labels or floating probabilities");
+  }
   if (call.statistics != nullptr) {
     const bool needs_double = any_double({&call.logits, &call.target});
     const DType dtype = call.statistics->dtype();

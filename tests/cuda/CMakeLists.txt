@@ -8,30 +8,30 @@ function(softlane_host_settings target)
   target_include_directories(${target} BEFORE PRIVATE host)
 endfunction()
 
-set(kernel_sources walks.cu small_kernels.cu)
-list(TRANSFORM kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/kernels/)
+file(GLOB_RECURSE kernel_sources ${PROJECT_SOURCE_DIR}/src/*.cu)
 # A row op leaves the sums that a call does not use unset.
 set_source_files_properties(${kernel_sources} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-O1;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 
-add_library(ops_on_test_runtime STATIC ${SOFTLANE_HOST_OBJECTS} $<TARGET_OBJECTS:softlane_driver>
-  host/executor.cpp host/global_memory.cpp host/test_runtime.cpp)
-softlane_host_settings(ops_on_test_runtime)
-softlane_add_cuda_kernels(ops_on_test_runtime softlane_host_settings)
-target_include_directories(ops_on_test_runtime SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(ops_on_test_runtime PRIVATE Boost::context ${SOFTLANE_RUNTIME_LIBRARIES})
+add_library(softlane_on_host STATIC ${SOFTLANE_HOST_OBJECTS} ${SOFTLANE_TENSOR_OBJECTS}
+  $<TARGET_OBJECTS:softlane_driver> ${PROJECT_SOURCE_DIR}/src/arrays/cuda/kernels.cu
+  host/executor.cpp host/global_memory.cpp host/test_cublas.cpp host/test_runtime.cpp)
+softlane_host_settings(softlane_on_host)
+softlane_add_cuda_kernels(softlane_on_host softlane_host_settings)
+target_include_directories(softlane_on_host SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(softlane_on_host PRIVATE Boost::context ${CMAKE_DL_LIBS} ${SOFTLANE_RUNTIME_LIBRARIES})
 
 set(tables executor_test.cpp plan_test.cpp runtime_test.cpp traffic_test.cpp)
 set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(cuda_tests ${tables})
 softlane_host_settings(cuda_tests)
-target_link_libraries(cuda_tests PRIVATE test_suite ops_on_test_runtime)
+target_link_libraries(cuda_tests PRIVATE test_suite softlane_on_host)
 add_suite(cuda cuda_tests portable "Contract.*:Shapes.*:Values.*:Cuda*" SOFTLANE_TEST_DEVICE=cuda)
 
 # The Python module once more, on the test runtime. tests/gpu loads it in the place of the real one.
 if(SOFTLANE_BUILD_PYTHON)
   add_library(native_on_test_runtime MODULE $<TARGET_OBJECTS:_native> host/python_hooks.cpp)
   softlane_host_settings(native_on_test_runtime)
-  target_link_libraries(native_on_test_runtime PRIVATE ops_on_test_runtime nanobind-static)
+  target_link_libraries(native_on_test_runtime PRIVATE softlane_on_host nanobind-static)
   set_target_properties(native_on_test_runtime PROPERTIES PREFIX "")
 endif()

@@ -1,24 +1,10 @@
 """The array functions on GPU arrays: those of real libraries, or with --test-runtime stand-ins."""
 
 import contextlib
-import importlib.util
-import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-
-
-def pytest_addoption(parser):
-    parser.addoption("--test-runtime", help="softlane's module, as built on the test runtime")
-
-
-def pytest_configure(config):
-    path = config.getoption("--test-runtime")
-    if path is not None:
-        spec = importlib.util.spec_from_file_location("softlane._native", path)
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[spec.name])
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -170,6 +170,10 @@ SOFTLANE_INLINE float rough_exp2(float x) {
   return result;
 }
 
+/// cos(pi x), which unlike cos needs no table in local memory.
+SOFTLANE_INLINE float cos_pi(float x) { return cospif(x); }
+SOFTLANE_INLINE double cos_pi(double x) { return cospi(x); }
+
 /// Rounded down.
 SOFTLANE_INLINE int log2(int x) { return 31 - __clz(x); }
 

@@ -156,7 +156,7 @@ class InSharedMemory {
 
  private:
   using Kept = Pack<Real>;
-  static constexpr int kKeptPieces = sizeof(Real) / sizeof(T);
+  static constexpr int kKeptPieces = V::kSize / Kept::kSize;
   /// The packs that are fetched through registers at once, to have enough bytes in flight.
   static constexpr int kBatch = 2;
 

@@ -135,6 +135,17 @@ Journal take_journal() {
   return std::exchange(machine.journal, {});
 }
 
+void enqueue(std::function<void(int device)> work) {
+  const Lock lock(machine.mutex);
+  card().default_queue.work.emplace_back([work = std::move(work), device = current_device] {
+    try {
+      work(device);
+    } catch (const Fault& fault) {
+      note_fault(fault.what());
+    }
+  });
+}
+
 void set_order(std::optional<Order> order) { machine.order = order; }
 
 // The header has declared these with C linkage, which reaches into the namespace.

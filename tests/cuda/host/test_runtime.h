@@ -5,6 +5,7 @@
 // whatever is not put in order by an event or a wait comes out wrong.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -23,6 +24,9 @@ struct Journal {
 
 /// What has happened since the last call.
 Journal take_journal();
+
+/// Queues work on the default stream of the current device. It may throw Fault.
+void enqueue(std::function<void(int device)> work);
 
 /// By default, launches take the two orders in turn.
 void set_order(std::optional<Order> order);

@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstring>
+#include <numbers>
 
 #include "core/convert.h"
 #include "cuda/kernels/raw.h"
@@ -108,6 +109,11 @@ std::uint32_t maximum_of_pairs(std::uint32_t a, std::uint32_t b) {
 inline float rough_exp2(float x) {
   const float error = core::bits_as<std::uint32_t>(x) % 3 == 0 ? 0x1p-22F : -0x1p-22F;
   return x < -126 ? 0 : std::exp2(x) * (1 + error);
+}
+
+template <class T>
+T cos_pi(T x) {
+  return static_cast<T>(std::cos(std::numbers::pi * x));
 }
 
 inline int log2(int x) { return std::bit_width(static_cast<unsigned>(x)) - 1; }

@@ -8,8 +8,10 @@ import operator
 import re
 
 from softlane import _native
+from softlane.cuda import amp
 
 __all__ = [
+    "amp",
     "check_errors",
     "current_device",
     "device_count",

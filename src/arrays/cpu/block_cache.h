@@ -2,12 +2,15 @@
 //
 // Fresh pages cost more to fault in than a softmax costs to compute, and the C library returns
 // large blocks to the system as soon as they are freed. So freed results are kept, up to a limit,
-// for the next call of a similar size. The GIL guards the cache.
+// for the next call of a similar size.
 #pragma once
 
 #include <cstddef>
 
-namespace softlane::python {
+namespace softlane::arrays {
+
+/// The C library reuses smaller blocks well.
+inline constexpr std::size_t kCachedFromBytes = 64 << 10;
 
 struct MemoryBlock {
   void* data;
@@ -22,4 +25,4 @@ void release_block(MemoryBlock block) noexcept;
 /// The most bytes that the cache keeps: SOFTLANE_CACHE_MB, or else 512 MiB.
 std::size_t cache_limit();
 
-}  // namespace softlane::python
+}  // namespace softlane::arrays

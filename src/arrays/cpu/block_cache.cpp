@@ -1,4 +1,4 @@
-#include "block_cache.h"
+#include "arrays/cpu/block_cache.h"
 
 #include <sys/mman.h>
 
@@ -8,12 +8,12 @@
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
-#include <optional>
+#include <mutex>
 #include <string_view>
 
 #include "core/message.h"
 
-namespace softlane::python {
+namespace softlane::arrays {
 namespace {
 
 constexpr std::size_t kHugePage = std::size_t{2} << 20U;
@@ -22,8 +22,7 @@ constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 std::array<MemoryBlock, 32> cached;
 std::size_t cached_count = 0;
 std::size_t cached_bytes = 0;
-/// Known by the time that there is a block.
-std::optional<std::size_t> limit;
+std::mutex cache_mutex;
 
 MemoryBlock remove_cached(std::size_t index) {
   const MemoryBlock block = cached[index];
@@ -61,8 +60,8 @@ std::size_t read_limit() {
 }  // namespace
 
 std::size_t cache_limit() {
-  if (!limit) limit = read_limit();
-  return *limit;
+  static const std::size_t limit = read_limit();
+  return limit;
 }
 
 MemoryBlock acquire_block(std::size_t bytes) {
@@ -71,6 +70,7 @@ MemoryBlock acquire_block(std::size_t bytes) {
   if (const std::size_t step = std::bit_floor(bytes) / 8; step > 0 && is_cacheable) {
     bytes = (bytes + step - 1) / step * step;
   }
+  const std::lock_guard lock(cache_mutex);
   for (std::size_t i = cached_count; i-- > 0;) {
     if (cached[i].bytes == bytes) return remove_cached(i);
   }
@@ -83,10 +83,11 @@ MemoryBlock acquire_block(std::size_t bytes) {
 }
 
 void release_block(MemoryBlock block) noexcept {
-  if (block.bytes > *limit) return std::free(block.data);
-  while (cached_count == cached.size() || cached_bytes + block.bytes > *limit) free_oldest();
+  if (block.bytes > cache_limit()) return std::free(block.data);
+  const std::lock_guard lock(cache_mutex);
+  while (cached_count == cached.size() || cached_bytes + block.bytes > cache_limit()) free_oldest();
   cached[cached_count++] = block;
   cached_bytes += block.bytes;
 }
 
-}  // namespace softlane::python
+}  // namespace softlane::arrays

@@ -1,4 +1,5 @@
 import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,6 +12,18 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=300
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--test-runtime", help="softlane's module, as built on the test runtime")
+
+
+def pytest_configure(config):
+    path = config.getoption("--test-runtime")
+    if path is not None:
+        spec = importlib.util.spec_from_file_location("softlane._native", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
 
 
 def _optional(name):

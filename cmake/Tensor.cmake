@@ -1,0 +1,54 @@
+# The tensor library, on top of softlane::ops.
+
+add_library(softlane_tensor OBJECT
+  src/arrays/cpu/blas.cpp
+  src/arrays/cpu/block_cache.cpp
+  src/arrays/cpu/loops.cpp
+  src/arrays/cuda/cublas.cpp
+  src/arrays/cuda/launches.cpp
+  src/nn/modules.cpp
+  src/nn/optim.cpp
+  src/tensor/autocast.cpp
+  src/tensor/backward.cpp
+  src/tensor/compute.cpp
+  src/tensor/creation.cpp
+  src/tensor/elementwise.cpp
+  src/tensor/graph.cpp
+  src/tensor/indexing.cpp
+  src/tensor/matmul.cpp
+  src/tensor/print.cpp
+  src/tensor/promotion.cpp
+  src/tensor/reductions.cpp
+  src/tensor/softmax.cpp
+  src/tensor/storage.cpp
+  src/tensor/tensor.cpp
+  src/tensor/views.cpp)
+softlane_compile_settings(softlane_tensor)
+# Most of the time for these files goes into the same standard headers.
+set_target_properties(softlane_tensor PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+target_compile_options(softlane_tensor PRIVATE ${SOFTLANE_KERNEL_OPTIMIZATION})
+set(SOFTLANE_TENSOR_OBJECTS $<TARGET_OBJECTS:softlane_tensor>)
+
+foreach(isa IN LISTS SOFTLANE_ISAS)
+  # These leave the floating-point flags and errno unspecified, and change no value.
+  softlane_add_for_isa(softlane_tensor ${isa}
+    "${SOFTLANE_FLAGS_${isa}};-ftree-vectorize;-fopenmp-simd;-fno-math-errno;-fno-trapping-math"
+    src/arrays/cpu/blocks.cpp)
+  list(APPEND SOFTLANE_TENSOR_OBJECTS $<TARGET_OBJECTS:softlane_tensor_${isa}>)
+endforeach()
+
+add_library(softlane ${SOFTLANE_TENSOR_OBJECTS})
+softlane_compile_settings(softlane)
+target_link_libraries(softlane PUBLIC softlane_ops PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(softlane PROPERTIES VERSION ${PROJECT_VERSION} LINKER_LANGUAGE CXX)
+
+if(SOFTLANE_USES_CUDA)
+  add_library(softlane_cuda_arrays OBJECT src/arrays/cuda/kernels.cu)
+  softlane_nvcc_settings(softlane_cuda_arrays)
+  target_sources(softlane PRIVATE src/arrays/cuda/load_cublas.cpp $<TARGET_OBJECTS:softlane_cuda_arrays>)
+  target_compile_definitions(softlane PRIVATE
+    SOFTLANE_CUBLAS="libcublas.so.${CUDAToolkit_VERSION_MAJOR}"
+    SOFTLANE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
+else()
+  target_sources(softlane PRIVATE src/arrays/cuda/absent.cpp)
+endif()

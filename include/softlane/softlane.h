@@ -1,0 +1,8 @@
+// The whole library, for programs that link softlane::softlane.
+#pragma once
+
+#include "softlane/autograd.h"
+#include "softlane/nn.h"
+#include "softlane/ops.h"
+#include "softlane/optim.h"
+#include "softlane/tensor.h"

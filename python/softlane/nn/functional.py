@@ -1,0 +1,64 @@
+"""The layers and the loss as functions."""
+
+import warnings
+
+from softlane import _kinds, _math, _native
+from softlane._native import Tensor
+from softlane._types import Reduction
+
+__all__ = ["cross_entropy", "linear", "log_softmax", "relu", "softmax"]
+
+
+def _class_dim(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"{op}: input is of type {type(input).__name__}, but must be a Tensor")
+    if dim is not None:
+        return dim
+    warnings.warn(
+        f"Implicit dimension choice for {op} has been deprecated. Change the call to include dim=X "
+        "as an argument.",
+        stacklevel=stacklevel,
+    )
+    return 0 if input.ndim in (0, 1, 3) else 1
+
+
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _kinds.dtype | None = None
+) -> Tensor:
+    """Returns the softmax along `dim`. With none it warns, and takes 0 for 0, 1 or 3 dims, else 1."""
+    dim = _class_dim("softmax", input, dim, _stacklevel)
+    return input.softmax(dim, dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _kinds.dtype | None = None
+) -> Tensor:
+    """Returns the logarithm of `softmax`."""
+    dim = _class_dim("log_softmax", input, dim, _stacklevel)
+    return input.log_softmax(dim, dtype)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Returns the loss for logits with their classes in dim 1: see `softlane.cross_entropy`."""
+    return _native.tensor_cross_entropy(
+        input, target, weight, ignore_index, reduction, label_smoothing, None, None, None
+    )
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `input @ weight.T + bias`."""
+    return _native.linear(input, weight, bias)
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Returns `input` with its negative elements set to 0."""
+    result: Tensor = _math.relu(input)
+    return input.copy_(result) if inplace else result

@@ -1,0 +1,42 @@
+// One call's way onto a stream: its arrays in the kernels' form, its scratch, and its launches.
+#pragma once
+
+#include <array>
+
+#include "core/layout.h"
+#include "cuda/devices.h"
+#include "cuda/memory.h"
+
+namespace softlane::cuda {
+
+class Submission {
+ public:
+  /// Throws if an earlier call has left an error.
+  explicit Submission(Stream stream);
+
+  const Limits& limits() const { return limits_; }
+
+  /// Memory that lasts for this call. Ask for all of it before any result is written.
+  template <class T = std::byte>
+  T* scratch(std::size_t count) {
+    Buffer& buffer = scratch_.at(buffers_++) = Buffer(count * sizeof(T), stream_);
+    return reinterpret_cast<T*>(buffer.data());
+  }
+
+  Axis translate(const core::Axis& axis);
+  Line translate(const core::Line& line) { return {line.data, line.dtype, translate(line.axis)}; }
+
+  void launch(Kernel kernel, const LaunchShape& shape, const void* arguments) const {
+    runtime().launch(kernel, shape, arguments, stream_);
+  }
+
+ private:
+  Stream stream_;
+  DeviceScope scope_;
+  const Limits& limits_;
+  /// More than a call has axes and other uses for. Most use none.
+  std::array<Buffer, 24> scratch_;
+  std::size_t buffers_ = 0;
+};
+
+}  // namespace softlane::cuda

@@ -1,0 +1,103 @@
+// What a Tensor is a handle to.
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "arrays/cpu/block_cache.h"
+#include "core/message.h"
+#include "cuda/memory.h"
+#include "softlane/tensor.h"
+
+namespace softlane::detail {
+
+using core::fail;
+
+struct Node;
+
+/// Memory that a tensor shares with its views.
+class Storage {
+ public:
+  Storage(std::size_t bytes, Device where);
+  /// In memory that is someone else's.
+  Storage(void* memory, Device where, std::shared_ptr<void> owner)
+      : data(static_cast<std::byte*>(memory)), device(where), owner_(std::move(owner)) {}
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage();
+
+  std::byte* data;
+  Device device;
+  /// Counts the changes in place, so that autograd can tell whether a saved value still holds.
+  std::uint64_t version = 0;
+  bool is_read_only = false;
+
+  bool is_borrowed() const { return !is_own_; }
+
+ private:
+  /// Enough for a number, which is then one allocation less.
+  alignas(16) std::byte small_[16];
+  arrays::MemoryBlock block_{};
+  cuda::Buffer on_gpu_;
+  std::shared_ptr<void> owner_;
+  bool is_own_ = false;
+};
+
+/// Where a tensor's elements lie in its storage, counted in elements.
+struct Geometry {
+  Dims shape;
+  Dims strides;
+  std::int64_t offset = 0;
+};
+
+struct TensorState {
+  TensorState(std::shared_ptr<Storage> memory, DType type, const Geometry& where)
+      : storage(std::move(memory)), geometry(where), dtype(type) {}
+
+  std::shared_ptr<Storage> storage;
+  Geometry geometry;
+  DType dtype;
+
+  /// For a leaf.
+  bool wants_grad = false;
+  Tensor grad;
+  std::weak_ptr<Node> accumulator;
+  /// For any other tensor that requires a gradient. Read it through history_of().
+  std::shared_ptr<Node> history;
+
+  /// For a view: the tensor that is not a view, whose history a change in place becomes part of.
+  Tensor base;
+  /// The storage's version when `history` was last right.
+  std::uint64_t history_version = 0;
+  /// Whether the view was taken under NoGrad, and so has no history to keep right.
+  bool is_untracked_view = false;
+};
+
+inline Tensor make_tensor(std::shared_ptr<Storage> storage, DType dtype, const Geometry& geometry) {
+  return Tensor(std::make_shared<TensorState>(std::move(storage), dtype, geometry));
+}
+
+std::int64_t count_of(const Dims& shape);
+Dims row_major_strides(const Dims& shape);
+
+/// Throws for a shape, a dtype or a device that no tensor can have.
+void check_creation(std::string_view op, const Dims& shape, DType dtype, Device device);
+
+/// Without checks. The strides must be dense; none means row-major.
+Tensor allocate(const Dims& shape, DType dtype, Device device, const Dims& strides = {});
+
+/// With the shape and the device of `like`, and its order of dims in memory.
+Tensor allocate_like(const Tensor& like, DType dtype);
+
+/// Another tensor in the same memory, which autograd knows nothing of.
+inline Tensor alias(const Tensor& x, const Geometry& geometry) {
+  return make_tensor(x.state().storage, x.dtype(), geometry);
+}
+
+/// Gives a leaf other memory, and its gradient too, while it stays the same tensor.
+void move_in_place(const Tensor& x, std::optional<Device> device, std::optional<DType> dtype);
+
+/// The position that `dim` names among `rank` dims. A 0-D tensor accepts 0 and -1.
+std::size_t wrap_dim(std::string_view op, std::int64_t dim, const Dims& shape, std::size_t more = 0);
+
+}  // namespace softlane::detail
