@@ -31,6 +31,7 @@ test: lint test-cpp test-python test-cuda test-sanitize test-neon test-package
 bench: build $(VENV)/.has-bench
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
+	$(if $(ARGS),,python -m benchmarks.tensors)
 
 # Builds the library, and makes `import softlane` work in .venv.
 build: $(VENV)/.has-build
@@ -42,7 +43,7 @@ build: $(VENV)/.has-build
 test lint test-cpp test-python test-cuda test-package: CUDA = $(if $(HAS_NVCC),ON,OFF)
 
 configure-tests: $(VENV)/.has-build
-	@scripts/need compiler gtest simde $(if $(HAS_NVCC),nvcc boost-context)
+	@scripts/need compiler gtest simde openblas $(if $(HAS_NVCC),nvcc boost-context)
 	$(CONFIGURE) -DSOFTLANE_BUILD_TESTS=ON -DSOFTLANE_WERROR=ON
 
 lint: configure-tests $(VENV)/.has-test
@@ -62,7 +63,7 @@ test-cpp: configure-tests
 	ctest --test-dir build/release
 
 test-python: build $(VENV)/.has-test
-	pytest tests/python
+	pytest tests/python tests/tensor
 
 # What test-cpp leaves of the CUDA back end: its machine code, and its way to Python.
 test-cuda: configure-tests build $(VENV)/.has-test
@@ -70,14 +71,14 @@ ifneq ($(HAS_NVCC),)
 	cmake --build build/release --target native_on_test_runtime
 	export PATH="$$PATH:$$(scripts/find-cuobjdump)"; \
 		pytest tests/cuda && python scripts/check_sass.py build/release
-	pytest tests/gpu --test-runtime build/release/tests/cuda/native_on_test_runtime.so
+	pytest tests/gpu tests/tensor --test-runtime=build/release/tests/cuda/native_on_test_runtime.so
 else
 	@echo "Skipped the CUDA back end, as nvcc is not on the PATH."
 endif
 
 # For the instruction sets that this CPU runs by itself.
 test-sanitize: $(VENV)/.has-build
-	@scripts/need compiler gtest
+	@scripts/need compiler gtest openblas
 	cmake --preset sanitize --log-level=WARNING \
 		-DSOFTLANE_ISAS="portable;avx2$$(grep -qw avx512bw /proc/cpuinfo && echo ';avx512')"
 	cmake --build build/sanitize

@@ -3,7 +3,10 @@
 add_library(softlane_tensor OBJECT
   src/arrays/cpu/blas.cpp
   src/arrays/cpu/block_cache.cpp
-  src/arrays/cpu/loops.cpp
+  src/arrays/cpu/choose_blocks.cpp
+  src/arrays/cpu/map.cpp
+  src/arrays/cpu/move.cpp
+  src/arrays/cpu/reduce.cpp
   src/arrays/cuda/cublas.cpp
   src/arrays/cuda/launches.cpp
   src/nn/modules.cpp
@@ -25,7 +28,7 @@ add_library(softlane_tensor OBJECT
   src/tensor/views.cpp)
 softlane_compile_settings(softlane_tensor)
 # Most of the time for these files goes into the same standard headers.
-set_target_properties(softlane_tensor PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+set_target_properties(softlane_tensor PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
 target_compile_options(softlane_tensor PRIVATE ${SOFTLANE_KERNEL_OPTIMIZATION})
 set(SOFTLANE_TENSOR_OBJECTS $<TARGET_OBJECTS:softlane_tensor>)
 

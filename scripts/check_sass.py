@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("build", type=Path)
     parser.add_argument("--one-card", action="store_true", help="accept any architectures")
     options = parser.parse_args()
-    objects = sorted(options.build.glob("CMakeFiles/softlane_ops_cuda_*/**/*.cu.o"))
+    objects = sorted(options.build.glob("CMakeFiles/softlane*_cuda_*/**/*.cu.o"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(lambda path: check(path, not options.one_card), objects))
     kernels = sum(count for count, _ in results)

@@ -34,7 +34,8 @@ def commands(build: Path) -> list[list[str]]:
             continue
         is_own = ROOT in source.parents and ".venv" not in source.parts
         is_repeat = "emulated" in entry["command"] and "tests" not in source.parts
-        is_other_isa = source.parent.match("cpu/kernels") and MAIN_ISA not in flags
+        is_per_isa = any(flag.startswith("-DSOFTLANE_ISA=") for flag in flags)
+        is_other_isa = is_per_isa and MAIN_ISA not in flags
         if not is_own or is_repeat or (is_other_isa and source.name != PER_ISA_FILE):
             continue
         runs.append([str(source), "--", *flags])

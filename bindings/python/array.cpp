@@ -93,7 +93,8 @@ void import_numpy() {
 
 std::optional<MutableView> view_of(std::string_view op, std::string_view name,
                                    const nb::ndarray<nb::ro>& array, Role role) {
-  const std::optional<DType> dtype = find_dtype(static_cast<Code>(array.dtype().code), array.itemsize(), role);
+  const std::optional<DType> dtype =
+      find_dtype(static_cast<Code>(array.dtype().code), array.itemsize(), role);
   if (!dtype || array.dtype().lanes != 1) return std::nullopt;
   const std::size_t rank = array.ndim();
   if (rank > kMaxRank) {
@@ -101,7 +102,8 @@ std::optional<MutableView> view_of(std::string_view op, std::string_view name,
   }
   const bool is_on_gpu = array.device_type() == nb::device::cuda::value ||
                          array.device_type() == nb::device::cuda_managed::value;
-  return MutableView(const_cast<void*>(array.data()), *dtype, Dims(std::span(array.shape_ptr(), rank)),
+  return MutableView(const_cast<void*>(array.data()), *dtype,
+                     Dims(std::span(array.shape_ptr(), rank)),
                      Dims(std::span(array.stride_ptr(), rank)),
                      is_on_gpu ? Device{DeviceType::kCuda, array.device_id()} : Device{});
 }
@@ -109,13 +111,17 @@ std::optional<MutableView> view_of(std::string_view op, std::string_view name,
 nb::object export_view(const MutableView& view, nb::handle owner, bool is_read_only) {
   std::array<std::size_t, kMaxRank> shape{};
   std::copy(view.shape().begin(), view.shape().end(), shape.begin());
-  const auto lists_it = [&](const auto& row) { return std::count(row.second.begin(), row.second.end(), view.dtype()) > 0; };
-  const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(std::find_if(kDTypes.begin(), kDTypes.end(), lists_it)->first),
-                                static_cast<std::uint8_t>(8 * size_of(view.dtype())), 1};
-  const int device = view.device().type == DeviceType::kCuda ? nb::device::cuda::value : nb::device::cpu::value;
+  const auto lists_it = [&](const auto& row) {
+    return std::count(row.second.begin(), row.second.end(), view.dtype()) > 0;
+  };
+  const nb::dlpack::dtype dtype{
+      static_cast<std::uint8_t>(std::find_if(kDTypes.begin(), kDTypes.end(), lists_it)->first),
+      static_cast<std::uint8_t>(8 * size_of(view.dtype())), 1};
+  const int device =
+      view.device().type == DeviceType::kCuda ? nb::device::cuda::value : nb::device::cpu::value;
   const auto as = [&]<class Exported>(std::type_identity<Exported>) {
-    return nb::cast(Exported(view.data(), view.rank(), shape.data(), owner, view.strides().begin(), dtype, device,
-                             view.device().index));
+    return nb::cast(Exported(view.data(), view.rank(), shape.data(), owner, view.strides().begin(),
+                             dtype, device, view.device().index));
   };
   return is_read_only ? as(std::type_identity<nb::ndarray<nb::array_api, nb::ro>>())
                       : as(std::type_identity<nb::ndarray<nb::array_api>>());

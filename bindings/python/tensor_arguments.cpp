@@ -17,7 +17,9 @@ constexpr std::array kTensorTypes = {DType::kFloat32,  DType::kFloat64, DType::k
 
 std::string_view name_of_type(nb::handle value) { return Py_TYPE(value.ptr())->tp_name; }
 
-bool is_sequence(nb::handle value) { return PyTuple_Check(value.ptr()) || PyList_Check(value.ptr()); }
+bool is_sequence(nb::handle value) {
+  return PyTuple_Check(value.ptr()) || PyList_Check(value.ptr());
+}
 
 Index read_index(nb::handle value) {
   if (nb::isinstance<Tensor>(value)) return nb::cast<Tensor>(value);
@@ -36,7 +38,8 @@ Index read_index(nb::handle value) {
   }
   if (PyIndex_Check(value.ptr()) == 0) {
     fail<IndexError>("index", "an index is of type ", name_of_type(value),
-                     ", but must be an integer, a slice, None, ..., or a tensor or list of integers or booleans");
+                     ", but must be an integer, a slice, None, ..., or a tensor or list of "
+                     "integers or booleans");
   }
   const Py_ssize_t position = PyNumber_AsSsize_t(value.ptr(), PyExc_IndexError);
   if (position == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
@@ -52,7 +55,8 @@ nb::object kind(const char* name) {
 
 const Tensor& read_tensor(std::string_view op, std::string_view name, nb::handle value) {
   if (nb::isinstance<Tensor>(value)) return nb::cast<const Tensor&>(value);
-  fail<TypeError>(op, name, " is of type ", name_of_type(value), ", but must be a Tensor; convert it with softlane.tensor()");
+  fail<TypeError>(op, name, " is of type ", name_of_type(value),
+                  ", but must be a Tensor; convert it with softlane.tensor()");
 }
 
 Tensor read_optional_tensor(std::string_view op, std::string_view name, nb::handle value) {
@@ -80,14 +84,17 @@ std::optional<Operand> try_operand(nb::handle value) {
 
 Operand read_operand(std::string_view op, std::string_view name, nb::handle value) {
   if (std::optional<Operand> operand = try_operand(value)) return *std::move(operand);
-  fail<TypeError>(op, name, " is of type ", name_of_type(value), ", but must be a Tensor or a number");
+  fail<TypeError>(op, name, " is of type ", name_of_type(value),
+                  ", but must be a Tensor or a number");
 }
 
 Dims read_sizes(std::string_view op, nb::handle arguments) {
-  if (nb::len(arguments) == 0) fail<TypeError>(op, "there is no shape, but one is needed; () is that of a single number");
+  if (nb::len(arguments) == 0)
+    fail<TypeError>(op, "there is no shape, but one is needed; () is that of a single number");
   const nb::object first = arguments[0];
   Dims sizes;
-  for (const nb::handle size : nb::len(arguments) == 1 && is_sequence(first) ? nb::handle(first) : arguments) {
+  for (const nb::handle size :
+       nb::len(arguments) == 1 && is_sequence(first) ? nb::handle(first) : arguments) {
     sizes.push_back(read_integer(op, "a size", size));
   }
   return sizes;
@@ -125,7 +132,8 @@ std::vector<Index> read_indices(nb::handle value) {
 nb::object to_python(DType dtype) {
   static std::array<nb::handle, static_cast<std::size_t>(DType::kBool) + 1> known;
   nb::handle& object = known.at(static_cast<std::size_t>(dtype));
-  if (!object.is_valid()) object = nb::object(kind("DTYPES")[nb::cast(core::text(dtype))]).release();
+  if (!object.is_valid())
+    object = nb::object(kind("DTYPES")[nb::cast(core::text(dtype))]).release();
   return nb::borrow(object);
 }
 
@@ -137,6 +145,8 @@ nb::tuple to_python(const Dims& dims) {
   return nb::tuple(values);
 }
 
-nb::object to_python(const Tensor& x) { return x.defined() ? nb::cast(x, nb::rv_policy::copy) : nb::none(); }
+nb::object to_python(const Tensor& x) {
+  return x.defined() ? nb::cast(x, nb::rv_policy::copy) : nb::none();
+}
 
 }  // namespace softlane::python

@@ -28,7 +28,9 @@ Tensor import_tensor(std::string_view op, nb::handle capsule_for, int gpu, bool 
     fail<TypeError>(op, "the array could not be read by DLPack");
   }
   const std::optional<MutableView> view = view_of(op, "the array", array, Role::kTensor);
-  if (!view) fail<TypeError>(op, "the array's dtype must be float16, bfloat16, float32, float64, int64 or bool");
+  if (!view)
+    fail<TypeError>(op,
+                    "the array's dtype must be float16, bfloat16, float32, float64, int64 or bool");
   const auto release = [array, gpu](void* /*unused*/) {
     // Its library knows nothing of the work that is still queued here.
     if (gpu >= 0) wait_before_release(gpu);
@@ -47,7 +49,9 @@ nb::object export_tensor(const Tensor& x, std::uintptr_t stream) {
   const Device device = x.device();
   const bool is_used_elsewhere = device.type == DeviceType::kCuda && stream != 0;
   if (is_used_elsewhere) {
-    cuda::runtime().order({device.index}, {device.index, reinterpret_cast<void*>(stream)});  // NOLINT(performance-no-int-to-ptr)
+    cuda::runtime().order(
+        {device.index},
+        {device.index, reinterpret_cast<void*>(stream)});  // NOLINT(performance-no-int-to-ptr)
   }
   const nb::capsule owner(new Loan{x.detach(), is_used_elsewhere}, [](void* pointer) noexcept {
     const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
@@ -64,7 +68,8 @@ void define_tensor_exchange(nb::module_& module) {
   // NumPy has no bfloat16 that DLPack knows, so that travels as float16.
   module.def("swap_half_type", [](const Tensor& x) {
     const DType other = x.dtype() == DType::kFloat16 ? DType::kBFloat16 : DType::kFloat16;
-    return detail::make_tensor(x.state().storage, size_of(x.dtype()) == 2 ? other : x.dtype(), x.state().geometry);
+    return detail::make_tensor(x.state().storage, size_of(x.dtype()) == 2 ? other : x.dtype(),
+                               x.state().geometry);
   });
   module.def("note_change", [](const Tensor& x) { ++x.state().storage->version; });
 }

@@ -21,70 +21,92 @@ TensorOptions read_options(std::string_view op, const nb::tuple& options) {
 
 void define_creation(nb::module_& module) {
   using Creator = Tensor (*)(const Dims&, const TensorOptions&);
-  const std::initializer_list<std::pair<const char*, Creator>> creators = {
-      {"empty", empty}, {"zeros", zeros}, {"ones", ones}, {"rand", softlane::rand}, {"randn", randn}};
+  const std::initializer_list<std::pair<const char*, Creator>> creators = {{"empty", empty},
+                                                                           {"zeros", zeros},
+                                                                           {"ones", ones},
+                                                                           {"rand", softlane::rand},
+                                                                           {"randn", randn}};
   for (const auto& [name, create] : creators) {
-    module.def(name, [name = name, create = create](const nb::tuple& shape, const nb::tuple& options) {
-      return create(read_sizes(name, shape), read_options(name, options));
-    });
+    module.def(name,
+               [name = name, create = create](const nb::tuple& shape, const nb::tuple& options) {
+                 return create(read_sizes(name, shape), read_options(name, options));
+               });
   }
   module.def("full", [](const nb::tuple& shape, const nb::tuple& value, const nb::tuple& options) {
-    return full(read_sizes("full", shape), read_operand("full", "fill_value", value[0]), read_options("full", options));
+    return full(read_sizes("full", shape), read_operand("full", "fill_value", value[0]),
+                read_options("full", options));
   });
   module.def("arange", [](const nb::tuple& range, const nb::tuple& options) {
-    return arange(read_operand("arange", "start", range[0]), read_operand("arange", "end", range[1]),
-                  read_operand("arange", "step", range[2]), read_options("arange", options));
+    return arange(read_operand("arange", "start", range[0]),
+                  read_operand("arange", "end", range[1]), read_operand("arange", "step", range[2]),
+                  read_options("arange", options));
   });
-  module.def("randint", [](const nb::tuple& range, const nb::tuple& shape, const nb::tuple& options) {
-    return randint(read_integer("randint", "low", range[0]), read_integer("randint", "high", range[1]),
-                   read_sizes("randint", shape), read_options("randint", options));
+  module.def("randint",
+             [](const nb::tuple& range, const nb::tuple& shape, const nb::tuple& options) {
+               return randint(read_integer("randint", "low", range[0]),
+                              read_integer("randint", "high", range[1]),
+                              read_sizes("randint", shape), read_options("randint", options));
+             });
+  module.def("copy_tensor", [](const Tensor& x, const nb::tuple& options) {
+    return tensor(x.data(), read_options("tensor", options));
   });
-  module.def("copy_tensor", [](const Tensor& x, const nb::tuple& options) { return tensor(x.data(), read_options("tensor", options)); });
-  module.def("linear_parameter", [](const nb::tuple& shape, std::int64_t in_features, const nb::tuple& options) {
-    return detail::linear_parameter(read_sizes("Linear", shape), in_features, read_options("Linear", options));
-  });
+  module.def("linear_parameter",
+             [](const nb::tuple& shape, std::int64_t in_features, const nb::tuple& options) {
+               return detail::linear_parameter(read_sizes("Linear", shape), in_features,
+                                               read_options("Linear", options));
+             });
   module.def("manual_seed", manual_seed);
 }
 
 void define_modes(nb::module_& module) {
   module.def("is_grad_enabled", is_grad_enabled);
   module.def("set_grad_enabled", set_grad_enabled);
-  define(module, "swap_autocast", +[](handle is_cuda, handle dtype) {
-    const DeviceType type = nb::cast<bool>(is_cuda) ? DeviceType::kCuda : DeviceType::kCpu;
-    const std::optional<DType> previous = autocast_dtype(type);
-    set_autocast_dtype(type, read_tensor_dtype("autocast", dtype));
-    return previous ? to_python(*previous) : nb::none();
-  });
-  define(module, "grad", +[](handle output, handle inputs, handle gradient, bool retain_graph) -> nb::object {
-    nb::list results;
-    for (const Tensor& result : grad(read_tensor("grad", "outputs", output), read_tensors("grad", "an input", inputs),
-                                     read_optional_tensor("grad", "grad_outputs", gradient), retain_graph)) {
-      results.append(to_python(result));
-    }
-    return results;
-  });
+  define(
+      module, "swap_autocast", +[](handle is_cuda, handle dtype) {
+        const DeviceType type = nb::cast<bool>(is_cuda) ? DeviceType::kCuda : DeviceType::kCpu;
+        const std::optional<DType> previous = autocast_dtype(type);
+        set_autocast_dtype(type, read_tensor_dtype("autocast", dtype));
+        return previous ? to_python(*previous) : nb::none();
+      });
+  define(
+      module, "grad",
+      +[](handle output, handle inputs, handle gradient, bool retain_graph) -> nb::object {
+        nb::list results;
+        for (const Tensor& result :
+             grad(read_tensor("grad", "outputs", output), read_tensors("grad", "an input", inputs),
+                  read_optional_tensor("grad", "grad_outputs", gradient), retain_graph)) {
+          results.append(to_python(result));
+        }
+        return results;
+      });
 }
 
 void define_layers(nb::module_& module) {
-  define(module, "linear", +[](handle x, handle weight, handle bias) {
-    return nb::cast(linear(read_tensor("linear", "input", x), read_tensor("linear", "weight", weight),
-                           read_optional_tensor("linear", "bias", bias)));
-  });
-  define(module, "tensor_cross_entropy",
-         +[](handle logits, handle target, handle weight, handle ignore_index, handle reduction,
-             handle label_smoothing, handle sample_weight, handle dim, handle dtype) {
-           constexpr std::string_view kOp = "cross_entropy";
-           return nb::cast(cross_entropy(
-               read_tensor(kOp, "logits", logits), read_tensor(kOp, "target", target),
-               {read_optional_tensor(kOp, "weight", weight), read_integer(kOp, "ignore_index", ignore_index),
-                read_reduction(kOp, reduction), read_number(kOp, "label_smoothing", label_smoothing),
-                read_optional_tensor(kOp, "sample_weight", sample_weight),
-                dim.is_none() ? std::nullopt : std::optional(read_dim(kOp, dim)), read_tensor_dtype(kOp, dtype)}));
-         });
-  define(module, "move_in_place", +[](const Tensor& x, handle device, handle dtype) -> nb::object {
-    detail::move_in_place(x, read_device(device), read_tensor_dtype("to", dtype));
-    return nb::none();
-  });
+  define(
+      module, "linear", +[](handle x, handle weight, handle bias) {
+        return nb::cast(linear(read_tensor("linear", "input", x),
+                               read_tensor("linear", "weight", weight),
+                               read_optional_tensor("linear", "bias", bias)));
+      });
+  define(
+      module, "tensor_cross_entropy",
+      +[](handle logits, handle target, handle weight, handle ignore_index, handle reduction,
+          handle label_smoothing, handle sample_weight, handle dim, handle dtype) {
+        constexpr std::string_view kOp = "cross_entropy";
+        return nb::cast(cross_entropy(
+            read_tensor(kOp, "logits", logits), read_tensor(kOp, "target", target),
+            {read_optional_tensor(kOp, "weight", weight),
+             read_integer(kOp, "ignore_index", ignore_index), read_reduction(kOp, reduction),
+             read_number(kOp, "label_smoothing", label_smoothing),
+             read_optional_tensor(kOp, "sample_weight", sample_weight),
+             dim.is_none() ? std::nullopt : std::optional(read_dim(kOp, dim)),
+             read_tensor_dtype(kOp, dtype)}));
+      });
+  define(
+      module, "move_in_place", +[](const Tensor& x, handle device, handle dtype) -> nb::object {
+        detail::move_in_place(x, read_device(device), read_tensor_dtype("to", dtype));
+        return nb::none();
+      });
   module.def("load_parameters", [](const nb::dict& own, const nb::dict& given, bool strict) {
     const auto named = [](const nb::dict& tensors) {
       std::vector<std::pair<std::string, Tensor>> result;
@@ -95,7 +117,8 @@ void define_layers(nb::module_& module) {
       return result;
     };
     const auto state = named(given);
-    const auto [missing, unexpected] = detail::load_parameters(named(own), {state.begin(), state.end()}, strict);
+    const auto [missing, unexpected] =
+        detail::load_parameters(named(own), {state.begin(), state.end()}, strict);
     return nb::make_tuple(missing, unexpected);
   });
 }
@@ -105,23 +128,37 @@ void define_optimizers(nb::module_& module) {
   using optim::GradScaler;
   using optim::SGD;
   nb::class_<SGD>(module, "SGD")
-      .def("__init__", [](SGD* self, handle parameters) { new (self) SGD(read_tensors("SGD", "a parameter", parameters)); })
-      .def("configure", [](SGD& self, double lr, double momentum, double dampening, double weight_decay, bool nesterov) {
-        self.set_options({lr, momentum, dampening, weight_decay, nesterov});
-      })
+      .def("__init__",
+           [](SGD* self, handle parameters) {
+             new (self) SGD(read_tensors("SGD", "a parameter", parameters));
+           })
+      .def("configure",
+           [](SGD& self, double lr, double momentum, double dampening, double weight_decay,
+              bool nesterov) {
+             self.set_options({lr, momentum, dampening, weight_decay, nesterov});
+           })
       .def("step", &SGD::step);
   nb::class_<Adam>(module, "Adam")
-      .def("__init__", [](Adam* self, handle parameters) { new (self) Adam(read_tensors("Adam", "a parameter", parameters)); })
-      .def("configure", [](Adam& self, double lr, double beta1, double beta2, double eps, double weight_decay) {
-        self.set_options({lr, beta1, beta2, eps, weight_decay});
-      })
+      .def("__init__",
+           [](Adam* self, handle parameters) {
+             new (self) Adam(read_tensors("Adam", "a parameter", parameters));
+           })
+      .def("configure",
+           [](Adam& self, double lr, double beta1, double beta2, double eps, double weight_decay) {
+             self.set_options({lr, beta1, beta2, eps, weight_decay});
+           })
       .def("step", &Adam::step);
   nb::class_<GradScaler>(module, "GradScaler")
-      .def("__init__", [](GradScaler* self, double scale, double growth, double backoff, std::int64_t interval) {
-        new (self) GradScaler({scale, growth, backoff, interval});
-      })
+      .def(
+          "__init__",
+          [](GradScaler* self, double scale, double growth, double backoff, std::int64_t interval) {
+            new (self) GradScaler({scale, growth, backoff, interval});
+          })
       .def("get_scale", &GradScaler::get_scale)
-      .def("unscale", [](GradScaler& self, handle parameters) { return self.unscale(read_tensors("GradScaler", "a parameter", parameters)); })
+      .def("unscale",
+           [](GradScaler& self, handle parameters) {
+             return self.unscale(read_tensors("GradScaler", "a parameter", parameters));
+           })
       .def("update", &GradScaler::update);
 }
 

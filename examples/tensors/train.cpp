@@ -14,7 +14,8 @@ int main() try {
   const sl::Slice seen{.stop = 700};
   const sl::Slice held_out{.start = 700};
 
-  sl::nn::Sequential model{std::make_shared<sl::nn::Linear>(2, 32), std::make_shared<sl::nn::ReLU>(),
+  sl::nn::Sequential model{std::make_shared<sl::nn::Linear>(2, 32),
+                           std::make_shared<sl::nn::ReLU>(),
                            std::make_shared<sl::nn::Linear>(32, 3)};
   model.to(device);
   sl::optim::Adam optimizer(model.parameters(), {.lr = 0.05});

@@ -10,7 +10,6 @@ from softlane import nn
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--autocast", action="store_true", help="run the products in float16")
-parser.add_argument("--epochs", type=int, default=20)
 options = parser.parse_args()
 
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -28,7 +27,7 @@ criterion = nn.CrossEntropyLoss()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 scaler = torch.GradScaler(device.type, enabled=options.autocast)
 
-for epoch in range(1, options.epochs + 1):
+for epoch in range(1, 21):
     for start in range(0, len(x), 64):
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.float16, enabled=options.autocast):

@@ -36,7 +36,8 @@ void set_autocast_dtype(DeviceType type, std::optional<DType> dtype);
 /// Sets the autocast dtype for as long as it lives.
 class Autocast {
  public:
-  Autocast(DeviceType type, std::optional<DType> dtype) : type_(type), previous_(autocast_dtype(type)) {
+  Autocast(DeviceType type, std::optional<DType> dtype)
+      : type_(type), previous_(autocast_dtype(type)) {
     set_autocast_dtype(type, dtype);
   }
   Autocast(const Autocast&) = delete;

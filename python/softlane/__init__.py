@@ -7,7 +7,18 @@ and return the same kind on the same device. The tensors have PyTorch's names an
 from softlane import _native, _tensor, amp, autograd, cuda, nn, optim, special  # noqa: F401
 from softlane._config import get_num_threads, set_num_threads, show_config
 from softlane._creation import (
-    arange, empty, from_dlpack, from_numpy, full, manual_seed, ones, rand, randint, randn, tensor, zeros,
+    arange,
+    empty,
+    from_dlpack,
+    from_numpy,
+    full,
+    manual_seed,
+    ones,
+    rand,
+    randint,
+    randn,
+    tensor,
+    zeros,
 )
 from softlane._files import load, save
 from softlane._functions import (
@@ -22,11 +33,26 @@ from softlane._functions import (
 from softlane._kinds import DTYPES as _DTYPES
 from softlane._kinds import DTypeError, ShapeError, Size, device, dtype
 from softlane._math import (
-    add, argmax, clone, div, exp, log, matmul, mean, mul, permute, relu, reshape, squeeze, sub, transpose, unsqueeze,
+    add,
+    argmax,
+    clone,
+    div,
+    exp,
+    log,
+    matmul,
+    mean,
+    mul,
+    permute,
+    relu,
+    reshape,
+    squeeze,
+    sub,
+    transpose,
+    unsqueeze,
 )
-from softlane._math import max as max  # noqa: PLC0414
-from softlane._math import min as min  # noqa: PLC0414
-from softlane._math import sum as sum  # noqa: PLC0414
+from softlane._math import max as max
+from softlane._math import min as min
+from softlane._math import sum as sum
 from softlane._native import Tensor
 from softlane.amp import GradScaler, autocast
 from softlane.autograd import is_grad_enabled, no_grad
@@ -42,10 +68,68 @@ bool = _DTYPES["bool"]
 
 # Not the names that would hide Python's own: bool, float, max, min and sum.
 __all__ = [
-    "DTypeError", "GradScaler", "ShapeError", "Size", "Tensor", "add", "amp", "arange", "argmax", "autocast", "autograd", "bfloat16",
-    "clone", "cross_entropy", "cross_entropy_with_grad", "cuda", "device", "div", "double", "dtype", "empty", "exp", "float16", "float32",
-    "float64", "from_dlpack", "from_numpy", "full", "get_num_threads", "half", "int64", "is_grad_enabled", "load", "log", "log_softmax",
-    "log_softmax_backward", "logsumexp", "long", "manual_seed", "matmul", "mean", "mul", "nn", "no_grad", "ones", "optim", "permute",
-    "rand", "randint", "randn", "relu", "reshape", "save", "set_num_threads", "show_config", "softmax", "softmax_backward", "special",
-    "squeeze", "sub", "tensor", "transpose", "unsqueeze", "zeros",
+    "DTypeError",
+    "GradScaler",
+    "ShapeError",
+    "Size",
+    "Tensor",
+    "add",
+    "amp",
+    "arange",
+    "argmax",
+    "autocast",
+    "autograd",
+    "bfloat16",
+    "clone",
+    "cross_entropy",
+    "cross_entropy_with_grad",
+    "cuda",
+    "device",
+    "div",
+    "double",
+    "dtype",
+    "empty",
+    "exp",
+    "float16",
+    "float32",
+    "float64",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "get_num_threads",
+    "half",
+    "int64",
+    "is_grad_enabled",
+    "load",
+    "log",
+    "log_softmax",
+    "log_softmax_backward",
+    "logsumexp",
+    "long",
+    "manual_seed",
+    "matmul",
+    "mean",
+    "mul",
+    "nn",
+    "no_grad",
+    "ones",
+    "optim",
+    "permute",
+    "rand",
+    "randint",
+    "randn",
+    "relu",
+    "reshape",
+    "save",
+    "set_num_threads",
+    "show_config",
+    "softmax",
+    "softmax_backward",
+    "special",
+    "squeeze",
+    "sub",
+    "tensor",
+    "transpose",
+    "unsqueeze",
+    "zeros",
 ]

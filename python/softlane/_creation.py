@@ -37,7 +37,9 @@ def _creator(name: str, values: str) -> _Creator:
         device: _Device = None,
         requires_grad: bool = False,
     ) -> Tensor:
-        result: Tensor = native(sizes if size is None else (*sizes, size), (dtype, device, requires_grad))
+        result: Tensor = native(
+            sizes if size is None else (*sizes, size), (dtype, device, requires_grad)
+        )
         return result
 
     create.__name__ = create.__qualname__ = name
@@ -89,7 +91,9 @@ def randint(
 ) -> Tensor:
     """Returns int64 draws from `low` to `high` - 1. Call it as `randint(high, size)` from 0."""
     limits = (0, low) if size is None or high is None else (low, high)
-    return _native.randint(limits, (high if size is None else size,), (dtype, device, requires_grad))
+    return _native.randint(
+        limits, (high if size is None else size,), (dtype, device, requires_grad)
+    )
 
 
 def manual_seed(seed: int) -> None:
@@ -104,7 +108,9 @@ def from_dlpack(array: Any) -> Tensor:
         return from_numpy(array)
     gpu = _interop.locate(op, "the array", array, written=False)
     if gpu is None:
-        raise TypeError(f"{op}: the array is of type {type(array).__name__}, but must have __dlpack__")
+        raise TypeError(
+            f"{op}: the array is of type {type(array).__name__}, but must have __dlpack__"
+        )
     stream = None if gpu < 0 else 1
     is_immutable = type(array).__module__.startswith("jax")
     return _native.import_tensor(
@@ -116,14 +122,18 @@ def from_numpy(ndarray: npt.NDArray[Any]) -> Tensor:
     """Returns a tensor that shares the array's memory."""
     op = "from_numpy"
     if not isinstance(ndarray, np.ndarray) or hasattr(ndarray, "mask"):
-        raise TypeError(f"{op}: the array is of type {type(ndarray).__name__}, but must be a plain NumPy array")
+        raise TypeError(
+            f"{op}: the array is of type {type(ndarray).__name__}, but must be a plain NumPy array"
+        )
     if ndarray.dtype.name not in DTYPES:
         raise TypeError(
             f"{op}: the array has dtype {ndarray.dtype}, but must have one of {', '.join(DTYPES)}; "
             "softlane.tensor() converts other integers"
         )
     if not (ndarray.dtype.isnative and ndarray.flags.aligned):
-        raise ValueError(f"{op}: the array is misaligned or byte-swapped; softlane.tensor() copies it")
+        raise ValueError(
+            f"{op}: the array is misaligned or byte-swapped; softlane.tensor() copies it"
+        )
     is_bfloat16 = ndarray.dtype.name == "bfloat16"
     plain = ndarray.view(np.float16) if is_bfloat16 else ndarray
     result = _native.import_tensor(op, lambda: plain, -1, not ndarray.flags.writeable)
@@ -144,7 +154,9 @@ def _borrowed(data: Any) -> Tensor:
         array = array.astype(np.int64, copy=False)
     if array.dtype.name not in DTYPES:
         found = f"has dtype {array.dtype}" if array.dtype.kind in "cf" else f"is {data!r:.60}"
-        raise TypeError(f"tensor: data {found}, but must hold floats, booleans or integers of int64's range")
+        raise TypeError(
+            f"tensor: data {found}, but must hold floats, booleans or integers of int64's range"
+        )
     return from_numpy(np.require(array, array.dtype.newbyteorder("="), "A"))
 
 
@@ -162,7 +174,9 @@ def tensor(
         first = first[0]
     if dtype is None and source.dtype is DTYPES["float64"] and not hasattr(first, "dtype"):
         dtype = DTYPES["float32"]
-    return _native.copy_tensor(source, (dtype, source.device if device is None else device, requires_grad))
+    return _native.copy_tensor(
+        source, (dtype, source.device if device is None else device, requires_grad)
+    )
 
 
 def constructed(data: Any) -> Tensor:

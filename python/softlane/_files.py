@@ -32,13 +32,15 @@ def _safetensors(op: str) -> ModuleType:
 
 
 def save(obj: Mapping[str, Tensor], f: str | os.PathLike[str] | BinaryIO) -> None:
-    """Writes named tensors, such as a `state_dict()`, as safetensors. A failure leaves `f` as it was."""
+    """Writes named tensors, such as a `state_dict()`, as safetensors: whole, or not at all."""
     safetensors = _safetensors("save")
     if not isinstance(obj, Mapping):
-        raise TypeError(f"save: obj is of type {type(obj).__name__}, but must be a dict of tensors, such as a state_dict()")
+        raise TypeError(f"save: obj is of type {type(obj).__name__}, but must be a dict of tensors")
     for name, value in obj.items():
         if not (isinstance(name, str) and isinstance(value, Tensor)):
-            raise TypeError(f"save: obj[{name!r}] is of type {type(value).__name__}, but must be a Tensor under a name")
+            raise TypeError(
+                f"save: obj[{name!r}] is of type {type(value).__name__}, but must be a Tensor"
+            )
     buffers = {name: np.frombuffer(to_bytes(x), np.uint8) for name, x in obj.items()}
     specifications = {
         name: safetensors.TensorSpec(
@@ -66,7 +68,7 @@ def load(
     *,
     weights_only: bool = True,  # noqa: ARG001
 ) -> dict[str, Tensor]:
-    """Reads a safetensors file, onto the CPU or `map_location`. It never holds more than weights."""
+    """Reads a safetensors file, onto the CPU or `map_location`. It holds only weights."""
     safetensors = _safetensors("load")
     content = Path(f).read_bytes() if isinstance(f, str | os.PathLike) else f.read()
     try:
@@ -76,7 +78,9 @@ def load(
     result = {}
     for name, entry in sorted(entries):
         if entry["dtype"] not in _NAMES:
-            raise TypeError(f"load: {name!r} has dtype {entry['dtype']}, but must have one of {', '.join(_NAMES)}")
+            raise TypeError(
+                f"load: {name!r} has dtype {entry['dtype']}, but must be in {', '.join(_NAMES)}"
+            )
         values = from_bytes(entry["data"], tuple(entry["shape"]), _NAMES[entry["dtype"]])
         result[name] = values.to(map_location)
     return result

@@ -1,4 +1,4 @@
-"""The array functions. On a softlane tensor, with no `out`, the forward ops are seen by autograd."""
+"""The array functions. On softlane's tensors, autograd sees the forward ones without `out`."""
 
 from typing import Any
 

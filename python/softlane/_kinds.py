@@ -59,7 +59,9 @@ class device:
             name += f":{index}"
         match = re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,9}))?", name)
         if match is None:
-            raise RuntimeError(f"device: the name is {name!r}, but must be 'cpu', 'cuda' or 'cuda:N'")
+            raise RuntimeError(
+                f"device: the name is {name!r}, but must be 'cpu', 'cuda' or 'cuda:N'"
+            )
         self._type = match[1]
         self._index = None if match[2] is None else int(match[2])
 

@@ -26,7 +26,12 @@ def _method(name: str) -> Callable[[Function], Function]:
     return add
 
 
-def destination(*arguments: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> tuple[Any, Any]:  # noqa: ARG001
+def destination(
+    *arguments: Any,
+    device: Any = None,
+    dtype: Any = None,
+    non_blocking: bool = False,  # noqa: ARG001
+) -> tuple[Any, Any]:
     """Returns the device and the dtype that the arguments of a `to` ask for."""
     for argument in arguments:
         if isinstance(argument, Tensor):
@@ -36,7 +41,9 @@ def destination(*arguments: Any, device: Any = None, dtype: Any = None, non_bloc
         elif isinstance(argument, _kinds.device | str | int) and not isinstance(argument, bool):
             device = argument
         elif argument is not None:
-            raise TypeError(f"to: an argument is {argument!r}, but must be softlane's device or dtype")
+            raise TypeError(
+                f"to: an argument is {argument!r}, but must be softlane's device or dtype"
+            )
     return device, dtype
 
 
@@ -52,7 +59,11 @@ def _cpu(self: Tensor) -> Tensor:
 
 
 @_method("cuda")
-def _cuda(self: Tensor, device: _kinds.DeviceLike | None = None, non_blocking: bool = False) -> Tensor:  # noqa: ARG001
+def _cuda(
+    self: Tensor,
+    device: _kinds.DeviceLike | None = None,
+    non_blocking: bool = False,  # noqa: ARG001
+) -> Tensor:
     return self._to(gpu_named(device), None)
 
 
@@ -70,14 +81,18 @@ def _numpy(self: Tensor) -> npt.NDArray[Any]:
     if self.requires_grad and _native.is_grad_enabled():
         raise RuntimeError("numpy: the tensor requires a gradient; use .detach().numpy()")
     if self.device.type != "cpu":
-        raise TypeError(f"numpy: the tensor is on {self.device}, but must be on cpu; use .cpu().numpy()")
+        raise TypeError(
+            f"numpy: the tensor is on {self.device}, but must be on cpu; use .cpu().numpy()"
+        )
     if self.dtype is DTYPES["bfloat16"]:
         return _numpy(_native.swap_half_type(self)).view(_interop.numpy_bfloat16("numpy"))
     return np.asarray(_native.export_tensor(self, 0))
 
 
 @_method("__array__")
-def _array(self: Tensor, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
+def _array(
+    self: Tensor, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+) -> npt.NDArray[Any]:
     array = _numpy(self)
     return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
@@ -102,7 +117,9 @@ def _dlpack(
     if dl_device is not None and tuple(dl_device) != _dlpack_device(self):
         raise BufferError(f"__dlpack__: the tensor is on {self.device}; move it with .to() first")
     if stream is not None and stream < -1:
-        raise ValueError(f"__dlpack__: stream is {stream}, but must be a stream's handle, -1 or None")
+        raise ValueError(
+            f"__dlpack__: stream is {stream}, but must be a stream's handle, -1 or None"
+        )
     # -1 asks for no order, and 1 is the default stream, on which the tensor's work is queued.
     consumer = stream if stream is not None and stream > 1 else 0
     exported = _native.export_tensor(self.detach().clone() if copy else self, consumer)
@@ -124,7 +141,12 @@ def from_bytes(data: bytes, shape: tuple[int, ...], dtype: str) -> Tensor:
 
 
 def rebuild(
-    kind: type[Tensor], data: bytes, shape: tuple[int, ...], dtype: str, device: str, requires_grad: bool
+    kind: type[Tensor],
+    data: bytes,
+    shape: tuple[int, ...],
+    dtype: str,
+    device: str,
+    requires_grad: bool,
 ) -> Tensor:
     """Makes a tensor from its pickle. Stored pickles name this function and these arguments."""
     return _of_kind(kind, from_bytes(data, shape, dtype).to(device), requires_grad)
@@ -139,7 +161,11 @@ def _of_kind(kind: type[Tensor], values: Tensor, requires_grad: bool) -> Tensor:
 @_method("__reduce__")
 def _reduce(self: Tensor) -> tuple[Any, ...]:
     values = to_bytes(self), tuple(self.shape), _interop.dtype_name(self.dtype), str(self.device)
-    return rebuild, (type(self), *values, self.requires_grad), getattr(self, "__dict__", None) or None
+    return (
+        rebuild,
+        (type(self), *values, self.requires_grad),
+        getattr(self, "__dict__", None) or None,
+    )
 
 
 @_method("__copy__")
@@ -184,7 +210,11 @@ def _index(self: Tensor) -> int:
 
 @_method("__format__")
 def _format(self: Tensor, specification: str) -> str:
-    return format(self.item(), specification) if self.ndim == 0 else object.__format__(self, specification)
+    return (
+        format(self.item(), specification)
+        if self.ndim == 0
+        else object.__format__(self, specification)
+    )
 
 
 @_method("t")

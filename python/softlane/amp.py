@@ -17,9 +17,13 @@ class autocast(Mode):
     for "cpu", unless it is given.
     """
 
-    def __init__(self, device_type: str, dtype: _kinds.dtype | None = None, enabled: bool = True) -> None:
+    def __init__(
+        self, device_type: str, dtype: _kinds.dtype | None = None, enabled: bool = True
+    ) -> None:
         if device_type not in ("cpu", "cuda"):
-            raise RuntimeError(f"autocast: device_type is {device_type!r}, but must be 'cpu' or 'cuda'")
+            raise RuntimeError(
+                f"autocast: device_type is {device_type!r}, but must be 'cpu' or 'cuda'"
+            )
         self._is_cuda = device_type == "cuda"
         half = dtype or _kinds.DTYPES["float16" if self._is_cuda else "bfloat16"]
         super().__init__(half if enabled and half is not _kinds.DTYPES["float32"] else None)
@@ -44,10 +48,14 @@ class GradScaler:
         enabled: bool = True,
     ) -> None:
         if enabled and _kinds.device(device).type == "cuda" and _native.cuda_device_count() == 0:
-            warnings.warn("GradScaler is for CUDA, which is not available. Disabling.", stacklevel=2)
+            warnings.warn(
+                "GradScaler is for CUDA, which is not available. Disabling.", stacklevel=2
+            )
             enabled = False
         self._is_enabled = enabled
-        self._scaler = _native.GradScaler(init_scale, growth_factor, backoff_factor, growth_interval)
+        self._scaler = _native.GradScaler(
+            init_scale, growth_factor, backoff_factor, growth_interval
+        )
         # Since the last update: whether each optimizer's gradients were finite, and which stepped.
         self._are_finite: dict[Optimizer, bool] = {}
         self._stepped: set[Optimizer] = set()
@@ -67,7 +75,9 @@ class GradScaler:
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale, for a program that looks at them before `step`."""
         if optimizer in self._are_finite:
-            raise RuntimeError("unscale_: these gradients have been unscaled since the last update()")
+            raise RuntimeError(
+                "unscale_: these gradients have been unscaled since the last update()"
+            )
         if self._is_enabled:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             self._are_finite[optimizer] = self._scaler.unscale(parameters)

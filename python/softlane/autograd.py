@@ -48,5 +48,7 @@ def grad(
     results = tuple(_native.grad(outputs, wanted, grad_outputs, bool(retain_graph)))
     for i, result in enumerate(results):
         if result is None and not allow_unused:
-            raise RuntimeError(f"grad: inputs[{i}] was not used; pass allow_unused=True to get None")
+            raise RuntimeError(
+                f"grad: inputs[{i}] was not used; pass allow_unused=True to get None"
+            )
     return results

@@ -24,7 +24,9 @@ class Optimizer:
         self.param_groups: list[dict[str, Any]] = []
         self._steppers: list[Any] = []
         for group in groups:
-            own = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+            own = (
+                [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+            )
             self.param_groups.append(defaults | group | {"params": own})
             self._steppers.append(getattr(_native, self._native_name)(own))
             self._steppers[-1].configure(*self._options(self.param_groups[-1]))
@@ -90,7 +92,9 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
 
     def _options(self, group: dict[str, Any]) -> tuple[Any, ...]:
         return group["lr"], *group["betas"], group["eps"], group["weight_decay"]

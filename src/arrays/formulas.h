@@ -61,7 +61,8 @@ struct MapConstants {
 template <MapOp kFirst, MapOp kLast, class F>
 SOFTLANE_INLINE void with_op(MapOp op, F&& f) {
   if (op == kFirst) return f(std::integral_constant<MapOp, kFirst>{});
-  if constexpr (kFirst != kLast) with_op<static_cast<MapOp>(static_cast<int>(kFirst) + 1), kLast>(op, f);
+  if constexpr (kFirst != kLast)
+    with_op<static_cast<MapOp>(static_cast<int>(kFirst) + 1), kLast>(op, f);
 }
 
 /// Calls `f(std::type_identity<T>{})` with the type that arithmetic in `dtype` is done in.
@@ -150,7 +151,8 @@ struct RandomBits {
 
 /// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): 128 random bits for each counter and key.
 SOFTLANE_INLINE RandomBits philox(RandomBits counter, std::uint64_t key) {
-  const auto low = [](std::uint64_t x) SOFTLANE_INLINE_LAMBDA { return static_cast<std::uint32_t>(x); };
+  const auto low = [](std::uint64_t x)
+                       SOFTLANE_INLINE_LAMBDA { return static_cast<std::uint32_t>(x); };
   std::uint32_t x0 = low(counter.low);
   std::uint32_t x1 = low(counter.low >> 32U);
   std::uint32_t x2 = low(counter.high);
@@ -168,7 +170,8 @@ SOFTLANE_INLINE RandomBits philox(RandomBits counter, std::uint64_t key) {
 
 /// For the ops from kRange on. `cos_pi(x)` is cos(pi x).
 template <class T, class CosPi>
-SOFTLANE_INLINE T generate(MapOp op, std::int64_t i, const MapConstants<T>& constants, CosPi cos_pi) {
+SOFTLANE_INLINE T generate(MapOp op, std::int64_t i, const MapConstants<T>& constants,
+                           CosPi cos_pi) {
   const auto& k = constants.k;
   if (op == MapOp::kRange) return plus(k[0], times(k[1], static_cast<T>(i)));
   const RandomBits bits = philox({static_cast<std::uint64_t>(i), constants.call}, constants.seed);
@@ -179,7 +182,8 @@ SOFTLANE_INLINE T generate(MapOp op, std::int64_t i, const MapConstants<T>& cons
   } else {
     const auto fraction = [](std::uint64_t x) SOFTLANE_INLINE_LAMBDA {
       constexpr int kDigits = std::numeric_limits<T>::digits;
-      return static_cast<T>(static_cast<std::int64_t>(x >> (64 - kDigits))) / static_cast<T>(1LL << kDigits);
+      return static_cast<T>(static_cast<std::int64_t>(x >> (64 - kDigits))) /
+             static_cast<T>(1LL << kDigits);
     };
     if (op == MapOp::kUniform) return std::floor(fraction(bits.low) / k[0]) * k[0];
     // Box and Muller.

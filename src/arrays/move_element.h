@@ -20,9 +20,8 @@ template <class T, class Memory>
 SOFTLANE_INLINE void move_element(const Memory& memory, Move move, const Placed* rows,
                                   std::int64_t count, std::int64_t number, std::byte* dense,
                                   std::int64_t row_bytes, std::byte* indexed) {
-  const auto placed = [&](std::int64_t i) SOFTLANE_INLINE_LAMBDA {
-    return memory.template read<Placed>(rows + i);
-  };
+  const auto placed = [&](std::int64_t i)
+                          SOFTLANE_INLINE_LAMBDA { return memory.template read<Placed>(rows + i); };
   const Placed own = placed(number);
   if (move == Move::kGather) {
     return memory.write(dense + own.row * row_bytes, memory.template read<T>(indexed + own.offset));

@@ -16,8 +16,8 @@ std::size_t size_of(DType dtype) {
 
 std::string_view name_of(DType dtype) {
   static constexpr std::array<std::string_view, 13> kNames = {
-      "float16", "bfloat16", "float32", "float64", "int8",   "int16",
-      "int32",   "int64",    "uint8",   "uint16",  "uint32", "uint64", "bool"};
+      "float16", "bfloat16", "float32", "float64", "int8",   "int16", "int32",
+      "int64",   "uint8",    "uint16",  "uint32",  "uint64", "bool"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 

@@ -7,15 +7,17 @@ namespace softlane {
 
 using core::fail;
 
-Tensor detail::linear_parameter(const Dims& shape, std::int64_t in_features, const TensorOptions& options) {
+Tensor detail::linear_parameter(const Dims& shape, std::int64_t in_features,
+                                const TensorOptions& options) {
   const DType dtype = options.dtype.value_or(DType::kFloat32);
   check_creation("Linear", shape, dtype, options.device);
   const double bound = in_features > 0 ? 1 / std::sqrt(static_cast<double>(in_features)) : 0;
   return rand(shape, {dtype, options.device}).sub_(0.5).mul_(2 * bound).requires_grad_();
 }
 
-detail::UnmatchedNames detail::load_parameters(const std::vector<std::pair<std::string, Tensor>>& parameters,
-                                               const nn::StateDict& state, bool strict) {
+detail::UnmatchedNames detail::load_parameters(
+    const std::vector<std::pair<std::string, Tensor>>& parameters, const nn::StateDict& state,
+    bool strict) {
   constexpr std::string_view kOp = "load_state_dict";
   const NoGrad no_grad;
   UnmatchedNames unmatched;
@@ -25,7 +27,8 @@ detail::UnmatchedNames detail::load_parameters(const std::vector<std::pair<std::
     if (given.empty()) {
       unmatched.missing.push_back(name);
     } else if (given.mapped().shape() != parameter.shape()) {
-      fail<ShapeError>(kOp, "'", name, "' has shape ", given.mapped().shape(), ", but the module's has shape ", parameter.shape());
+      fail<ShapeError>(kOp, "'", name, "' has shape ", given.mapped().shape(),
+                       ", but the module's has shape ", parameter.shape());
     }
     check_writable(kOp, parameter);
   }
@@ -33,11 +36,12 @@ detail::UnmatchedNames detail::load_parameters(const std::vector<std::pair<std::
   if (strict && !(unmatched.missing.empty() && left.empty())) {
     const auto list = [](const std::vector<std::string>& names) {
       std::string text;
-      for (const std::string& name : names) text.append(text.empty() ? "'" : ", '").append(name).append("'");
+      for (const std::string& name : names)
+        text.append(text.empty() ? "'" : ", '").append(name).append("'");
       return text;
     };
-    fail<Error>(kOp, "the names must be those of the module's parameters; missing: [", list(unmatched.missing),
-                "], unexpected: [", list(unmatched.unexpected), "]");
+    fail<Error>(kOp, "the names must be those of the module's parameters; missing: [",
+                list(unmatched.missing), "], unexpected: [", list(unmatched.unexpected), "]");
   }
   for (const auto& [name, parameter] : parameters) {
     if (state.contains(name)) parameter.copy_(state.at(name));
@@ -78,11 +82,13 @@ void Module::load_state_dict(const StateDict& state) const {
 }
 
 void Module::to(Device device) const {
-  for (const Tensor& parameter : parameters()) detail::move_in_place(parameter, device, std::nullopt);
+  for (const Tensor& parameter : parameters())
+    detail::move_in_place(parameter, device, std::nullopt);
 }
 
 void Module::to(DType dtype) const {
-  for (const Tensor& parameter : parameters()) detail::move_in_place(parameter, std::nullopt, dtype);
+  for (const Tensor& parameter : parameters())
+    detail::move_in_place(parameter, std::nullopt, dtype);
 }
 
 void Module::train(bool mode) {
@@ -91,22 +97,29 @@ void Module::train(bool mode) {
 }
 
 Tensor Module::register_parameter(std::string name, const Tensor& tensor) {
-  if (!tensor.is_leaf()) fail<ValueError>("register_parameter", "'", name, "' is not a leaf; pass its detach()");
+  if (!tensor.is_leaf())
+    fail<ValueError>("register_parameter", "'", name, "' is not a leaf; pass its detach()");
   return parameters_.emplace_back(std::move(name), tensor.requires_grad_()).second;
 }
 
 void Module::add_module(std::string name, std::shared_ptr<Module> module) {
-  if (module == nullptr) fail<ValueError>("register_module", "'", name, "' is null, but must be a module");
+  if (module == nullptr)
+    fail<ValueError>("register_module", "'", name, "' is null, but must be a module");
   children_.emplace_back(std::move(name), std::move(module));
 }
 
-Linear::Linear(std::int64_t in_features, std::int64_t out_features, bool has_bias, const TensorOptions& options)
-    : weight_(register_parameter("weight", detail::linear_parameter({out_features, in_features}, in_features, options))) {
-  if (has_bias) bias_ = register_parameter("bias", detail::linear_parameter(out_features, in_features, options));
+Linear::Linear(std::int64_t in_features, std::int64_t out_features, bool has_bias,
+               const TensorOptions& options)
+    : weight_(register_parameter(
+          "weight", detail::linear_parameter({out_features, in_features}, in_features, options))) {
+  if (has_bias)
+    bias_ =
+        register_parameter("bias", detail::linear_parameter(out_features, in_features, options));
 }
 
 Sequential::Sequential(std::initializer_list<std::shared_ptr<Module>> layers) {
-  for (const std::shared_ptr<Module>& layer : layers) register_module(std::to_string(children().size()), layer);
+  for (const std::shared_ptr<Module>& layer : layers)
+    register_module(std::to_string(children().size()), layer);
 }
 
 Tensor Sequential::forward(const Tensor& x) {

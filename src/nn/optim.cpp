@@ -1,6 +1,7 @@
 #include "softlane/optim.h"
 
 #include <cmath>
+#include <map>
 
 #include "tensor/graph.h"
 
@@ -10,7 +11,8 @@ using namespace detail;
 
 namespace {
 
-void check_range(std::string_view op, std::string_view name, double value, double below = HUGE_VAL) {
+void check_range(std::string_view op, std::string_view name, double value,
+                 double below = HUGE_VAL) {
   if (value >= 0 && value < below) return;
   fail<ValueError>(op, name, " is ", value, ", but must be 0 or more",
                    std::isfinite(below) ? ", and less than " + core::text(below) : "");
@@ -23,15 +25,19 @@ Tensor decayed_gradient(const Tensor& parameter, double weight_decay) {
 }
 
 /// Brings state along with a parameter that has been moved.
-void follow(Tensor& state, const Tensor& parameter) { state = state.to(parameter.device()).to(parameter.dtype()); }
+void follow(Tensor& state, const Tensor& parameter) {
+  state = state.to(parameter.device()).to(parameter.dtype());
+}
 
 }  // namespace
 
 Optimizer::Optimizer(std::vector<Tensor> parameters) : parameters_(std::move(parameters)) {
-  if (parameters_.empty()) fail<ValueError>("Optimizer", "there are no parameters, but must be one or more");
+  if (parameters_.empty())
+    fail<ValueError>("Optimizer", "there are no parameters, but must be one or more");
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     if (!parameters_[i].is_leaf()) {
-      fail<ValueError>("Optimizer", "parameter ", i, " was computed from others, but must be a leaf");
+      fail<ValueError>("Optimizer", "parameter ", i,
+                       " was computed from others, but must be a leaf");
     }
   }
 }
@@ -64,7 +70,9 @@ void SGD::step() {
     if (Tensor& velocity = velocities_[i]; options_.momentum != 0) {
       if (velocity.defined()) {
         follow(velocity, parameter);
-        map_into(velocity, {MapOp::kBlend, velocity.dtype(), {options_.momentum, 1 - options_.dampening}}, {velocity, direction});
+        map_into(velocity,
+                 {MapOp::kBlend, velocity.dtype(), {options_.momentum, 1 - options_.dampening}},
+                 {velocity, direction});
       } else {
         velocity = direction.clone();
       }
@@ -105,18 +113,21 @@ void Adam::step() {
     map_into(mean, {MapOp::kBlend, dtype, {beta1, 1 - beta1}}, {mean, grad});
     map_into(square, {MapOp::kBlendSquare, dtype, {beta2, 1 - beta2}}, {square, grad});
     const double rate = lr / (1 - std::pow(beta1, count));
-    map_into(parameter, {MapOp::kAdamStep, dtype, {rate, 1 / std::sqrt(1 - std::pow(beta2, count)), eps}},
+    map_into(parameter,
+             {MapOp::kAdamStep, dtype, {rate, 1 / std::sqrt(1 - std::pow(beta2, count)), eps}},
              {parameter, mean, square});
     ++parameter.state().storage->version;
   }
 }
 
-GradScaler::GradScaler(const GradScalerOptions& options) : options_(options), scale_(options.init_scale) {
-  if (!(scale_ > 0 && options.growth_factor > 1 && options.backoff_factor > 0 && options.backoff_factor < 1 &&
-        options.growth_interval > 0)) {
-    fail<ValueError>("GradScaler", "init_scale, growth_factor, backoff_factor and growth_interval are ", scale_, ", ",
-                     options.growth_factor, ", ", options.backoff_factor, " and ", options.growth_interval,
-                     ", but must be above 0, above 1, between 0 and 1, and above 0");
+GradScaler::GradScaler(const GradScalerOptions& options)
+    : options_(options), scale_(options.init_scale) {
+  if (!(scale_ > 0 && options.growth_factor > 1 && options.backoff_factor > 0 &&
+        options.backoff_factor < 1 && options.growth_interval > 0)) {
+    fail<ValueError>(
+        "GradScaler", "init_scale, growth_factor, backoff_factor and growth_interval are ", scale_,
+        ", ", options.growth_factor, ", ", options.backoff_factor, " and ", options.growth_interval,
+        ", but must be above 0, above 1, between 0 and 1, and above 0");
   }
 }
 
@@ -124,7 +135,9 @@ bool GradScaler::unscale(const std::vector<Tensor>& parameters) {
   const NoGrad no_grad;
   for (const Tensor& parameter : parameters) {
     if (parameter.dtype() == DType::kFloat16 && parameter.grad().defined()) {
-      fail<ValueError>("GradScaler", "a parameter is float16, whose gradient would underflow again; keep it float32 and use autocast");
+      fail<ValueError>("GradScaler",
+                       "a parameter is float16, whose gradient would underflow again; keep it "
+                       "float32 and use autocast");
     }
   }
   // Times 0, all but infinities and NaN give 0. One sum for each device means one wait for each.
@@ -135,7 +148,8 @@ bool GradScaler::unscale(const std::vector<Tensor>& parameters) {
     Tensor& probe = probes[{own.device().type, own.device().index}];
     probe = probe.defined() ? probe + own : own;
   }
-  const bool are_finite = std::all_of(probes.begin(), probes.end(), [](const auto& probe) { return probe.second.item() == 0; });
+  const bool are_finite = std::all_of(probes.begin(), probes.end(),
+                                      [](const auto& probe) { return probe.second.item() == 0; });
   has_overflowed_ = has_overflowed_ || !are_finite;
   return are_finite;
 }
@@ -149,7 +163,8 @@ void GradScaler::update() {
     scale_ *= options_.backoff_factor;
     good_steps_ = 0;
   } else if (++good_steps_ == options_.growth_interval) {
-    if (std::isfinite(static_cast<float>(scale_ * options_.growth_factor))) scale_ *= options_.growth_factor;
+    if (std::isfinite(static_cast<float>(scale_ * options_.growth_factor)))
+      scale_ *= options_.growth_factor;
     good_steps_ = 0;
   }
 }

@@ -93,7 +93,8 @@ void check(const LossCall& call, core::DimSet class_dim, bool is_dense, const Co
 
   check_floating(call.op, {logits, weight, sample_weight, grad_output, loss, grad});
   if (call.target.dtype() == DType::kBool) {
-    fail<TypeError>(call.op, "target has dtype bool, but must hold integer labels or floating probabilities");
+    fail<TypeError>(
+        call.op, "target has dtype bool, but must hold integer labels or floating probabilities");
   }
   if (call.statistics != nullptr) {
     const bool needs_double = any_double({&call.logits, &call.target});

@@ -9,7 +9,9 @@ namespace {
 thread_local std::array<std::optional<DType>, 2> autocast_dtypes;
 }
 
-std::optional<DType> autocast_dtype(DeviceType type) { return autocast_dtypes.at(static_cast<std::size_t>(type)); }
+std::optional<DType> autocast_dtype(DeviceType type) {
+  return autocast_dtypes.at(static_cast<std::size_t>(type));
+}
 
 void set_autocast_dtype(DeviceType type, std::optional<DType> dtype) {
   if (dtype && *dtype != DType::kFloat16 && *dtype != DType::kBFloat16) {

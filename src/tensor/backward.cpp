@@ -10,7 +10,8 @@ using namespace detail;
 
 /// Whether nothing else can see the tensor's memory.
 bool is_unshared(const Tensor& x) {
-  return x.is_only_handle() && x.state().storage.use_count() == 1 && !x.state().storage->is_borrowed();
+  return x.is_only_handle() && x.state().storage.use_count() == 1 &&
+         !x.state().storage->is_borrowed();
 }
 
 void accumulate_into_leaf(const Tensor& leaf, Tensor grad) {
@@ -35,7 +36,8 @@ class BackwardPass {
   /// With `wanted`, only the gradients of those nodes are found, and no leaf's is changed.
   BackwardPass(const Tensor& output, const Tensor& gradient, const std::vector<Tensor>* wanted) {
     if (!output.requires_grad()) {
-      fail<Error>("backward", "the tensor does not require a gradient, so there is nothing to differentiate");
+      fail<Error>("backward",
+                  "the tensor does not require a gradient, so there is nothing to differentiate");
     }
     if (!gradient.defined() && output.numel() != 1) {
       fail<ShapeError>("backward", "the tensor has shape ", output.shape(),
@@ -47,13 +49,16 @@ class BackwardPass {
     }
     // Every use of a tensor is then an edge, that of the caller too.
     start_ = output.detach();
-    Node& start = record(start_, "Start", {output}, [](const Tensor& grad, std::size_t, const Node&) { return grad; });
+    Node& start = record(start_, "Start", {output},
+                         [](const Tensor& grad, std::size_t, const Node&) { return grad; });
     Progress& first = progress_[&start];
-    first.grad = gradient.defined() ? gradient.detach() : ones(output.shape(), {output.dtype(), output.device()});
+    first.grad = gradient.defined() ? gradient.detach()
+                                    : ones(output.shape(), {output.dtype(), output.device()});
     is_selective_ = wanted != nullptr;
     for (std::size_t i = 0; is_selective_ && i < wanted->size(); ++i) {
       const Tensor& input = (*wanted)[i];
-      if (!input.requires_grad()) fail<Error>("grad", "inputs[", i, "] does not require a gradient");
+      if (!input.requires_grad())
+        fail<Error>("grad", "inputs[", i, "] does not require a gradient");
       wanted_.push_back(input.is_leaf() ? input.state().accumulator.lock() : history_of(input));
       progress_[wanted_.back().get()].is_wanted = true;
     }
@@ -90,14 +95,16 @@ class BackwardPass {
       auto& [node, next] = path.back();
       if (next < node->inputs.size()) {
         Node* const input = node->inputs[next++].node.get();
-        if (input != nullptr && !std::exchange(progress_[input].is_seen, true)) path.emplace_back(input, 0);
+        if (input != nullptr && !std::exchange(progress_[input].is_seen, true))
+          path.emplace_back(input, 0);
         continue;
       }
       Progress& own = progress_[node];
-      own.is_needed = !is_selective_ || own.is_wanted ||
-                      std::any_of(node->inputs.begin(), node->inputs.end(), [&](const Node::Edge& edge) {
-                        return edge.node != nullptr && progress_[edge.node.get()].is_needed;
-                      });
+      own.is_needed =
+          !is_selective_ || own.is_wanted ||
+          std::any_of(node->inputs.begin(), node->inputs.end(), [&](const Node::Edge& edge) {
+            return edge.node != nullptr && progress_[edge.node.get()].is_needed;
+          });
       order_.push_back(node);
       path.pop_back();
     }
@@ -107,14 +114,16 @@ class BackwardPass {
     Progress& own = progress_[&node];
     if (!own.is_needed) return;
     Tensor grad = own.is_wanted ? own.grad : std::move(own.grad);
-    if (node.leaf.defined() && !is_selective_) return accumulate_into_leaf(node.leaf, std::move(grad));
+    if (node.leaf.defined() && !is_selective_)
+      return accumulate_into_leaf(node.leaf, std::move(grad));
     bool has_run = false;
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       const Node::Edge& edge = node.inputs[i];
       if (edge.node == nullptr) continue;
       Progress& input = progress_[edge.node.get()];
       if (!input.is_needed) continue;
-      Tensor part = sum_to(node.derivative(grad, i, node), Dims(edge.shape)).to(edge.dtype).to(edge.device);
+      Tensor part =
+          sum_to(node.derivative(grad, i, node), Dims(edge.shape)).to(edge.dtype).to(edge.device);
       input.grad = input.grad.defined() ? input.grad + part : std::move(part);
       has_run = true;
     }

@@ -88,7 +88,9 @@ Tensor copy_of(const Tensor& x, DType dtype) {
   return result;
 }
 
-Tensor copy_on(const Tensor& x, Device device) { return transferred(densely(x, x.dtype()), device); }
+Tensor copy_on(const Tensor& x, Device device) {
+  return transferred(densely(x, x.dtype()), device);
+}
 
 void reduce_into(const Tensor& values, const Tensor& indices, arrays::ReduceOp op, const Tensor& x,
                  core::DimSet dims, double divisor) {

@@ -22,7 +22,8 @@ Tensor number_tensor(T value, DType dtype) {
 
 /// Checks the arguments, and has `fill` write the values.
 template <class Fill>
-Tensor create(std::string_view op, const Dims& shape, const TensorOptions& options, DType otherwise, Fill fill) {
+Tensor create(std::string_view op, const Dims& shape, const TensorOptions& options, DType otherwise,
+              Fill fill) {
   const DType dtype = options.dtype.value_or(otherwise);
   check_creation(op, shape, dtype, options.device);
   Tensor result = allocate(shape, dtype, options.device);
@@ -39,7 +40,8 @@ Formula random_formula(MapOp op, DType dtype, const std::array<arrays::Number, 3
   static std::uint64_t calls = 0;
   const std::lock_guard lock(mutex);
   if (new_seed || !seed) {
-    seed = new_seed ? *new_seed : std::uint64_t{std::random_device()()} << 32U | std::random_device()();
+    seed = new_seed ? *new_seed
+                    : std::uint64_t{std::random_device()()} << 32U | std::random_device()();
     calls = 0;
   }
   return {op, dtype, k, *seed, new_seed ? 0 : calls++};
@@ -49,7 +51,8 @@ void check_is_floating(std::string_view op, DType dtype) {
   if (!is_floating(dtype)) fail<DTypeError>(op, "dtype is ", dtype, ", but must be a floating one");
 }
 
-Tensor normal(std::string_view op, const Dims& shape, const TensorOptions& options, double mean, double std) {
+Tensor normal(std::string_view op, const Dims& shape, const TensorOptions& options, double mean,
+              double std) {
   return create(op, shape, options, DType::kFloat32, [&](const Tensor& x) {
     check_is_floating(op, x.dtype());
     map_into(x, random_formula(MapOp::kNormal, x.dtype(), {mean, std}));
@@ -70,11 +73,13 @@ Tensor empty(const Dims& shape, const TensorOptions& options) {
 }
 
 Tensor zeros(const Dims& shape, const TensorOptions& options) {
-  return create("zeros", shape, options, DType::kFloat32, [](const Tensor& x) { copy_into(x, Operand(0).tensor()); });
+  return create("zeros", shape, options, DType::kFloat32,
+                [](const Tensor& x) { copy_into(x, Operand(0).tensor()); });
 }
 
 Tensor ones(const Dims& shape, const TensorOptions& options) {
-  return create("ones", shape, options, DType::kFloat32, [](const Tensor& x) { copy_into(x, Operand(1).tensor()); });
+  return create("ones", shape, options, DType::kFloat32,
+                [](const Tensor& x) { copy_into(x, Operand(1).tensor()); });
 }
 
 Tensor full(const Dims& shape, const Operand& value, const TensorOptions& options) {
@@ -84,7 +89,8 @@ Tensor full(const Dims& shape, const Operand& value, const TensorOptions& option
   });
 }
 
-Tensor arange(const Operand& start, const Operand& end, const Operand& step, const TensorOptions& options) {
+Tensor arange(const Operand& start, const Operand& end, const Operand& step,
+              const TensorOptions& options) {
   const bool is_real = is_floating(start.tensor().dtype()) || is_floating(end.tensor().dtype()) ||
                        is_floating(step.tensor().dtype());
   const arrays::Number from = number_of(start);
@@ -95,14 +101,19 @@ Tensor arange(const Operand& start, const Operand& end, const Operand& step, con
     const __int128_t span = static_cast<__int128_t>(to.integer) - from.integer;
     count = static_cast<double>((span + by.integer + (by.integer > 0 ? -1 : 1)) / by.integer);
   }
-  if (by.real == 0 || !std::isfinite(by.real) || (to.real - from.real) * by.real < 0 || !(count < 0x1p62)) {
-    fail<ShapeError>("arange", "start, end and step are ", from.real, ", ", to.real, " and ", by.real,
+  if (by.real == 0 || !std::isfinite(by.real) || (to.real - from.real) * by.real < 0 ||
+      !(count < 0x1p62)) {
+    fail<ShapeError>("arange", "start, end and step are ", from.real, ", ", to.real, " and ",
+                     by.real,
                      ", but the steps must lead from the start to the end, in fewer than 2^62");
   }
-  return create("arange", static_cast<std::int64_t>(count), options, is_real ? DType::kFloat32 : DType::kInt64,
-                [&](const Tensor& x) {
-                  if (x.dtype() == DType::kBool) fail<DTypeError>("arange", "dtype is bool, but must be a number's");
-                  map_into(x, {MapOp::kRange, is_floating(x.dtype()) ? DType::kFloat64 : DType::kInt64, {from, by}});
+  return create("arange", static_cast<std::int64_t>(count), options,
+                is_real ? DType::kFloat32 : DType::kInt64, [&](const Tensor& x) {
+                  if (x.dtype() == DType::kBool)
+                    fail<DTypeError>("arange", "dtype is bool, but must be a number's");
+                  map_into(x, {MapOp::kRange,
+                               is_floating(x.dtype()) ? DType::kFloat64 : DType::kInt64,
+                               {from, by}});
                 });
 }
 
@@ -112,19 +123,25 @@ Tensor rand(const Dims& shape, const TensorOptions& options) {
   return create("rand", shape, options, DType::kFloat32, [](const Tensor& x) {
     check_is_floating("rand", x.dtype());
     // No finer than the dtype is just below 1, or a draw could round up to 1.
-    map_into(x, random_formula(MapOp::kUniform, x.dtype(), {std::ldexp(1.0, -digits_of(x.dtype()))}));
+    map_into(x,
+             random_formula(MapOp::kUniform, x.dtype(), {std::ldexp(1.0, -digits_of(x.dtype()))}));
   });
 }
 
-Tensor randn(const Dims& shape, const TensorOptions& options) { return normal("randn", shape, options, 0, 1); }
+Tensor randn(const Dims& shape, const TensorOptions& options) {
+  return normal("randn", shape, options, 0, 1);
+}
 
-Tensor randint(std::int64_t low, std::int64_t high, const Dims& shape, const TensorOptions& options) {
-  if (low >= high) fail<ShapeError>("randint", "low is ", low, " and high is ", high, ", but low must be less");
+Tensor randint(std::int64_t low, std::int64_t high, const Dims& shape,
+               const TensorOptions& options) {
+  if (low >= high)
+    fail<ShapeError>("randint", "low is ", low, " and high is ", high, ", but low must be less");
   return create("randint", shape, options, DType::kInt64, [&](const Tensor& x) {
     const DType dtype = x.dtype();
     const std::int64_t most = is_floating(dtype) ? std::int64_t{1} << digits_of(dtype) : 1;
     if (dtype != DType::kInt64 && (high - 1 > most || low < (dtype == DType::kBool ? 0 : -most))) {
-      fail<DTypeError>("randint", "dtype is ", dtype, ", which cannot hold every integer from ", low, " to ", high - 1);
+      fail<DTypeError>("randint", "dtype is ", dtype, ", which cannot hold every integer from ",
+                       low, " to ", high - 1);
     }
     map_into(x, random_formula(MapOp::kInteger, DType::kInt64, {low, high}));
   });
@@ -141,20 +158,24 @@ const Tensor& Tensor::normal_(double mean, double std) const {
 Tensor from_view(const MutableView& memory, std::shared_ptr<void> owner) {
   check_creation("from_view", memory.shape(), memory.dtype(), memory.device());
   if (reinterpret_cast<std::uintptr_t>(memory.data()) % size_of(memory.dtype()) != 0) {
-    fail<ValueError>("from_view", "the data is not aligned to its ", size_of(memory.dtype()), "-byte elements; copy it first");
+    fail<ValueError>("from_view", "the data is not aligned to its ", size_of(memory.dtype()),
+                     "-byte elements; copy it first");
   }
   const Device device = memory.device().type == DeviceType::kCpu ? Device{} : memory.device();
-  if (device != Device{} && memory.numel() > 0 && !cuda::runtime().can_reach(device.index, memory.data())) {
-    fail<DeviceError>("from_view", "the data is said to be on ", device, ", but is not memory of that device");
+  if (device != Device{} && memory.numel() > 0 &&
+      !cuda::runtime().can_reach(device.index, memory.data())) {
+    fail<DeviceError>("from_view", "the data is said to be on ", device,
+                      ", but is not memory of that device");
   }
-  return make_tensor(std::make_shared<Storage>(memory.data(), device, std::move(owner)), memory.dtype(),
-                     {memory.shape(), memory.strides()});
+  return make_tensor(std::make_shared<Storage>(memory.data(), device, std::move(owner)),
+                     memory.dtype(), {memory.shape(), memory.strides()});
 }
 
 Tensor tensor(const View& values, const TensorOptions& options) {
-  const Tensor source = from_view(
-      {const_cast<void*>(values.data()), values.dtype(), values.shape(), values.strides(), values.device()});
-  return create("tensor", values.shape(), options, values.dtype(), [&](const Tensor& x) { copy_into(x, source); });
+  const Tensor source = from_view({const_cast<void*>(values.data()), values.dtype(), values.shape(),
+                                   values.strides(), values.device()});
+  return create("tensor", values.shape(), options, values.dtype(),
+                [&](const Tensor& x) { copy_into(x, source); });
 }
 
 }  // namespace softlane

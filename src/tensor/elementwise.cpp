@@ -34,15 +34,19 @@ struct Binary {
   const char* history = formula.op == MapOp::kMul ? "MulBackward0" : "DivBackward0";
 };
 
-Binary sum_of(std::string_view name, const Operand& a, const Operand& b, const Operand* alpha, int sign) {
+Binary sum_of(std::string_view name, const Operand& a, const Operand& b, const Operand* alpha,
+              int sign) {
   Binary sum(name, MapOp::kAdd, a, b);
   if (sign < 0 && (sum.a.dtype() == DType::kBool || sum.b.dtype() == DType::kBool)) {
-    fail<DTypeError>(name, "an operand has dtype bool, but must be a number's; to compare masks use !=");
+    fail<DTypeError>(name,
+                     "an operand has dtype bool, but must be a number's; to compare masks use !=");
   }
   if (alpha != nullptr && is_floating(alpha->tensor().dtype()) && !is_floating(sum.formula.dtype)) {
-    fail<DTypeError>(name, "alpha is ", alpha->tensor().item(), ", but must be an integer, as the operands are");
+    fail<DTypeError>(name, "alpha is ", alpha->tensor().item(),
+                     ", but must be an integer, as the operands are");
   }
-  arrays::Number& factor = sum.formula.k[0] = alpha != nullptr ? number_of(*alpha) : std::int64_t{1};
+  arrays::Number& factor = sum.formula.k[0] =
+      alpha != nullptr ? number_of(*alpha) : std::int64_t{1};
   if (sum.formula.dtype == DType::kBool) factor = std::int64_t{factor.integer != 0};
   factor.real *= sign;
   factor.integer = arrays::times<std::int64_t>(factor.integer, sign);
@@ -63,11 +67,14 @@ Tensor evaluate(const Binary& op, const Tensor& a) {
     return result;
   }
   const bool divides = op.formula.op == MapOp::kDiv;
-  Node& node = record(result, op.history, {op.a, op.b}, [divides](const Tensor& grad, std::size_t input, const Node& own) {
-    if (input == 0) return divides ? grad / own.saved(1) : grad * own.saved(1);
-    return divides ? -grad * (own.saved(0) / own.saved(1) / own.saved(1)) : grad * own.saved(0);
-  });
-  node.save(op.b.requires_grad() ? a : Tensor()).save(divides || op.a.requires_grad() ? op.b : Tensor());
+  Node& node = record(result, op.history, {op.a, op.b},
+                      [divides](const Tensor& grad, std::size_t input, const Node& own) {
+                        if (input == 0) return divides ? grad / own.saved(1) : grad * own.saved(1);
+                        return divides ? -grad * (own.saved(0) / own.saved(1) / own.saved(1))
+                                       : grad * own.saved(0);
+                      });
+  node.save(op.b.requires_grad() ? a : Tensor())
+      .save(divides || op.a.requires_grad() ? op.b : Tensor());
   return result;
 }
 
@@ -76,20 +83,25 @@ Tensor evaluate(const Binary& op) { return evaluate(op, op.a); }
 /// `source`, or a copy if writing `target` could change an element before it is read.
 Tensor safe_from(const Tensor& target, const Tensor& source) {
   const bool may_share = target.state().storage == source.state().storage ||
-                         target.state().storage->is_borrowed() || source.state().storage->is_borrowed();
+                         target.state().storage->is_borrowed() ||
+                         source.state().storage->is_borrowed();
   if (!may_share || target.device() != source.device()) return source;
   const MutableView written = target.data();
   const MutableView read = source.data();
-  return ops::is_same_memory(written, read) || !ops::may_overlap(written, read) ? source : copy_of(source, source.dtype());
+  return ops::is_same_memory(written, read) || !ops::may_overlap(written, read)
+             ? source
+             : copy_of(source, source.dtype());
 }
 
 void check_fits(std::string_view name, const Tensor& target, const Dims& shape) {
   if (shape != target.shape()) {
-    fail<ShapeError>(name, "the result would have shape ", shape, ", but the tensor has shape ", target.shape());
+    fail<ShapeError>(name, "the result would have shape ", shape, ", but the tensor has shape ",
+                     target.shape());
   }
 }
 
-const Tensor& overwrite(std::string_view name, const Tensor& target, const Tensor& source, const char* history) {
+const Tensor& overwrite(std::string_view name, const Tensor& target, const Tensor& source,
+                        const char* history) {
   check_writable(name, target, source);
   check_fits(name, target, broadcast_shape(name, target.shape(), source.shape()));
   copy_into(target, safe_from(target, source));
@@ -102,11 +114,13 @@ const Tensor& update(std::string_view name, const Tensor& target, const Binary& 
   check_fits(name, target, op.shape);
   if (op.device != target.device()) common_device(name, "input", op.a, "other", op.b, false);
   if (kind_of(op.formula.dtype) > kind_of(target.dtype())) {
-    fail<DTypeError>(name, "the result has dtype ", op.formula.dtype, ", which a tensor of ", target.dtype(), " cannot hold");
+    fail<DTypeError>(name, "the result has dtype ", op.formula.dtype, ", which a tensor of ",
+                     target.dtype(), " cannot hold");
   }
   if (is_tracked({op.a, op.b})) {
     const bool needs_old = op.formula.op != MapOp::kAdd && op.b.requires_grad();
-    return overwrite(name, target, evaluate(op, needs_old ? copy_of(op.a, op.a.dtype()) : Tensor()), op.history);
+    return overwrite(name, target, evaluate(op, needs_old ? copy_of(op.a, op.a.dtype()) : Tensor()),
+                     op.history);
   }
   const Tensor other = safe_from(target, op.b);
   map_into(target, op.formula, {target, other});
@@ -118,7 +132,9 @@ Tensor compare(std::string_view name, MapOp op, const Operand& a, const Operand&
   const Binary comparison(name, op, a, b);
   const DType dtype = comparison.formula.dtype;
   // Half types compare as they are stored: 0.1 is rounded first.
-  const auto rounded = [&](const Tensor& x) { return size_of(dtype) == 2 && x.dtype() != dtype ? copy_of(x, dtype) : x; };
+  const auto rounded = [&](const Tensor& x) {
+    return size_of(dtype) == 2 && x.dtype() != dtype ? copy_of(x, dtype) : x;
+  };
   const Tensor first = rounded(comparison.a);
   const Tensor second = rounded(comparison.b);
   Tensor result = comparison.allocate_result(DType::kBool);
@@ -129,32 +145,56 @@ Tensor compare(std::string_view name, MapOp op, const Operand& a, const Operand&
 DType floating_for(const Tensor& x) { return is_floating(x.dtype()) ? x.dtype() : DType::kFloat32; }
 
 void refuse_bool(std::string_view name, const Tensor& x) {
-  if (x.dtype() == DType::kBool) fail<DTypeError>(name, "the tensor has dtype bool, but must have a number's");
+  if (x.dtype() == DType::kBool)
+    fail<DTypeError>(name, "the tensor has dtype bool, but must have a number's");
 }
 
 }  // namespace
 
-Tensor add(const Operand& a, const Operand& b, const Operand& alpha) { return evaluate(sum_of("add", a, b, &alpha, 1)); }
-Tensor sub(const Operand& a, const Operand& b, const Operand& alpha) { return evaluate(sum_of("sub", a, b, &alpha, -1)); }
-Tensor operator+(const Operand& a, const Operand& b) { return evaluate(sum_of("add", a, b, nullptr, 1)); }
-Tensor operator-(const Operand& a, const Operand& b) { return evaluate(sum_of("sub", a, b, nullptr, -1)); }
-Tensor operator*(const Operand& a, const Operand& b) { return evaluate({"mul", MapOp::kMul, a, b}); }
-Tensor operator/(const Operand& a, const Operand& b) { return evaluate({"div", MapOp::kDiv, a, b}); }
+Tensor add(const Operand& a, const Operand& b, const Operand& alpha) {
+  return evaluate(sum_of("add", a, b, &alpha, 1));
+}
+Tensor sub(const Operand& a, const Operand& b, const Operand& alpha) {
+  return evaluate(sum_of("sub", a, b, &alpha, -1));
+}
+Tensor operator+(const Operand& a, const Operand& b) {
+  return evaluate(sum_of("add", a, b, nullptr, 1));
+}
+Tensor operator-(const Operand& a, const Operand& b) {
+  return evaluate(sum_of("sub", a, b, nullptr, -1));
+}
+Tensor operator*(const Operand& a, const Operand& b) {
+  return evaluate({"mul", MapOp::kMul, a, b});
+}
+
+Tensor operator/(const Operand& a, const Operand& b) {
+  // As in PyTorch, what a number was divided by may be changed in place afterwards.
+  const bool needs_copy = a.is_number() && is_tracked({b.tensor()});
+  return evaluate({"div", MapOp::kDiv, a, needs_copy ? b.tensor().clone() : b});
+}
 
 Tensor operator-(const Tensor& x) {
   refuse_bool("neg", x);
   const Operand minus_one(-1);
   Tensor result = map_like(x, {MapOp::kMul, x.dtype()}, {x, minus_one.tensor()});
-  if (is_tracked({x})) record(result, "NegBackward0", {x}, [](const Tensor& grad, std::size_t, const Node&) { return -grad; });
+  if (is_tracked({x}))
+    record(result, "NegBackward0", {x},
+           [](const Tensor& grad, std::size_t, const Node&) { return -grad; });
   return result;
 }
 
 Tensor operator==(const Operand& a, const Operand& b) { return compare("eq", MapOp::kEqual, a, b); }
-Tensor operator!=(const Operand& a, const Operand& b) { return compare("ne", MapOp::kNotEqual, a, b); }
+Tensor operator!=(const Operand& a, const Operand& b) {
+  return compare("ne", MapOp::kNotEqual, a, b);
+}
 Tensor operator<(const Operand& a, const Operand& b) { return compare("lt", MapOp::kLess, a, b); }
-Tensor operator<=(const Operand& a, const Operand& b) { return compare("le", MapOp::kLessEqual, a, b); }
+Tensor operator<=(const Operand& a, const Operand& b) {
+  return compare("le", MapOp::kLessEqual, a, b);
+}
 Tensor operator>(const Operand& a, const Operand& b) { return compare("gt", MapOp::kLess, b, a); }
-Tensor operator>=(const Operand& a, const Operand& b) { return compare("ge", MapOp::kLessEqual, b, a); }
+Tensor operator>=(const Operand& a, const Operand& b) {
+  return compare("ge", MapOp::kLessEqual, b, a);
+}
 
 Tensor Tensor::exp() const {
   Tensor result = map_like(*this, {MapOp::kExp, floating_for(*this)}, {*this});
@@ -184,8 +224,12 @@ Tensor Tensor::relu() const {
   return result;
 }
 
-const Tensor& Tensor::add_(const Operand& other) const { return update("add_", *this, sum_of("add_", *this, other, nullptr, 1)); }
-const Tensor& Tensor::sub_(const Operand& other) const { return update("sub_", *this, sum_of("sub_", *this, other, nullptr, -1)); }
+const Tensor& Tensor::add_(const Operand& other) const {
+  return update("add_", *this, sum_of("add_", *this, other, nullptr, 1));
+}
+const Tensor& Tensor::sub_(const Operand& other) const {
+  return update("sub_", *this, sum_of("sub_", *this, other, nullptr, -1));
+}
 
 const Tensor& Tensor::add_(const Operand& other, const Operand& alpha) const {
   return update("add_", *this, sum_of("add_", *this, other, &alpha, 1));
@@ -195,16 +239,24 @@ const Tensor& Tensor::sub_(const Operand& other, const Operand& alpha) const {
   return update("sub_", *this, sum_of("sub_", *this, other, &alpha, -1));
 }
 
-const Tensor& Tensor::mul_(const Operand& other) const { return update("mul_", *this, {"mul_", MapOp::kMul, *this, other}); }
-const Tensor& Tensor::div_(const Operand& other) const { return update("div_", *this, {"div_", MapOp::kDiv, *this, other}); }
+const Tensor& Tensor::mul_(const Operand& other) const {
+  return update("mul_", *this, {"mul_", MapOp::kMul, *this, other});
+}
+const Tensor& Tensor::div_(const Operand& other) const {
+  return update("div_", *this, {"div_", MapOp::kDiv, *this, other});
+}
 
-const Tensor& Tensor::zero_() const { return overwrite("zero_", *this, Operand(0).tensor(), "ZeroBackward0"); }
+const Tensor& Tensor::zero_() const {
+  return overwrite("zero_", *this, Operand(0).tensor(), "ZeroBackward0");
+}
 
 const Tensor& Tensor::fill_(const Operand& value) const {
   check_fill("fill_", value, dtype());
   return overwrite("fill_", *this, value.tensor(), "FillBackward2");
 }
 
-const Tensor& Tensor::copy_(const Tensor& source) const { return overwrite("copy_", *this, source, "CopyBackwards"); }
+const Tensor& Tensor::copy_(const Tensor& source) const {
+  return overwrite("copy_", *this, source, "CopyBackwards");
+}
 
 }  // namespace softlane

@@ -22,7 +22,8 @@ Tensor zeros_laid_out(const Geometry& geometry, const Tensor& like, bool needs_z
   std::int64_t before = 0;
   std::int64_t after = 0;
   for (std::size_t d = 0; d < geometry.shape.size(); ++d) {
-    const std::int64_t reach = std::max<std::int64_t>(geometry.shape[d] - 1, 0) * geometry.strides[d];
+    const std::int64_t reach =
+        std::max<std::int64_t>(geometry.shape[d] - 1, 0) * geometry.strides[d];
     (reach < 0 ? before : after) += std::abs(reach);
   }
   Tensor result = alias(allocate(before + 1 + after, like.dtype(), like.device()),
@@ -33,7 +34,8 @@ Tensor zeros_laid_out(const Geometry& geometry, const Tensor& like, bool needs_z
 
 /// The elements of `laid_out`, which stands for a tensor of `whole`, that a view of `part` has.
 Tensor part_of(const Tensor& laid_out, const Geometry& part, const Geometry& whole) {
-  return alias(laid_out, {part.shape, part.strides, laid_out.state().geometry.offset + part.offset - whole.offset});
+  return alias(laid_out, {part.shape, part.strides,
+                          laid_out.state().geometry.offset + part.offset - whole.offset});
 }
 
 Node::Edge edge_to(const Tensor& x) {
@@ -72,7 +74,8 @@ Node::~Node() {
 }
 
 Node& Node::save(const Tensor& value) {
-  values.push_back(value.defined() ? Saved{value.detach(), value.state().storage->version} : Saved{});
+  values.push_back(value.defined() ? Saved{value.detach(), value.state().storage->version}
+                                   : Saved{});
   return *this;
 }
 
@@ -91,13 +94,14 @@ const Tensor& Node::saved(std::size_t i) const {
 
 const std::shared_ptr<Node>& history_of(const Tensor& x) {
   TensorState& state = x.state();
-  if (state.base.defined() && !state.is_untracked_view && state.history_version != state.storage->version) {
+  if (state.base.defined() && !state.is_untracked_view &&
+      state.history_version != state.storage->version) {
     state.history_version = state.storage->version;
     if (state.base.requires_grad()) {
-      record(x, "AsStridedBackward0", {state.base},
-             [part = state.geometry, whole = state.base.state().geometry](const Tensor& grad, std::size_t, const Node&) {
-               return embed(grad, part, whole);
-             });
+      record(
+          x, "AsStridedBackward0", {state.base},
+          [part = state.geometry, whole = state.base.state().geometry](
+              const Tensor& grad, std::size_t, const Node&) { return embed(grad, part, whole); });
     }
   }
   return state.history;
@@ -127,7 +131,8 @@ Tensor embed(const Tensor& grad, const Geometry& part, const Geometry& whole) {
 void check_writable(std::string_view op, const Tensor& target, const Tensor& source) {
   const TensorState& state = target.state();
   if (state.storage->is_read_only) {
-    fail<ValueError>(op, "the tensor shares the memory of a read-only array; change a clone() of it instead");
+    fail<ValueError>(
+        op, "the tensor shares the memory of a read-only array; change a clone() of it instead");
   }
   if (!target.is_contiguous() && ops::may_overlap_itself(target.data())) {
     fail<ShapeError>(op, "the tensor has strides ", target.strides(),
@@ -140,10 +145,12 @@ void check_writable(std::string_view op, const Tensor& target, const Tensor& sou
                 "a leaf that requires a gradient cannot be changed in place, except under no_grad");
   }
   if (state.is_untracked_view) {
-    fail<Error>(op, "a view that was taken under no_grad can be changed in place only under no_grad");
+    fail<Error>(op,
+                "a view that was taken under no_grad can be changed in place only under no_grad");
   }
   if (!root.is_contiguous() && ops::may_overlap_itself(root.data())) {
-    fail<ShapeError>(op, "the tensor is a view of one whose elements overlap; change a clone() of it instead");
+    fail<ShapeError>(
+        op, "the tensor is a view of one whose elements overlap; change a clone() of it instead");
   }
 }
 
@@ -152,12 +159,14 @@ void record_overwrite(const Tensor& target, const Tensor& source, const char* na
   const Tensor& root = state.base.defined() ? state.base : target;
   if (is_tracked({root, source}) && is_floating(target.dtype())) {
     if (!state.base.defined()) {
-      record(target, name, {target, source}, [](const Tensor& grad, std::size_t input, const Node&) {
-        return input == 1 ? grad : zeros(grad.shape(), {grad.dtype(), grad.device()});
-      });
+      record(target, name, {target, source},
+             [](const Tensor& grad, std::size_t input, const Node&) {
+               return input == 1 ? grad : zeros(grad.shape(), {grad.dtype(), grad.device()});
+             });
     } else {
       record(root, "CopySlices", {root, source},
-             [part = state.geometry, whole = root.state().geometry](const Tensor& grad, std::size_t input, const Node&) {
+             [part = state.geometry, whole = root.state().geometry](
+                 const Tensor& grad, std::size_t input, const Node&) {
                Tensor laid_out = embed(grad, whole, whole);
                Tensor overwritten = part_of(laid_out, part, whole);
                if (input == 1) return overwritten;
@@ -173,7 +182,9 @@ void record_overwrite(const Tensor& target, const Tensor& source, const char* na
 
 using detail::fail;
 
-bool Tensor::requires_grad() const { return state().wants_grad || detail::history_of(*this) != nullptr; }
+bool Tensor::requires_grad() const {
+  return state().wants_grad || detail::history_of(*this) != nullptr;
+}
 
 bool Tensor::is_leaf() const { return detail::history_of(*this) == nullptr; }
 
@@ -184,10 +195,12 @@ const Tensor& Tensor::requires_grad_(bool requires_grad) const {
     fail<Error>(kOp, "the tensor is not a leaf; use detach() to get one without a gradient");
   }
   if (requires_grad && !is_floating(dtype())) {
-    fail<DTypeError>(kOp, "the tensor has dtype ", dtype(), ", but only floating ones can require a gradient");
+    fail<DTypeError>(kOp, "the tensor has dtype ", dtype(),
+                     ", but only floating ones can require a gradient");
   }
   if (requires_grad && !is_contiguous() && ops::may_overlap_itself(data())) {
-    fail<ShapeError>(kOp, "the tensor has strides ", strides(), ", so its elements overlap; use a clone() of it");
+    fail<ShapeError>(kOp, "the tensor has strides ", strides(),
+                     ", so its elements overlap; use a clone() of it");
   }
   state().wants_grad = requires_grad;
   // From now on its gradient is its own, and no part of another tensor's.
@@ -201,12 +214,15 @@ const Tensor& Tensor::requires_grad_(bool requires_grad) const {
 Tensor Tensor::grad() const { return state().grad; }
 
 void Tensor::set_grad(const Tensor& grad) const {
-  if (grad.defined() && (grad.shape() != shape() || grad.dtype() != dtype() || grad.device() != device())) {
-    fail<ShapeError>("grad", "the gradient is ", grad.shape(), " of ", grad.dtype(), " on ", grad.device(),
-                     ", but must be ", shape(), " of ", dtype(), " on ", device(), ", as the tensor is");
+  if (grad.defined() &&
+      (grad.shape() != shape() || grad.dtype() != dtype() || grad.device() != device())) {
+    fail<ShapeError>("grad", "the gradient is ", grad.shape(), " of ", grad.dtype(), " on ",
+                     grad.device(), ", but must be ", shape(), " of ", dtype(), " on ", device(),
+                     ", as the tensor is");
   }
   // A history, or a base, could lead back to this tensor and keep it alive for ever.
-  const bool is_plain = !grad.defined() || (!grad.requires_grad() && !grad.state().base.defined() && !grad.is(*this));
+  const bool is_plain =
+      !grad.defined() || (!grad.requires_grad() && !grad.state().base.defined() && !grad.is(*this));
   state().grad = is_plain ? grad : grad.detach();
 }
 

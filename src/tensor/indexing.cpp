@@ -13,7 +13,8 @@ constexpr std::string_view kIndex = "index";
 
 std::int64_t wrap_index(std::int64_t index, std::size_t dim, std::int64_t size) {
   if (index < -size || index >= size) {
-    fail<IndexError>(kIndex, "index ", index, " is out of bounds for dimension ", dim, " with size ", size);
+    fail<IndexError>(kIndex, "index ", index, " is out of bounds for dimension ", dim,
+                     " with size ", size);
   }
   return index < 0 ? index + size : index;
 }
@@ -35,12 +36,16 @@ struct Selection {
       const auto* const tensor = std::get_if<Tensor>(&index);
       const bool is_mask = tensor != nullptr && tensor->dtype() == DType::kBool;
       ellipses += std::holds_alternative<Ellipsis>(index) ? 1 : 0;
-      if (std::holds_alternative<Ellipsis>(index) || std::holds_alternative<NewAxis>(index)) continue;
+      if (std::holds_alternative<Ellipsis>(index) || std::holds_alternative<NewAxis>(index))
+        continue;
       named += is_mask ? tensor->ndim() : 1;
-      if (tensor != nullptr && tensor->device() != Device{}) common_device(kIndex, "the tensor", x, "the index", *tensor, false);
+      if (tensor != nullptr && tensor->device() != Device{})
+        common_device(kIndex, "the tensor", x, "the index", *tensor, false);
     }
-    if (named > source_.shape.size()) fail<IndexError>(kIndex, "too many indices for a tensor of shape ", x.shape());
-    if (ellipses > 1) fail<IndexError>(kIndex, "there are ", ellipses, " ellipses, but at most one is allowed");
+    if (named > source_.shape.size())
+      fail<IndexError>(kIndex, "too many indices for a tensor of shape ", x.shape());
+    if (ellipses > 1)
+      fail<IndexError>(kIndex, "there are ", ellipses, " ellipses, but at most one is allowed");
     unnamed_ = source_.shape.size() - named;
     for (const Index& index : indices) std::visit([&](const auto& part) { take(part); }, index);
     while (dim_ < source_.shape.size()) keep_dim();
@@ -68,9 +73,12 @@ struct Selection {
   }
 
   void take(const Slice& slice) {
-    if (slice.step <= 0) fail<ValueError>(kIndex, "a slice's step is ", slice.step, ", but must be 1 or more");
+    if (slice.step <= 0)
+      fail<ValueError>(kIndex, "a slice's step is ", slice.step, ", but must be 1 or more");
     const std::int64_t size = source_.shape[dim_];
-    const auto clamp = [&](std::int64_t at) { return std::clamp<std::int64_t>(at < 0 ? at + size : at, 0, size); };
+    const auto clamp = [&](std::int64_t at) {
+      return std::clamp<std::int64_t>(at < 0 ? at + size : at, 0, size);
+    };
     const std::int64_t start = clamp(slice.start.value_or(0));
     const std::int64_t stop = clamp(slice.stop.value_or(size));
     view.offset += start * source_.strides[dim_];
@@ -94,15 +102,18 @@ struct Selection {
       fail<IndexError>(kIndex, "an index has dtype ", index.dtype(), ", but must be int64 or bool");
     }
     if (index.ndim() == 0) return take(index.item<std::int64_t>());
-    Picks& own = picks.emplace_back(Picks{view.shape.size(), index.shape(), index.to_vector<std::int64_t>()});
-    for (std::int64_t& position : own.positions) position = wrap_index(position, dim_, source_.shape[dim_]);
+    Picks& own = picks.emplace_back(
+        Picks{view.shape.size(), index.shape(), index.to_vector<std::int64_t>()});
+    for (std::int64_t& position : own.positions)
+      position = wrap_index(position, dim_, source_.shape[dim_]);
     keep_dim();
   }
 
   void take_mask(const Tensor& mask) {
     const Dims covered(std::span(source_.shape.begin() + dim_, mask.shape().size()));
     if (covered != mask.shape()) {
-      fail<IndexError>(kIndex, "a mask has shape ", mask.shape(), ", but the dims that it indexes are ", covered);
+      fail<IndexError>(kIndex, "a mask has shape ", mask.shape(),
+                       ", but the dims that it indexes are ", covered);
     }
     const std::vector<bool> is_set = mask.to_vector<bool>();
     const Dims steps = row_major_strides(covered);
@@ -171,22 +182,28 @@ class Picker {
   void move(arrays::Move how, const Tensor& view, const Tensor& dense) const {
     if (dense.numel() == 0) return;
     std::vector<arrays::Placed> rows(count_of(picked_shape_));
-    for (std::size_t row = 0; row < rows.size(); ++row) rows[row] = {0, static_cast<std::int64_t>(row)};
+    for (std::size_t row = 0; row < rows.size(); ++row)
+      rows[row] = {0, static_cast<std::int64_t>(row)};
     for (const Picks& own : picks_) {
-      const Dims steps = broadcast({own.shape, row_major_strides(own.shape)}, picked_shape_).strides;
+      const Dims steps =
+          broadcast({own.shape, row_major_strides(own.shape)}, picked_shape_).strides;
       core::Line positions;
       core::flatten(View(own.positions.data(), picked_shape_, steps), positions);
-      const std::int64_t stride = view.strides()[own.dim] * static_cast<std::int64_t>(size_of(view.dtype()));
+      const std::int64_t stride =
+          view.strides()[own.dim] * static_cast<std::int64_t>(size_of(view.dtype()));
       for (auto& [offset, row] : rows) {
-        offset += core::load_unaligned<std::int64_t>(positions.data + positions.axis.offset(row)) * stride;
+        offset += core::load_unaligned<std::int64_t>(positions.data + positions.axis.offset(row)) *
+                  stride;
       }
     }
     if (how != arrays::Move::kGather) {
-      std::stable_sort(rows.begin(), rows.end(), [](const auto& a, const auto& b) { return a.offset < b.offset; });
+      std::stable_sort(rows.begin(), rows.end(),
+                       [](const auto& a, const auto& b) { return a.offset < b.offset; });
     }
     Geometry first_row = view.state().geometry;
     for (const Picks& own : picks_) first_row.shape[own.dim] = 1;
-    arrays::MoveProblem problem{how, rows, dense.state().storage->data, {}, count_of(first_row.shape)};
+    arrays::MoveProblem problem{
+        how, rows, dense.state().storage->data, {}, count_of(first_row.shape)};
     core::flatten(alias(view, first_row).data(), problem.indexed);
     run_on(view.device(), problem, static_cast<double>(dense.numel()));
   }
@@ -215,11 +232,12 @@ Tensor Tensor::index(const std::vector<Index>& indices) const {
   Picker picker(std::move(selection.picks), view.shape());
   Tensor result = picker.gather(view);
   if (!is_tracked({view})) return result;
-  record(result, "IndexBackward0", {view}, [picker = std::move(picker)](const Tensor& grad, std::size_t, const Node& node) {
-    Tensor sums = zeros(Dims(node.inputs[0].shape), {grad.dtype(), grad.device()});
-    picker.scatter(arrays::Move::kScatterAdd, sums, grad);
-    return sums;
-  });
+  record(result, "IndexBackward0", {view},
+         [picker = std::move(picker)](const Tensor& grad, std::size_t, const Node& node) {
+           Tensor sums = zeros(Dims(node.inputs[0].shape), {grad.dtype(), grad.device()});
+           picker.scatter(arrays::Move::kScatterAdd, sums, grad);
+           return sums;
+         });
   return result;
 }
 
@@ -246,12 +264,13 @@ void Tensor::index_put_(const std::vector<Index>& indices, const Operand& values
   }
   const Tensor result = copy_of(view, dtype());
   picker.scatter(arrays::Move::kScatter, result, source);
-  record(result, "IndexPutBackward0", {view, source}, [picker](const Tensor& grad, std::size_t input, const Node&) {
-    if (input == 1) return picker.gather(grad);
-    Tensor elsewhere = copy_of(grad, grad.dtype());
-    picker.scatter(arrays::Move::kScatter, elsewhere, Operand(0).tensor());
-    return elsewhere;
-  });
+  record(result, "IndexPutBackward0", {view, source},
+         [picker](const Tensor& grad, std::size_t input, const Node&) {
+           if (input == 1) return picker.gather(grad);
+           Tensor elsewhere = copy_of(grad, grad.dtype());
+           picker.scatter(arrays::Move::kScatter, elsewhere, Operand(0).tensor());
+           return elsewhere;
+         });
   view.copy_(result);
 }
 

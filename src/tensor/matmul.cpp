@@ -32,7 +32,8 @@ arrays::Factor factor_of(Tensor& x) {
   if ((!fits(2, 1) && !fits(1, 2)) || x.stride(0) < 0) x = x.contiguous();
   const bool is_transposed = !fits(2, 1);
   const int outer = is_transposed ? 2 : 1;
-  return {x.data().data(), is_transposed, x.size(outer) == 1 ? x.size(3 - outer) : x.stride(outer), x.stride(0)};
+  return {x.data().data(), is_transposed, x.size(outer) == 1 ? x.size(3 - outer) : x.stride(outer),
+          x.stride(0)};
 }
 
 /// Of tensors with two dims or more, unseen by autograd.
@@ -51,18 +52,22 @@ Tensor multiply(const Tensor& left, const Tensor& right) {
   if (result.numel() == 0 || k == 0) return result.zero_();
   if (!is_floating(dtype)) return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2);
   if (std::max({m, n, k, count}) > INT_MAX) {
-    fail<ShapeError>("matmul", "the shapes are ", left.shape(), " and ", right.shape(), ", but no size may be over ", INT_MAX);
+    fail<ShapeError>("matmul", "the shapes are ", left.shape(), " and ", right.shape(),
+                     ", but no size may be over ", INT_MAX);
   }
   const auto stacked = [&](const Tensor& x, std::int64_t rows, std::int64_t columns) {
     if (batch.empty()) return alias(x, broadcast(x.state().geometry, {1, rows, columns}));
-    return alias(x, broadcast(x.state().geometry, with_matrix(batch, rows, columns))).reshape({count, rows, columns});
+    return alias(x, broadcast(x.state().geometry, with_matrix(batch, rows, columns)))
+        .reshape({count, rows, columns});
   };
   Tensor a = stacked(left, m, k);
   Tensor b = stacked(right, k, n);
-  const arrays::ProductProblem problem{dtype, count, static_cast<int>(m), static_cast<int>(n), static_cast<int>(k),
-                                       factor_of(a), factor_of(b), result.data().data()};
+  const arrays::ProductProblem problem{
+      dtype,        count,        static_cast<int>(m), static_cast<int>(n), static_cast<int>(k),
+      factor_of(a), factor_of(b), result.data().data()};
   // A product's steps are some thirty times as quick as an elementwise op's.
-  run_on(result.device(), problem, static_cast<double>(result.numel()) * static_cast<double>(k) / 32);
+  run_on(result.device(), problem,
+         static_cast<double>(result.numel()) * static_cast<double>(k) / 32);
   return result;
 }
 
@@ -78,21 +83,26 @@ Tensor product(const Tensor& a, const Tensor& b) {
            if (input == 0) return multiply(grad, transposed(node.saved(1)));
            if (!b_is_transposed) return multiply(transposed(node.saved(0)), grad);
            return transposed(multiply(transposed(grad), node.saved(0))).detach();
-         }).save(b.requires_grad() ? a : Tensor()).save(a.requires_grad() ? b : Tensor());
+         })
+      .save(b.requires_grad() ? a : Tensor())
+      .save(a.requires_grad() ? b : Tensor());
   return result;
 }
 
-Tensor checked_product(std::string_view op, std::string_view b_name, const Tensor& left, const Tensor& right) {
+Tensor checked_product(std::string_view op, std::string_view b_name, const Tensor& left,
+                       const Tensor& right) {
   common_device(op, "input", left, b_name, right, false);
   const Tensor a = for_product(left);
   const Tensor b = for_product(right);
   if (a.dtype() != b.dtype() || a.dtype() == DType::kBool) {
-    fail<DTypeError>(op, "input has dtype ", a.dtype(), " and ", b_name, " has dtype ", b.dtype(),
-                     ", but they must have the same one, which is not bool; convert one with .to()");
+    fail<DTypeError>(
+        op, "input has dtype ", a.dtype(), " and ", b_name, " has dtype ", b.dtype(),
+        ", but they must have the same one, which is not bool; convert one with .to()");
   }
   if (a.ndim() == 0 || b.ndim() == 0 || a.size(-1) != b.size(b.ndim() == 1 ? 0 : -2)) {
-    fail<ShapeError>(op, "shapes ", a.shape(), " and ", b.shape(),
-                     " cannot be multiplied: the first must have as many columns as the second has rows");
+    fail<ShapeError>(
+        op, "shapes ", a.shape(), " and ", b.shape(),
+        " cannot be multiplied: the first must have as many columns as the second has rows");
   }
   Tensor result;
   const Tensor matrix = b.ndim() == 1 ? b.unsqueeze(1) : b;
@@ -115,8 +125,9 @@ Tensor matmul(const Tensor& a, const Tensor& b) { return checked_product("matmul
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (weight.ndim() != 2 || x.ndim() == 0 || x.size(-1) != weight.size(1)) {
-    fail<ShapeError>("linear", "input has shape ", x.shape(), " and weight has shape ", weight.shape(),
-                     ", but weight must be (out_features, in_features), and input (..., in_features)");
+    fail<ShapeError>(
+        "linear", "input has shape ", x.shape(), " and weight has shape ", weight.shape(),
+        ", but weight must be (out_features, in_features), and input (..., in_features)");
   }
   Tensor result = checked_product("linear", "weight", x, weight.t());
   if (!bias.defined()) return result;

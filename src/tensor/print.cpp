@@ -79,7 +79,8 @@ class Printer {
     const std::size_t indent = kPrefix.size() + dim;
     const int fit = (kLineWidth - static_cast<int>(indent)) / static_cast<int>(cells_.width + 2);
     const std::size_t per_line = is_last ? std::max(fit, 1) : 1;
-    const std::string next_line = "," + std::string(is_last ? 1 : shape_.size() - dim - 1, '\n') + std::string(indent + 1, ' ');
+    const std::string next_line = "," + std::string(is_last ? 1 : shape_.size() - dim - 1, '\n') +
+                                  std::string(indent + 1, ' ');
     std::string result = "[";
     for (std::size_t i = 0; i < items.size(); ++i) {
       result.append(i == 0 ? "" : (i % per_line == 0 ? next_line : ", ")).append(items[i]);
@@ -142,6 +143,8 @@ std::string to_string(const Tensor& x) {
 
 std::ostream& operator<<(std::ostream& stream, const Tensor& x) { return stream << to_string(x); }
 
-std::ostream& operator<<(std::ostream& stream, Device device) { return stream << core::text(device); }
+std::ostream& operator<<(std::ostream& stream, Device device) {
+  return stream << core::text(device);
+}
 
 }  // namespace softlane

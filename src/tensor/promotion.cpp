@@ -16,7 +16,9 @@ DType promoted(const Operand& a, const Operand& b) {
   if (first == second) return first;
   if (kind_of(first) != kind_of(second)) return kind_of(first) > kind_of(second) ? first : second;
   // Two floating types: a tensor with dims outranks a 0-D one, and that a number.
-  const auto rank = [](const Operand& x) { return x.is_number() ? 0 : (x.tensor().ndim() == 0 ? 1 : 2); };
+  const auto rank = [](const Operand& x) {
+    return x.is_number() ? 0 : (x.tensor().ndim() == 0 ? 1 : 2);
+  };
   if (rank(a) != rank(b)) return rank(a) > rank(b) ? first : second;
   return std::max({first, second, DType::kFloat32});
 }
@@ -39,13 +41,16 @@ Dims broadcast_shape(std::string_view op, const Dims& a, const Dims& b) {
 
 Device common_device(std::string_view op, std::string_view a_name, const Tensor& a,
                      std::string_view b_name, const Tensor& b, bool takes_numbers) {
-  const auto is_number = [&](const Tensor& x) { return takes_numbers && x.ndim() == 0 && x.device() == Device{}; };
+  const auto is_number = [&](const Tensor& x) {
+    return takes_numbers && x.ndim() == 0 && x.device() == Device{};
+  };
   if (a.device() == b.device() || is_number(b)) return a.device();
   if (is_number(a)) return b.device();
   // It is nearly always the one on the CPU that was forgotten.
   const bool moves_a = a.device() == Device{};
-  fail<DeviceError>(op, a_name, " is on ", a.device(), ", but ", b_name, " is on ", b.device(), "; move ",
-                    moves_a ? a_name : b_name, " with .to('", moves_a ? b.device() : a.device(), "')");
+  fail<DeviceError>(op, a_name, " is on ", a.device(), ", but ", b_name, " is on ", b.device(),
+                    "; move ", moves_a ? a_name : b_name, " with .to('",
+                    moves_a ? b.device() : a.device(), "')");
 }
 
 arrays::Number number_of(const Operand& x) {
@@ -55,7 +60,8 @@ arrays::Number number_of(const Operand& x) {
 
 void check_fill(std::string_view op, const Operand& value, DType dtype) {
   if (value.tensor().ndim() != 0) {
-    fail<ShapeError>(op, "the value has shape ", value.tensor().shape(), ", but must be a number or 0-D");
+    fail<ShapeError>(op, "the value has shape ", value.tensor().shape(),
+                     ", but must be a number or 0-D");
   }
   if (!value.is_number() || dtype == DType::kBool || dtype == value.tensor().dtype()) return;
   const double x = value.tensor().item();

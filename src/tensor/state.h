@@ -98,6 +98,7 @@ inline Tensor alias(const Tensor& x, const Geometry& geometry) {
 void move_in_place(const Tensor& x, std::optional<Device> device, std::optional<DType> dtype);
 
 /// The position that `dim` names among `rank` dims. A 0-D tensor accepts 0 and -1.
-std::size_t wrap_dim(std::string_view op, std::int64_t dim, const Dims& shape, std::size_t more = 0);
+std::size_t wrap_dim(std::string_view op, std::int64_t dim, const Dims& shape,
+                     std::size_t more = 0);
 
 }  // namespace softlane::detail

@@ -15,7 +15,8 @@ Storage::Storage(std::size_t bytes, Device where) : data(small_), device(where),
     block_ = bytes >= arrays::kCachedFromBytes ? arrays::acquire_block(bytes)
                                                : arrays::MemoryBlock{std::malloc(bytes), 0};
     data = static_cast<std::byte*>(block_.data);
-    if (data == nullptr) fail<MemoryError>("softlane", "could not allocate ", bytes, " bytes for a tensor");
+    if (data == nullptr)
+      fail<MemoryError>("softlane", "could not allocate ", bytes, " bytes for a tensor");
   }
 }
 
@@ -45,8 +46,10 @@ void check_creation(std::string_view op, const Dims& shape, DType dtype, Device 
   std::int64_t count = 1;
   for (const std::int64_t size : shape) {
     if (size < 0) fail<ShapeError>(op, "the shape is ", shape, ", but sizes must be 0 or more");
-    if (__builtin_mul_overflow(count, std::max<std::int64_t>(size, 1), &count) || count > kMostElements) {
-      fail<ShapeError>(op, "the shape is ", shape, ", but may have at most ", kMostElements, " elements");
+    if (__builtin_mul_overflow(count, std::max<std::int64_t>(size, 1), &count) ||
+        count > kMostElements) {
+      fail<ShapeError>(op, "the shape is ", shape, ", but may have at most ", kMostElements,
+                       " elements");
     }
   }
   if (device.type == DeviceType::kCuda) cuda::check_device(op, "device is", device.index);

@@ -17,21 +17,25 @@ Tensor recorded_copy(Tensor result, const Tensor& x, const char* name) {
 
 }  // namespace
 
-std::size_t detail::wrap_dim(std::string_view op, std::int64_t dim, const Dims& shape, std::size_t more) {
+std::size_t detail::wrap_dim(std::string_view op, std::int64_t dim, const Dims& shape,
+                             std::size_t more) {
   const auto rank = static_cast<std::int64_t>(std::max<std::size_t>(shape.size() + more, 1));
   if (dim < -rank || dim >= rank) {
-    fail<IndexError>(op, "dim is ", dim, ", but the tensor has shape ", shape, " (valid: ", -rank, "..", rank - 1, ")");
+    fail<IndexError>(op, "dim is ", dim, ", but the tensor has shape ", shape, " (valid: ", -rank,
+                     "..", rank - 1, ")");
   }
   return dim < 0 ? dim + rank : dim;
 }
 
-void detail::move_in_place(const Tensor& x, std::optional<Device> device, std::optional<DType> dtype) {
+void detail::move_in_place(const Tensor& x, std::optional<Device> device,
+                           std::optional<DType> dtype) {
   if (dtype && !is_floating(*dtype)) {
     fail<TypeError>("to", "dtype is ", *dtype, ", but a module takes only floating ones");
   }
   const NoGrad no_grad;
   const auto moved = [&](const Tensor& from) {
-    return from.to(device.value_or(from.device())).to(is_floating(from.dtype()) ? dtype.value_or(from.dtype()) : from.dtype());
+    return from.to(device.value_or(from.device()))
+        .to(is_floating(from.dtype()) ? dtype.value_or(from.dtype()) : from.dtype());
   };
   const Tensor values = moved(x);
   if (values.is(x)) return;
@@ -72,12 +76,15 @@ bool Tensor::is_contiguous() const {
 
 MutableView Tensor::data() const {
   const TensorState& own = state();
-  const std::int64_t bytes = numel() == 0 ? 0 : own.geometry.offset * static_cast<std::int64_t>(size_of(own.dtype));
-  return {own.storage->data + bytes, own.dtype, own.geometry.shape, own.geometry.strides, own.storage->device};
+  const std::int64_t bytes =
+      numel() == 0 ? 0 : own.geometry.offset * static_cast<std::int64_t>(size_of(own.dtype));
+  return {own.storage->data + bytes, own.dtype, own.geometry.shape, own.geometry.strides,
+          own.storage->device};
 }
 
 void Tensor::check_one_element() const {
-  if (numel() != 1) fail<ShapeError>("item", "the tensor has ", numel(), " elements, but must have one");
+  if (numel() != 1)
+    fail<ShapeError>("item", "the tensor has ", numel(), " elements, but must have one");
 }
 
 Tensor Tensor::host_copy(DType dtype) const {
@@ -99,7 +106,9 @@ Tensor Tensor::to(DType dtype) const {
   return recorded_copy(copy_of(*this, dtype), *this, "ToCopyBackward0");
 }
 
-Tensor Tensor::clone() const { return recorded_copy(copy_of(*this, dtype()), *this, "CloneBackward0"); }
+Tensor Tensor::clone() const {
+  return recorded_copy(copy_of(*this, dtype()), *this, "CloneBackward0");
+}
 
 Tensor Tensor::contiguous() const {
   if (is_contiguous()) return *this;

@@ -21,7 +21,8 @@ Dims complete_shape(std::string_view op, const Dims& shape, const Tensor& x) {
   const std::int64_t known = count_of(result);
   if (unknown != result.end() && known > 0) *unknown = x.numel() / known;
   if (count_of(result) != x.numel() || (unknown != result.end() && known == 0)) {
-    fail<ShapeError>(op, "the shape is ", shape, ", but must hold the tensor's ", x.numel(), " elements");
+    fail<ShapeError>(op, "the shape is ", shape, ", but must hold the tensor's ", x.numel(),
+                     " elements");
   }
   return result;
 }
@@ -64,9 +65,10 @@ Tensor permuted(const Tensor& x, const Dims& order, const char* name) {
     geometry.strides[d] = x.strides()[order[d]];
     inverse[order[d]] = static_cast<std::int64_t>(d);
   }
-  return make_view(x, geometry, name, [inverse = std::move(inverse)](const Tensor& grad, std::size_t, const Node&) {
-    return permuted(grad, Dims(inverse), "").detach();
-  });
+  return make_view(x, geometry, name,
+                   [inverse = std::move(inverse)](const Tensor& grad, std::size_t, const Node&) {
+                     return permuted(grad, Dims(inverse), "").detach();
+                   });
 }
 
 Dims dims_in_order(const Tensor& x) {
@@ -77,7 +79,8 @@ Dims dims_in_order(const Tensor& x) {
 
 }  // namespace
 
-Tensor detail::make_view(const Tensor& x, const Geometry& geometry, const char* name, Derivative derivative) {
+Tensor detail::make_view(const Tensor& x, const Geometry& geometry, const char* name,
+                         Derivative derivative) {
   Tensor view = alias(x, geometry);
   const TensorState& source = x.state();
   TensorState& state = view.state();
@@ -99,7 +102,8 @@ Tensor Tensor::view(const Dims& shape) const {
   const std::optional<Dims> steps = strides_for(state().geometry, complete);
   if (!steps) {
     fail<ShapeError>("view", "a tensor of shape ", this->shape(), " and strides ", strides(),
-                     " has no view of shape ", complete, "; use reshape(), which copies if it must");
+                     " has no view of shape ", complete,
+                     "; use reshape(), which copies if it must");
   }
   return reshaped(*this, {complete, *steps, state().geometry.offset}, "ViewBackward0");
 }
@@ -112,11 +116,13 @@ Tensor Tensor::reshape(const Dims& shape) const {
 Tensor Tensor::permute(const Dims& dims) const {
   Dims order = dims;
   if (dims.size() == shape().size()) {
-    for (std::int64_t& dim : order) dim = static_cast<std::int64_t>(wrap_dim("permute", dim, shape()));
+    for (std::int64_t& dim : order)
+      dim = static_cast<std::int64_t>(wrap_dim("permute", dim, shape()));
   }
   const Dims all = dims_in_order(*this);
   if (!std::is_permutation(order.begin(), order.end(), all.begin(), all.end())) {
-    fail<ShapeError>("permute", "dims is ", dims, ", but must name each of the tensor's ", ndim(), " dims once");
+    fail<ShapeError>("permute", "dims is ", dims, ", but must name each of the tensor's ", ndim(),
+                     " dims once");
   }
   return permuted(*this, order, "PermuteBackward0");
 }
@@ -137,7 +143,8 @@ Tensor Tensor::t() const {
 
 Tensor Tensor::squeeze(const std::optional<Dims>& dims) const {
   const MutableView own = data();
-  const core::DimSet chosen = dims ? ops::check_dims("squeeze", *dims, {"the tensor", &own}) : ~core::DimSet{0};
+  const core::DimSet chosen =
+      dims ? ops::check_dims("squeeze", *dims, {"the tensor", &own}) : ~core::DimSet{0};
   Geometry geometry{{}, {}, state().geometry.offset};
   for (std::size_t d = 0; d < shape().size(); ++d) {
     if (shape()[d] == 1 && core::contains(chosen, d)) continue;

@@ -22,8 +22,20 @@ target_link_libraries(test_suite PUBLIC test_support GTest::gmock GTest::gtest G
 file(GLOB tables *_test.cpp)
 set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
 
+add_library(tensor_suite OBJECT tensor_test.cpp)
+softlane_compile_settings(tensor_suite)
+target_link_libraries(tensor_suite PUBLIC test_support GTest::gmock)
+
 add_executable(softlane_tests)
-target_link_libraries(softlane_tests PRIVATE test_suite softlane::ops)
+target_link_libraries(softlane_tests PRIVATE test_suite tensor_suite softlane::softlane)
+
+add_library(train_example OBJECT ${PROJECT_SOURCE_DIR}/examples/tensors/train.cpp)
+softlane_compile_settings(train_example)
+add_executable(train)
+target_link_libraries(train PRIVATE train_example softlane::softlane)
+if(NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME train COMMAND train)
+endif()
 
 # In shards that ctest runs side by side, where spinning threads would hold each other up. Further
 # arguments are set in the environment.

@@ -25,8 +25,13 @@ set(tables executor_test.cpp plan_test.cpp runtime_test.cpp traffic_test.cpp)
 set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(cuda_tests ${tables})
 softlane_host_settings(cuda_tests)
-target_link_libraries(cuda_tests PRIVATE test_suite softlane_on_host)
-add_suite(cuda cuda_tests portable "Contract.*:Shapes.*:Values.*:Cuda*" SOFTLANE_TEST_DEVICE=cuda)
+target_link_libraries(cuda_tests PRIVATE test_suite tensor_suite softlane_on_host)
+add_suite(cuda cuda_tests portable "Contract.*:Shapes.*:Values.*:Tensors.*:Products.*:Cuda*"
+  SOFTLANE_TEST_DEVICE=cuda)
+
+add_executable(train_on_host)
+target_link_libraries(train_on_host PRIVATE train_example softlane_on_host)
+add_test(NAME train_on_test_runtime COMMAND train_on_host)
 
 # The Python module once more, on the test runtime. tests/gpu loads it in the place of the real one.
 if(SOFTLANE_BUILD_PYTHON)

@@ -1,5 +1,6 @@
 import gc
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -138,3 +139,14 @@ def test_results_give_their_memory_back(library):
     assert sl.cuda.memory_allocated("cuda:0") == before
     sl.cuda.empty_cache()
     assert sl.cuda.memory_reserved(0) == reserved
+
+
+def test_tensors_are_exchanged_in_the_order_of_both_libraries(library):
+    with library.side_stream():
+        theirs = library.put(np.arange(4.0))
+        doubled = sl.from_dlpack(theirs) * 2
+        namespace = sys.modules[
+            type(theirs).__module__.partition(".")[0].replace("jaxlib", "jax.numpy")
+        ]
+        del theirs
+        assert library.get(namespace.from_dlpack(doubled + 1)).tolist() == [1, 3, 5, 7]

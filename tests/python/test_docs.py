@@ -60,3 +60,11 @@ def test_the_gpu_benchmark_runs_on_the_cpu_too(tmp_path):
     assert "Geometric mean" in run("-m", "benchmarks.gpu", *flags, "--output", tmp_path / "r.json")
     results = json.loads((tmp_path / "r.json").read_text())["results"]
     assert [set(result["seconds"]) for result in results] == 14 * [{"softlane", "pytorch", "copy"}]
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_tensor_benchmark_times_each_case():
+    output = run("-m", "benchmarks.tensors", "--size", "2000", "--rounds", "1", "--threads", "1")
+    assert {"import", "training step, Adam", "x.argmax()"} <= set(
+        re.findall(r"(?m)^(.+?) +[\d.]+ ms", output)
+    )

@@ -142,3 +142,55 @@ def test_calls_keep_no_reference_to_their_arguments():
         with pytest.raises(IndexError):
             sl.cross_entropy(x, labels, dim=5)
     assert (sys.getrefcount(x), sys.getrefcount(labels)) == before
+
+
+def test_importing_loads_no_framework_and_no_blas(run_python):
+    code = """
+        import sys, softlane.nn.functional
+        print({"torch", "jax", "scipy", "safetensors", "scipy_openblas32"} & set(sys.modules))
+        print("libscipy_openblas.so" in open("/proc/self/maps").read())
+    """
+    assert run_python(code) == "set()\nFalse"
+
+
+def test_memory_is_flat_over_ten_thousand_training_steps(run_python):
+    code = """
+        import softlane as sl
+        model = sl.nn.Sequential(sl.nn.Linear(16, 32), sl.nn.ReLU(), sl.nn.Linear(32, 4))
+        optimizer = sl.optim.Adam(model.parameters())
+        for step in range(11000):
+            if step in (1000, 10999):
+                print(open("/proc/self/statm").read().split()[1])
+            optimizer.zero_grad()
+            logits = model(sl.randn(8, 16))
+            logits[0] += 1
+            sl.cross_entropy(logits, sl.randint(4, (8,))).backward()
+            optimizer.step()
+    """
+    before, after = map(int, run_python(code).split())
+    # 16 bytes a step would be 40 pages.
+    assert after - before < 40
+
+
+def test_a_graph_far_deeper_than_the_stack_runs_and_is_freed(run_python):
+    code = """
+        import threading
+        import softlane as sl
+
+        def work():
+            x = sl.ones(1, requires_grad=True)
+            for runs in (True, False):
+                y = x
+                for _ in range(25000):
+                    y = (y.view(1) * 0.5 + y * 0.5)
+                if runs:
+                    y.backward()
+                del y
+            print(x.grad)
+
+        threading.stack_size(512 << 10)
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    """
+    assert run_python(code) == "tensor([1.])"

@@ -5,8 +5,10 @@ import random
 
 import numpy as np
 
+import softlane as sl
+
 DTYPES = ["float32"] * 5 + ["float64"] * 2 + ["int64"] * 2 + ["bool", "float16", "bfloat16"]
-BINARY = "add sub mul truediv eq ne lt le gt ge".split()
+BINARY = ["add", "sub", "mul", "truediv", "eq", "ne", "lt", "le", "gt", "ge"]
 
 
 class Draw(random.Random):
@@ -67,7 +69,14 @@ class Draw(random.Random):
         right = self.choice([(inner,), (inner, 2), (2, inner, 3), (1, inner, 1), (4, 2)])
         classes = max(x.shape[min(x.ndim - 1, 1)], 1) if x.ndim else 1
         batch = tuple(x.shape[:1] + x.shape[2:]) if x.ndim > 1 else ()
-        labels = f"lib.tensor(np.arange({int(np.prod(batch))}).reshape({batch}) % {classes}).to(device)"
+        labels = (
+            f"lib.tensor(np.arange({int(np.prod(batch))}).reshape({batch}) % {classes}).to(device)"
+        )
+        probabilities = self.new(x.shape, dtype if "float" in dtype else "float32") + ".softmax(0)"
+        extreme = f"{self.choice(['max', 'min'])}({self.dim(x)}, {keep})[{self.randint(0, 1)}]"
+        squeezes = ["squeeze()", f"squeeze({self.dim(x)})", f"unsqueeze({self.dim(x, 1)})"]
+        update = self.choice(["add_", "sub_", "mul_", "div_", "copy_"])
+        value = self.choice([repr(self.number()), self.new((), dtype)])
         return self.choice([
             self.new,
             *4 * [lambda: f"op.{self.choice(BINARY)}({name}, {self.partner(pool, x)})"],
@@ -76,22 +85,23 @@ class Draw(random.Random):
             lambda: self.choice([f"-{name}", f"{name}.exp()", f"{name}.log()", f"{name}.relu()"]),
             lambda: f"{name}.{self.choice(['sum', 'mean', 'max', 'min', 'argmax'])}()",
             lambda: f"{name}.{self.choice(['sum', 'mean', 'logsumexp'])}({self.dims(x)}, {keep})",
-            lambda: f"{name}.{self.choice(['max', 'min'])}({self.dim(x)}, {keep})[{self.randint(0, 1)}]",
+            lambda: f"{name}.{extreme}",
             lambda: f"{name}.argmax({self.dim(x)}, keepdim={keep})",
             lambda: f"{name}.{self.choice(['softmax', 'log_softmax'])}({self.dim(x)})",
-            lambda: f"lib.nn.functional.cross_entropy({name}, {self.choice([labels, self.new(x.shape, dtype if 'float' in dtype else 'float32') + '.softmax(0)'])}, "
+            lambda: f"lib.nn.functional.cross_entropy({name}, "
+                    f"{self.choice([labels, probabilities])}, "
                     f"reduction={self.choice(['none', 'sum', 'mean'])!r})",
             lambda: f"{name} @ {self.new(right, dtype if self.random() < 0.9 else None)}",
             lambda: f"{name}.{self.choice(['view', 'reshape'])}({shape})",
             lambda: f"{name}.permute({order})",
             lambda: f"{name}.transpose({self.dim(x)}, {self.dim(x)})",
-            lambda: self.choice([f"{name}.squeeze()", f"{name}.squeeze({self.dim(x)})", f"{name}.unsqueeze({self.dim(x, 1)})"]),
+            lambda: f"{name}.{self.choice(squeezes)}",
             lambda: f"{name}.{self.choice(['contiguous', 'clone', 'clone', 'detach'])}()",
             lambda: f"{name}.to(lib.{self.choice(DTYPES)})",
             *3 * [lambda: f"{name}[{self.index(x)}]"],
-            *3 * [lambda: f"{name}.{self.choice(['add_', 'sub_', 'mul_', 'div_', 'copy_'])}({self.partner(pool, x)})"],
+            *3 * [lambda: f"{name}.{update}({self.partner(pool, x)})"],
             lambda: self.choice([f"{name}.zero_()", f"{name}.fill_({self.number()})"]),
-            lambda: f"put({name}, np.s_[{self.index(x)}], {self.choice([repr(self.number()), self.new((), dtype)])})",
+            lambda: f"put({name}, np.s_[{self.index(x)}], {value})",
         ])()  # fmt: skip
 
 
@@ -104,6 +114,8 @@ def evaluate(step, lib, device, pool):
     """Returns the step's result, or the error that it raised."""
     names = {"lib": lib, "device": device, "t": pool, "op": operator, "np": np, "put": put}
     try:
-        return eval(step, names)
+        result = eval(step, names)
+        sl.cuda.check_errors()
+        return result
     except (IndexError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
         return error

@@ -115,7 +115,10 @@ class Sequential(Module):
             named = layers[0]
         for name, layer in named.items():
             if not isinstance(layer, Module):
-                raise TypeError(f"Sequential: layer {name} is of type {type(layer).__name__}, but must be a Module")
+                raise TypeError(
+                    f"Sequential: layer {name} is of type {type(layer).__name__}, "
+                    "but must be a Module"
+                )
             setattr(self, name, layer)
 
     def forward(self, input: Any) -> Any:
@@ -132,4 +135,6 @@ class Sequential(Module):
 
     def __getitem__(self, index: int | slice) -> Module:
         layers = list(self.named_children())
-        return Sequential(OrderedDict(layers[index])) if isinstance(index, slice) else layers[index][1]
+        return (
+            Sequential(OrderedDict(layers[index])) if isinstance(index, slice) else layers[index][1]
+        )

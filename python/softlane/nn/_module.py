@@ -18,7 +18,9 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         if not isinstance(data, Tensor):
-            raise TypeError(f"Parameter: data is of type {type(data).__name__}, but must be a Tensor")
+            raise TypeError(
+                f"Parameter: data is of type {type(data).__name__}, but must be a Tensor"
+            )
         super().__init__(data)
         self.requires_grad = requires_grad
 
@@ -53,8 +55,13 @@ class Module:
         if isinstance(value, Parameter | Module) and "training" not in vars(self):
             raise AttributeError(f"cannot assign {name!r} before super().__init__() is called")
         for kind in (Parameter, Module):
-            if isinstance(vars(self).get(name), kind) and not isinstance(value, Parameter | Module | None):
-                raise TypeError(f"{name!r} is a {kind.__name__}, so it cannot be assigned a {type(value).__name__}")
+            if isinstance(vars(self).get(name), kind) and not isinstance(
+                value, Parameter | Module | None
+            ):
+                raise TypeError(
+                    f"{name!r} is a {kind.__name__}, so it cannot be "
+                    f"assigned a {type(value).__name__}"
+                )
         super().__setattr__(name, value)
 
     if TYPE_CHECKING:
@@ -77,7 +84,7 @@ class Module:
             yield from child._named_state(f"{prefix}{name}.")
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Yields each parameter of its own and of its modules once, with a name like "fc.weight"."""
+        """Yields each parameter of its own and of its modules once, named like "fc.weight"."""
         seen = set()
         for name, value in self._named_state():
             if isinstance(value, Parameter) and id(value) not in seen:
@@ -92,10 +99,15 @@ class Module:
         """Returns the parameters by name, without their history. They share their memory."""
         return OrderedDict((name, value.detach()) for name, value in self._named_state())
 
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> UnmatchedKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True
+    ) -> UnmatchedKeys:
         """Copies values into the parameters. If a shape or a name is wrong, it changes none."""
         if not isinstance(state_dict, Mapping):
-            raise TypeError(f"load_state_dict: state_dict is of type {type(state_dict).__name__}, but must be a dict")
+            raise TypeError(
+                f"load_state_dict: state_dict is of type {type(state_dict).__name__}, "
+                "but must be a dict"
+            )
         own = dict(self._named_state())
         return UnmatchedKeys(*_native.load_parameters(own, dict(state_dict), bool(strict)))
 

@@ -25,7 +25,7 @@ def _class_dim(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
 def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _kinds.dtype | None = None
 ) -> Tensor:
-    """Returns the softmax along `dim`. With none it warns, and takes 0 for 0, 1 or 3 dims, else 1."""
+    """Returns the softmax along `dim`. None warns, and is 0 for 0, 1 or 3 dims, else 1."""
     dim = _class_dim("softmax", input, dim, _stacklevel)
     return input.softmax(dim, dtype)
 

@@ -34,7 +34,8 @@ Blas load_blas() {
     void* found = library != nullptr ? dlsym(library, ("scipy_" + name).c_str()) : nullptr;
     if (library != nullptr && found == nullptr) found = dlsym(library, name.c_str());
     if (found != nullptr) return found;
-    core::fail<Error>("matmul", "OpenBLAS could not be loaded (", dlerror(),  // NOLINT(concurrency-mt-unsafe)
+    core::fail<Error>("matmul", "OpenBLAS could not be loaded (",
+                      dlerror(),  // NOLINT(concurrency-mt-unsafe)
                       "); install libopenblas0, or for Python scipy-openblas32");
   };
   return {reinterpret_cast<Gemm<float>>(find("cblas_sgemm")),
@@ -64,7 +65,8 @@ void run(const ProductProblem& problem) {
   // get in each other's way unless the product is long.
   constexpr double kThreadedFrom = 4e6;
   static std::atomic<int> threads = 0;
-  const int wanted = 1.0 * problem.m * problem.n * problem.k < kThreadedFrom ? 1 : get_num_threads();
+  const int wanted =
+      1.0 * problem.m * problem.n * problem.k < kThreadedFrom ? 1 : get_num_threads();
   if (threads.exchange(wanted) != wanted) blas.set_threads(wanted);
   problem.dtype == DType::kFloat64 ? multiply(blas.dgemm, problem) : multiply(blas.sgemm, problem);
 }

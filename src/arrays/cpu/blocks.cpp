@@ -40,8 +40,10 @@ SOFTLANE_INLINE V full_log(const V& x) {
   const V own = exponent_to_low_bits(scaled * V(C::kSqrt2)) - biased;
   const V f = mul_add(scaled, low_bits_to_exponent(biased - own), V(-1));
   const V k = own + select(is_tiny, V(-64), select(is_huge, V(64), V(0)));
-  const V result = mul_add(k, V(C::kLn2Hi), f + mul_add(k, V(C::kLn2Lo), core::log1p_parts(f).correction));
-  const V otherwise = select(equal(x, V(0)), -core::infinity<V>(), select(less(x, V(0)), core::not_a_number<V>(), x));
+  const V result =
+      mul_add(k, V(C::kLn2Hi), f + mul_add(k, V(C::kLn2Lo), core::log1p_parts(f).correction));
+  const V otherwise = select(equal(x, V(0)), -core::infinity<V>(),
+                             select(less(x, V(0)), core::not_a_number<V>(), x));
   return select(both(less(V(0), x), less(x, core::infinity<V>())), result, otherwise);
 }
 
@@ -63,14 +65,30 @@ void load_block(DType dtype, const std::byte* from, std::ptrdiff_t stride, int c
     };
     int done = 0;
     if (stride == 0) return loop(0, 0);
-    if (stride != sizeof(Stored)) return loop(0, stride);
+    if (stride != sizeof(Stored)) {
+#pragma GCC unroll 8
+      for (int i = 0; i < count; ++i) to[i] = cast<T>(load_unaligned<Stored>(from + i * stride));
+      return;
+    }
     if constexpr (core::Half<Stored> && std::is_same_v<T, float>) {
-      for (; done + kLanes<T> <= count; done += kLanes<T>) {
-        store<T>(to + done, load<Stored, Vec<T>>(from + done * stride));
+      for (; done + Chunk<T>::kSize <= count; done += Chunk<T>::kSize) {
+        prefetch<Chunk<T>::kSize * sizeof(Stored)>(from + done * stride, 4096);
+        store<T>(to + done, load<Stored, Chunk<T>>(from + done * stride));
       }
     }
     loop(done, sizeof(Stored));
   });
+}
+
+/// What store<BFloat16>, which rounds ties away from zero, rounds as `x` should be with ties to
+/// even.
+SOFTLANE_INLINE Chunk<float> for_even_ties(const Chunk<float>& x) {
+  using V = Chunk<float>;
+  const V nudged = V::generate([&](int i) SOFTLANE_INLINE_LAMBDA {
+    const V::Bits bits = V::to_bits(x.part[i]);
+    return V::from_bits(bits - 1 + (bits >> 16U & 1U));
+  });
+  return select(equal(x, x), nudged, core::not_a_number<V>());
 }
 
 template <class T>
@@ -88,9 +106,10 @@ void store_block(DType dtype, const T* from, int count, std::byte* to, std::ptrd
     };
     int done = 0;
     if (stride != sizeof(Stored)) return loop(0, stride);
-    if constexpr (std::is_same_v<Stored, Float16> && std::is_same_v<T, float>) {
+    if constexpr (core::Half<Stored> && std::is_same_v<T, float>) {
       for (; done + Chunk<T>::kSize <= count; done += Chunk<T>::kSize) {
-        store<Stored>(to + done * stride, load<T, Chunk<T>>(from + done));
+        const auto x = load<T, Chunk<T>>(from + done);
+        store<Stored>(to + done * stride, std::is_same_v<Stored, BFloat16> ? for_even_ties(x) : x);
       }
     }
     loop(done, sizeof(Stored));
@@ -98,17 +117,19 @@ void store_block(DType dtype, const T* from, int count, std::byte* to, std::ptrd
 }
 
 template <class T>
-void map_block(MapOp op, const T* const* inputs, const arrays::MapConstants<T>& constants, int count,
-               T* to) {
+void map_block(MapOp op, const T* const* inputs, const arrays::MapConstants<T>& constants,
+               int count, T* to) {
   const T* const a = inputs[0];
   const T* const b = inputs[1];
   const T* const c = inputs[2];
   if constexpr (std::is_floating_point_v<T>) {
     if (op == MapOp::kExp) {
-      return map_vectors(a, count, to, [](const Vec<T>& x) SOFTLANE_INLINE_LAMBDA { return full_exp(x); });
+      return map_vectors(a, count, to,
+                         [](const Vec<T>& x) SOFTLANE_INLINE_LAMBDA { return full_exp(x); });
     }
     if (op == MapOp::kLog) {
-      return map_vectors(a, count, to, [](const Vec<T>& x) SOFTLANE_INLINE_LAMBDA { return full_log(x); });
+      return map_vectors(a, count, to,
+                         [](const Vec<T>& x) SOFTLANE_INLINE_LAMBDA { return full_log(x); });
     }
   }
   arrays::with_op<MapOp::kCopy, MapOp::kAdamStep>(op, [&](auto known) SOFTLANE_INLINE_LAMBDA {
@@ -124,7 +145,7 @@ SOFTLANE_INLINE auto with_extreme(ReduceOp op, F f) {
   return op == ReduceOp::kMax ? f(ReduceOp::kMax) : f(ReduceOp::kMin);
 }
 
-/// Folds the values into kWays running results, and then those. `count` is kWays or more.
+/// Folds the values into kWays running results, and then those.
 template <class Result, int kWays, class T, class F>
 SOFTLANE_INLINE Result fold(const T* from, int count, F f) {
   if (count < kWays) {
@@ -136,6 +157,8 @@ SOFTLANE_INLINE Result fold(const T* from, int count, F f) {
   for (int way = 0; way < kWays; ++way) ways[way] = from[way];
   int i = kWays;
   for (; i + kWays <= count; i += kWays) {
+    // The hardware's own prefetching stops at the end of each page.
+    prefetch<kWays * sizeof(T)>(from + i, 2048);
 #pragma omp simd
     for (int way = 0; way < kWays; ++way) ways[way] = f(ways[way], from[i + way]);
   }
@@ -150,10 +173,10 @@ SOFTLANE_INLINE Result fold(const T* from, int count, F f) {
 template <class T>
 Partial<T> reduce_block(ReduceOp op, const T* from, int count) {
   using Value = typename Partial<T>::Value;
-  // The same on every instruction set, so that sums are.
   constexpr int kWays = 32;
   if (op == ReduceOp::kSum) {
-    return {fold<Value, kWays>(from, count, [](Value a, Value b) SOFTLANE_INLINE_LAMBDA { return arrays::plus(a, b); })};
+    return {fold<Value, kWays>(
+        from, count, [](Value a, Value b) SOFTLANE_INLINE_LAMBDA { return arrays::plus(a, b); })};
   }
   return {with_extreme(op, [&](ReduceOp known) SOFTLANE_INLINE_LAMBDA {
     return fold<T, kWays>(from, count, [known](T best, T x) SOFTLANE_INLINE_LAMBDA {
@@ -162,10 +185,58 @@ Partial<T> reduce_block(ReduceOp op, const T* from, int count) {
   })};
 }
 
+/// Converts and folds in one pass. A float has bits to spare for the sum of a few dozen halves.
+template <class T>
+Partial<T> reduce_halves(ReduceOp op, DType dtype, const std::byte* from, int count) {
+  using V = Chunk<float>;
+  const auto fold_halves = [&]<class Stored>(Stored /*type*/, auto f) SOFTLANE_INLINE_LAMBDA {
+    V result = load<Stored, V>(from);
+    for (int i = V::kSize; i < count; i += V::kSize) {
+      prefetch<V::kSize * sizeof(Stored)>(from + i * sizeof(Stored), 2048);
+      result = f(result, load<Stored, V>(from + i * sizeof(Stored)));
+    }
+    return result;
+  };
+  const auto fold_with = [&](auto f) SOFTLANE_INLINE_LAMBDA {
+    return dtype == DType::kFloat16 ? fold_halves(Float16{}, f) : fold_halves(BFloat16{}, f);
+  };
+  const auto add = [](const V& a, const V& b) SOFTLANE_INLINE_LAMBDA { return a + b; };
+  const auto larger = [](const V& a, const V& b)
+                          SOFTLANE_INLINE_LAMBDA { return select(equal(b, b), maximum(b, a), b); };
+  const auto smaller = [](const V& a, const V& b)
+                           SOFTLANE_INLINE_LAMBDA { return select(equal(b, b), minimum(b, a), b); };
+  float lanes[V::kSize];
+  store<float>(lanes, op == ReduceOp::kSum   ? fold_with(add)
+                      : op == ReduceOp::kMax ? fold_with(larger)
+                                             : fold_with(smaller));
+  return {static_cast<typename Partial<T>::Value>(reduce_block(op, lanes, V::kSize).value)};
+}
+
+template <class T>
+void sum_each(const T* from, int classes, int count, Partial<T>* sums) {
+  using Value = typename Partial<T>::Value;
+  // Four rows at a time, the last of them twice if need be, so that their additions overlap.
+  for (int row = 0; row < count; row += 4) {
+    const auto row_of = [&](int i) SOFTLANE_INLINE_LAMBDA {
+      return row + i < count ? row + i : count - 1;
+    };
+    prefetch<256>(from + row * classes, 2048);
+    Value own[4] = {};
+    for (int c = 0; c < classes; ++c) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i)
+        own[i] = arrays::plus<Value>(own[i], from[row_of(i) * classes + c]);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) sums[row_of(i)].value = own[i];
+  }
+}
+
 template <class T>
 void add_rows(const T* from, int count, typename Partial<T>::Value* sums) {
 #pragma omp simd
-  for (int i = 0; i < count; ++i) sums[i] = arrays::plus<typename Partial<T>::Value>(sums[i], from[i]);
+  for (int i = 0; i < count; ++i)
+    sums[i] = arrays::plus<typename Partial<T>::Value>(sums[i], from[i]);
 }
 
 template <class T>
@@ -184,11 +255,13 @@ void compare_rows(ReduceOp op, const T* from, int count, int index, T* best, int
 }
 
 template <class T>
-constexpr arrays::on_cpu::BlockLoops<T> kLoops{load_block<T>,   store_block<T>, map_block<T>,
-                                               reduce_block<T>, add_rows<T>,    compare_rows<T>};
+constexpr arrays::on_cpu::BlockLoops<T> kLoops{load_block<T>,   store_block<T>,   map_block<T>,
+                                               reduce_block<T>, reduce_halves<T>, sum_each<T>,
+                                               add_rows<T>,     compare_rows<T>};
 
 }  // namespace
 
-extern const arrays::on_cpu::AllBlockLoops kBlockLoops{kLoops<float>, kLoops<double>, kLoops<std::int64_t>};
+extern const arrays::on_cpu::AllBlockLoops kBlockLoops{kLoops<float>, kLoops<double>,
+                                                       kLoops<std::int64_t>};
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

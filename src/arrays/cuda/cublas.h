@@ -1,4 +1,5 @@
-// What is used of cuBLAS's interface, so that a build needs no cuBLAS. A test holds it to the header.
+// What is used of cuBLAS's interface, so that a build needs no cuBLAS. A test holds it to the
+// header.
 #pragma once
 
 #include <array>

@@ -26,7 +26,8 @@ SOFTLANE_INLINE void load(const std::byte* data, DType dtype, const std::int64_t
                           T (&to)[kCount]) {
   with_stored_type(dtype, [&]<class Stored>(std::type_identity<Stored>) {
     SOFTLANE_UNROLL
-    for (int i = 0; i < kCount; ++i) to[i] = cast<T>(device::load_global<Stored>(data + offsets[i]));
+    for (int i = 0; i < kCount; ++i)
+      to[i] = cast<T>(device::load_global<Stored>(data + offsets[i]));
   });
 }
 
@@ -70,23 +71,25 @@ struct Map {
       }
       SOFTLANE_NO_UNROLL
       for (int i = 0; i < kMapElements && first + i * step < a.count; ++i) {
-        store(a.output, first + i * step, result(a, first + i * step, inputs[0][0], inputs[1][0], inputs[2][0]));
+        store(a.output, first + i * step,
+              result(a, first + i * step, inputs[0][0], inputs[1][0], inputs[2][0]));
         // The values move down, as a run-time index would put them in local memory.
         SOFTLANE_UNROLL
-        for (int k = 0; k < 3 * (kMapElements - 1); ++k) inputs[k % 3][k / 3] = inputs[k % 3][k / 3 + 1];
+        for (int k = 0; k < 3 * (kMapElements - 1); ++k)
+          inputs[k % 3][k / 3] = inputs[k % 3][k / 3 + 1];
       }
     }
   }
 
   SOFTLANE_INLINE static T result(const Arguments& a, std::int64_t number, T x, T y, T z) {
-    if (a.op >= MapOp::kRange) return generate(a.op, number, a.constants, [](auto turn) { return device::cos_pi(turn); });
+    if (a.op >= MapOp::kRange)
+      return generate(a.op, number, a.constants, [](auto turn) { return device::cos_pi(turn); });
     if constexpr (std::is_floating_point_v<T>) {
       if (a.op == MapOp::kExp) return std::exp(x);
       if (a.op == MapOp::kLog) return std::log(x);
     }
-    with_op<MapOp::kCopy, MapOp::kAdamStep>(a.op, [&](auto known) {
-      x = apply<decltype(known)::value>(x, y, z, a.constants.k);
-    });
+    with_op<MapOp::kCopy, MapOp::kAdamStep>(
+        a.op, [&](auto known) { x = apply<decltype(known)::value>(x, y, z, a.constants.k); });
     return x;
   }
 };
@@ -112,9 +115,11 @@ struct Reduce {
           join(a.op, partial, device::load_global<Partial<T>>(partials + part * a.rows + row));
         }
       } else if (task < tasks) {
-        partial = gather(a, row, task / a.rows * a.team + team.rank(), std::int64_t{parts} * a.team);
+        partial =
+            gather(a, row, task / a.rows * a.team + team.rank(), std::int64_t{parts} * a.team);
       }
-      team.reduce(partial, Partial<T>(), [&](Partial<T>& x, const Partial<T>& y) { join(a.op, x, y); });
+      team.reduce(partial, Partial<T>(),
+                  [&](Partial<T>& x, const Partial<T>& y) { join(a.op, x, y); });
       if (task >= tasks || !team.is_leader()) continue;
       if (parts > 1) {
         device::store_global(partials + task, partial);
@@ -137,7 +142,8 @@ struct Reduce {
       std::int64_t offsets[kBatch];
       SOFTLANE_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        offsets[i] = offset_of(a.input.classes, first + i * step < a.classes ? first + i * step : first);
+        offsets[i] =
+            offset_of(a.input.classes, first + i * step < a.classes ? first + i * step : first);
       }
       T values[kBatch];
       load(data, a.input.dtype, offsets, values);

@@ -14,7 +14,8 @@ using cuda::kMostThreads;
 /// A grid with `threads` threads, or with as many as keep the card busy for a good while.
 cuda::LaunchShape grid_for(std::int64_t threads, const cuda::Limits& limits, int shared_bytes = 0) {
   const std::int64_t most = std::min<std::int64_t>(limits.grid_blocks, limits.multiprocessors * 64);
-  return {std::min((threads + kMostThreads - 1) / kMostThreads, most), kMostThreads, 1, shared_bytes};
+  return {std::min((threads + kMostThreads - 1) / kMostThreads, most), kMostThreads, 1,
+          shared_bytes};
 }
 
 }  // namespace
@@ -22,7 +23,11 @@ cuda::LaunchShape grid_for(std::int64_t threads, const cuda::Limits& limits, int
 void run(const MapProblem& problem, int device) {
   cuda::Submission queue({device});
   with_compute_type(problem.formula.dtype, [&]<class T>(std::type_identity<T>) {
-    MapArguments<T> a{problem.formula.op, problem.formula.constants<T>(), problem.count, {}, {},
+    MapArguments<T> a{problem.formula.op,
+                      problem.formula.constants<T>(),
+                      problem.count,
+                      {},
+                      {},
                       queue.translate(problem.output)};
     for (int i = 0; i < problem.input_count; ++i) {
       const core::Line& input = problem.inputs[i];
@@ -44,21 +49,32 @@ void run(const ReduceProblem& problem, int device) {
   cuda::Submission queue({device});
   const core::Matrix& input = problem.input;
   const auto team_for = [&](std::int64_t count) {
-    const int team = static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<std::int64_t>(count, 1, 64)));
+    const int team =
+        static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<std::int64_t>(count, 1, 64)));
     return team > cuda::kWarpSize ? kMostThreads : team;
   };
-  const bool is_across = input.rows.run() >= 8 && std::abs(input.rows.stride()) < std::abs(input.classes.stride());
+  const bool is_across =
+      input.rows.run() >= 8 && std::abs(input.rows.stride()) < std::abs(input.classes.stride());
   const int team = is_across ? 1 : team_for(std::min(problem.classes, 32 + problem.classes / 2048));
   const std::int64_t full = std::int64_t{queue.limits().multiprocessors} * 2048;
   const auto parts = static_cast<int>(std::max<std::int64_t>(
       std::min(full / (problem.rows * team), problem.classes / (team * kClassesPerThread)), 1));
 
-  ReduceArguments a{problem.op, problem.divisor, problem.rows, problem.classes, team, parts, false,
-                    parts > 1 ? queue.scratch(problem.rows * parts * sizeof(Partial<double>)) : nullptr,
-                    {input.data, input.dtype, {}, queue.translate(input.rows), queue.translate(input.classes)},
-                    queue.translate(problem.values), queue.translate(problem.indices)};
+  ReduceArguments a{
+      problem.op,
+      problem.divisor,
+      problem.rows,
+      problem.classes,
+      team,
+      parts,
+      false,
+      parts > 1 ? queue.scratch(problem.rows * parts * sizeof(Partial<double>)) : nullptr,
+      {input.data, input.dtype, {}, queue.translate(input.rows), queue.translate(input.classes)},
+      queue.translate(problem.values),
+      queue.translate(problem.indices)};
   const cuda::Kernel kernel = find_kernels(input.dtype).reduce;
-  queue.launch(kernel, grid_for(problem.rows * parts * team, queue.limits(), cuda::kExchangeBytes), &a);
+  queue.launch(kernel, grid_for(problem.rows * parts * team, queue.limits(), cuda::kExchangeBytes),
+               &a);
   if (parts == 1) return;
   a.joins = true;
   a.team = team_for(parts / 4);
@@ -69,9 +85,14 @@ void run(const MoveProblem& problem, int device) {
   cuda::Submission queue({device});
   auto* const rows = queue.scratch<Placed>(problem.rows.size());
   cuda::copy_to_device(rows, {device}, problem.rows.data(), problem.rows.size_bytes());
-  const MoveArguments a{problem.move, rows, std::ssize(problem.rows), problem.dense,
-                        queue.translate(problem.indexed), problem.row_size};
-  queue.launch(find_kernels(problem.indexed.dtype).move, grid_for(a.count * a.row_size, queue.limits()), &a);
+  const MoveArguments a{problem.move,
+                        rows,
+                        std::ssize(problem.rows),
+                        problem.dense,
+                        queue.translate(problem.indexed),
+                        problem.row_size};
+  queue.launch(find_kernels(problem.indexed.dtype).move,
+               grid_for(a.count * a.row_size, queue.limits()), &a);
 }
 
 }  // namespace softlane::arrays::on_gpu

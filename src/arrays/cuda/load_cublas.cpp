@@ -11,7 +11,8 @@ void* find_in_cublas(const char* name) {
     void* const library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (void* const found = library != nullptr ? dlsym(library, name) : nullptr) return found;
   }
-  core::fail<DeviceError>("matmul", SOFTLANE_CUBLAS " could not be loaded; put its folder in LD_LIBRARY_PATH");
+  core::fail<DeviceError>(
+      "matmul", SOFTLANE_CUBLAS " could not be loaded; put its folder in LD_LIBRARY_PATH");
 }
 
 }  // namespace softlane::arrays::on_gpu

@@ -11,9 +11,12 @@
 namespace softlane::arrays::on_gpu {
 namespace {
 
-static_assert(cublas::kTypes == std::array<int, 4>{CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F});
-static_assert(cublas::kComputeFloat == CUBLAS_COMPUTE_32F && cublas::kComputeDouble == CUBLAS_COMPUTE_64F);
-static_assert(cublas::kAnyAlgorithm == CUBLAS_GEMM_DEFAULT && cublas::kAllocationFailed == CUBLAS_STATUS_ALLOC_FAILED);
+static_assert(cublas::kTypes ==
+              std::array<int, 4>{CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F});
+static_assert(cublas::kComputeFloat == CUBLAS_COMPUTE_32F &&
+              cublas::kComputeDouble == CUBLAS_COMPUTE_64F);
+static_assert(cublas::kAnyAlgorithm == CUBLAS_GEMM_DEFAULT &&
+              cublas::kAllocationFailed == CUBLAS_STATUS_ALLOC_FAILED);
 static_assert(CUBLAS_OP_N == 0 && CUBLAS_OP_T == 1);
 
 cublasStatus_t create(cublasHandle_t* handle) {
@@ -35,18 +38,23 @@ T& at(const void* data, std::int64_t index, int device) {
   return *element;
 }
 
-cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t transpose_a, cublasOperation_t transpose_b, int m,
-                    int n, int k, const void* alpha, const void* a, cudaDataType type, int pitch_a,
-                    long long stride_a, const void* b, cudaDataType type_b, int pitch_b, long long stride_b,
-                    const void* /*beta*/, void* c, cudaDataType type_c, int pitch_c, long long stride_c, int batch,
-                    cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
+cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t transpose_a,
+                    cublasOperation_t transpose_b, int m, int n, int k, const void* alpha,
+                    const void* a, cudaDataType type, int pitch_a, long long stride_a,
+                    const void* b, cudaDataType type_b, int pitch_b, long long stride_b,
+                    const void* /*beta*/, void* c, cudaDataType type_c, int pitch_c,
+                    long long stride_c, int batch, cublasComputeType_t compute,
+                    cublasGemmAlgo_t /*algorithm*/) {
   const bool is_double = compute == CUBLAS_COMPUTE_64F;
-  if (pitch_a < (transpose_a == CUBLAS_OP_N ? m : k) || pitch_b < (transpose_b == CUBLAS_OP_N ? k : n) ||
-      pitch_c < m || type != type_b || type != type_c || is_double != (type == CUDA_R_64F)) {
+  if (pitch_a < (transpose_a == CUBLAS_OP_N ? m : k) ||
+      pitch_b < (transpose_b == CUBLAS_OP_N ? k : n) || pitch_c < m || type != type_b ||
+      type != type_c || is_double != (type == CUDA_R_64F)) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
-  const double factor = is_double ? *static_cast<const double*>(alpha) : *static_cast<const float*>(alpha);
-  const auto dtype = static_cast<DType>(std::find(cublas::kTypes.begin(), cublas::kTypes.end(), type) - cublas::kTypes.begin());
+  const double factor =
+      is_double ? *static_cast<const double*>(alpha) : *static_cast<const float*>(alpha);
+  const auto dtype = static_cast<DType>(
+      std::find(cublas::kTypes.begin(), cublas::kTypes.end(), type) - cublas::kTypes.begin());
   cuda::host::enqueue([=, own = *reinterpret_cast<int*>(handle)](int device) {
     if (device != own) throw cuda::host::Fault("a cuBLAS handle of another device");
     core::with_floating(dtype, [&]<class T>(std::type_identity<T>) {
@@ -56,9 +64,12 @@ cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t transpose_a, cublas
         const std::int64_t item = flat / m / n;
         double sum = 0;
         for (std::int64_t i = 0; i < k; ++i) {
-          const std::int64_t in_a = transpose_a == CUBLAS_OP_N ? row + i * pitch_a : i + row * pitch_a;
-          const std::int64_t in_b = transpose_b == CUBLAS_OP_N ? i + column * pitch_b : column + i * pitch_b;
-          sum += cast<double>(at<T>(a, item * stride_a + in_a, device)) * cast<double>(at<T>(b, item * stride_b + in_b, device));
+          const std::int64_t in_a =
+              transpose_a == CUBLAS_OP_N ? row + i * pitch_a : i + row * pitch_a;
+          const std::int64_t in_b =
+              transpose_b == CUBLAS_OP_N ? i + column * pitch_b : column + i * pitch_b;
+          sum += cast<double>(at<T>(a, item * stride_a + in_a, device)) *
+                 cast<double>(at<T>(b, item * stride_b + in_b, device));
         }
         at<T>(c, item * stride_c + row + column * pitch_c, device) = cast<T>(factor * sum);
       }
@@ -73,13 +84,16 @@ constexpr bool is_declared(F* /*own*/, std::type_identity_t<F*> /*declared*/) {
   return true;
 }
 
-static_assert(sizeof(is_declared(create, cublasCreate_v2)) + sizeof(is_declared(gemm, cublasGemmStridedBatchedEx)) == 2);
+static_assert(sizeof(is_declared(create, cublasCreate_v2)) +
+                  sizeof(is_declared(gemm, cublasGemmStridedBatchedEx)) ==
+              2);
 
 }  // namespace
 
 void* find_in_cublas(const char* name) {
   if (name == std::string_view("cublasCreate_v2")) return reinterpret_cast<void*>(create);
-  return name == std::string_view("cublasGemmStridedBatchedEx") ? reinterpret_cast<void*>(gemm) : nullptr;
+  return name == std::string_view("cublasGemmStridedBatchedEx") ? reinterpret_cast<void*>(gemm)
+                                                                : nullptr;
 }
 
 }  // namespace softlane::arrays::on_gpu

@@ -1,0 +1,121 @@
+"""Tensors to and from other libraries, files and devices."""
+
+import io
+import pickle
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import softlane as sl
+
+NAMES = ["float16", "bfloat16", "float32", "float64", "int64", "bool"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_memory_is_shared_with_numpy_and_pytorch(torch, name):
+    array = np.zeros((2, 3), getattr(ml_dtypes, name, name))
+    x = sl.from_numpy(array[:, ::-1])
+    x[0, 0] = 1
+    x.numpy()[1, 0] = 1
+    assert (array[:, 2].tolist(), x.numpy().dtype) == ([1, 1], array.dtype)
+
+    theirs = torch.zeros(2, 3, dtype=getattr(torch, name))
+    torch.from_dlpack(sl.from_dlpack(theirs.T)[1]).fill_(1)
+    assert theirs.tolist() == [[0, 1, 0]] * 2
+
+
+def test_a_read_only_array_stays_unchanged(jnp):
+    for array in (np.broadcast_to(np.ones(1), 2), jnp.ones(2)):
+        x = sl.from_dlpack(array)
+        with pytest.raises(ValueError, match="read-only"):
+            x.zero_()
+        assert (x + 1).tolist() == [2, 2]
+        assert not x.numpy().flags.writeable
+
+
+def test_the_array_functions_give_tensors(device):
+    x = sl.zeros(1, 4, device=device, requires_grad=True)
+    sl.cross_entropy(x, [1]).backward()
+    loss, grad = sl.cross_entropy_with_grad(x.detach(), sl.tensor([1], device=device))
+    assert (type(loss), str(grad.device)) == (sl.Tensor, device)
+    assert grad.tolist() == x.grad.tolist() == [[0.25, -0.75, 0.25, 0.25]]
+    with pytest.raises(TypeError, match="not seen by autograd"):
+        sl.softmax_backward(x, x)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_pickles_and_files_keep_every_value(torch, device, name, tmp_path):
+    x = (sl.arange(-6, 6, device=device).view(3, 4).T / 3).to(getattr(sl, name))
+    sl.save({"x": x, "empty": x[:0], "one": x[0, 0]}, tmp_path / "x.safetensors")
+    loaded = sl.load(tmp_path / "x.safetensors", device)
+    for again in (pickle.loads(pickle.dumps(x)), loaded["x"]):
+        assert (again.tolist(), again.dtype, again.device) == (x.tolist(), x.dtype, x.device)
+    assert (loaded["empty"].shape, loaded["one"].item()) == ((0, 3), x[0, 0].item())
+    with safetensors.safe_open(tmp_path / "x.safetensors", "pt") as file:
+        assert file.get_tensor("x").tolist() == x.tolist()
+        assert file.get_tensor("x").dtype == getattr(torch, name)
+
+
+def test_a_pickle_of_the_first_release_opens():
+    stored = (
+        b"csoftlane._tensor\nrebuild\n(csoftlane.nn\nParameter\nC\x04\x80\x3f\x00\xc0(I2\nt"
+        b"Vbfloat16\nVcpu\nI01\ntR."
+    )
+    x = pickle.loads(stored)
+    assert (type(x), x.dtype, x.tolist(), x.requires_grad) == (
+        sl.nn.Parameter,
+        sl.bfloat16,
+        [1, -2],
+        True,
+    )
+
+
+def test_bad_files_are_refused_and_a_failed_save_keeps_the_old_one(tmp_path):
+    path = tmp_path / "weights"
+    path.write_bytes(b"not weights")
+    with pytest.raises(TypeError, match=re.escape("obj['epoch'] is of type int")):
+        sl.save({"x": sl.ones(1), "epoch": 3}, path)
+    with pytest.raises(ValueError, match="is not a safetensors file"):
+        sl.load(path)
+    assert path.read_bytes() == b"not weights"
+    with pytest.raises(TypeError, match="'x' has dtype I8"):
+        sl.load(io.BytesIO(safetensors.numpy.save({"x": np.zeros(1, np.int8)})))
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_results_stay_on_their_device_and_gradients_find_their_way_back():
+    before = [sl.cuda.memory_allocated(i) for i in range(2)]
+    x = sl.arange(6.0).view(2, 3).requires_grad_()
+    a, b = x.cuda(), x.T.to("cuda:1", sl.float64)
+    assert [str(t.device) for t in (a, a * sl.tensor(2), b.sum(0), b.cpu())] == [
+        "cuda:0",
+        "cuda:0",
+        "cuda:1",
+        "cpu",
+    ]
+    assert (a.to("cuda") is a, b.stride(), sl.cuda.current_device()) == (True, (1, 3), 0)
+    assert sl.cuda.memory_allocated(b.device) == before[1] + 48
+    (a.to(b) @ b).sum().backward()
+    assert x.grad.tolist() == [[6, 10, 14]] * 2
+    with pytest.raises(
+        RuntimeError,
+        match=re.escape(
+            "input is on cuda:0, but other is on cuda:1; move other with .to('cuda:0')"
+        ),
+    ):
+        a + b.T
+    with pytest.raises(TypeError, match=re.escape("use .cpu().numpy()")):
+        a.detach().numpy()
+    del a, b
+    assert [sl.cuda.memory_allocated(i) for i in range(2)] == before
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_a_bad_label_on_a_gpu_is_raised_when_the_loss_is_read():
+    logits = sl.zeros(1, 4, device="cuda:1")
+    with pytest.raises(IndexError, match="is 4, but logits has 4 classes"):
+        sl.cross_entropy(logits, [4]).item()
+    assert sl.cross_entropy(logits, [3]).item() == pytest.approx(np.log(4))
