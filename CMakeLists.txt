@@ -46,6 +46,7 @@ add_library(softlane_common OBJECT
   src/ops/overlap.cpp
   src/ops/softmax.cpp)
 softlane_compile_settings(softlane_common)
+softlane_batch(softlane_common 8)
 set_source_files_properties(src/core/version.cpp PROPERTIES
   COMPILE_DEFINITIONS SOFTLANE_VERSION="${PROJECT_VERSION}")
 

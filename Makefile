@@ -15,6 +15,8 @@ HAS_NVCC = $(or $(filter true,$(CI)),$(shell command -v nvcc))
 CONFIGURE = cmake --preset release --log-level=WARNING -DSOFTLANE_BUILD_PYTHON=ON \
 	-DSOFTLANE_CUDA=$(CUDA) \
 	-DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python"
+# Side by side, where spinning threads would hold each other up.
+PYTEST = OMP_WAIT_POLICY=passive pytest --numprocesses=2
 
 .NOTPARALLEL:
 .PHONY: demo test bench build format clean lint test-cpp test-python test-cuda test-sanitize test-neon \
@@ -31,7 +33,7 @@ test: lint test-cpp test-python test-cuda test-sanitize test-neon test-package
 bench: build $(VENV)/.has-bench
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
-	$(if $(ARGS),,python -m benchmarks.tensors)
+	$(if $(ARGS),,python -m benchmarks.drop_in && python -m benchmarks.tensors)
 
 # Builds the library, and makes `import softlane` work in .venv.
 build: $(VENV)/.has-build
@@ -63,7 +65,7 @@ test-cpp: configure-tests
 	ctest --test-dir build/release
 
 test-python: build $(VENV)/.has-test
-	pytest tests/python tests/tensor
+	$(PYTEST) tests/python tests/tensor tests/pytorch
 
 # What test-cpp leaves of the CUDA back end: its machine code, and its way to Python.
 test-cuda: configure-tests build $(VENV)/.has-test
@@ -71,7 +73,7 @@ ifneq ($(HAS_NVCC),)
 	cmake --build build/release --target native_on_test_runtime
 	export PATH="$$PATH:$$(scripts/find-cuobjdump)"; \
 		pytest tests/cuda && python scripts/check_sass.py build/release
-	pytest tests/gpu tests/tensor --test-runtime=build/release/tests/cuda/native_on_test_runtime.so
+	$(PYTEST) tests/gpu tests/tensor --test-runtime=build/release/tests/cuda/native_on_test_runtime.so
 else
 	@echo "Skipped the CUDA back end, as nvcc is not on the PATH."
 endif

@@ -30,17 +30,22 @@ def _seconds(call: Callable[[], object], repeats: int) -> float:
 
 
 def median_seconds(
-    calls: dict[Key, Callable[[], object]], rounds: int, threads: int
+    calls: dict[Key, Callable[[], object]],
+    rounds: int,
+    threads: int,
+    prepare: Callable[[Key], object] = lambda _key: None,
 ) -> dict[Key, float]:
-    """Returns the median time of each call over `rounds` turns."""
+    """Returns the median time of each call over `rounds` turns. `prepare` runs before each turn."""
     estimates = {}
     for key, call in calls.items():
+        prepare(key)
         estimates[key] = _seconds(call, 1)
         if estimates[key] < WARM_UP_SECONDS:
             estimates[key] = min(_seconds(call, 1) for _ in range(5))
     times: dict[Key, list[float]] = {key: [] for key in calls}
     for _ in range(rounds):
         for key, call in calls.items():
+            prepare(key)
             if threads > 1:
                 _wait_for_idle_threads()
             if estimates[key] < WARM_UP_SECONDS:

@@ -11,3 +11,8 @@ function(softlane_compile_settings target)
     set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
   endif()
 endfunction()
+
+# Compiles a target's files `count` at a time: most of their time goes into the same headers.
+function(softlane_batch target count)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${count})
+endfunction()

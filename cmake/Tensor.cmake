@@ -27,8 +27,7 @@ add_library(softlane_tensor OBJECT
   src/tensor/tensor.cpp
   src/tensor/views.cpp)
 softlane_compile_settings(softlane_tensor)
-# Most of the time for these files goes into the same standard headers.
-set_target_properties(softlane_tensor PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+softlane_batch(softlane_tensor 9)
 target_compile_options(softlane_tensor PRIVATE ${SOFTLANE_KERNEL_OPTIMIZATION})
 set(SOFTLANE_TENSOR_OBJECTS $<TARGET_OBJECTS:softlane_tensor>)
 

@@ -5,9 +5,10 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   arguments.cpp array.cpp call.cpp module.cpp
-  tensor_arguments.cpp tensor_class.cpp tensor_exchange.cpp tensor_functions.cpp)
+  tensor_arguments.cpp tensor_class.cpp tensor_exchange.cpp tensor_functions.cpp
+  torch_abi.cpp torch_calls.cpp torch_overrides.cpp)
 softlane_compile_settings(_native)
-set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+softlane_batch(_native 6)
 target_compile_options(_native PRIVATE -O2)
 target_link_libraries(_native PRIVATE softlane::softlane Python::NumPy)
 # Another library in the process may have a CUDA runtime of its own.

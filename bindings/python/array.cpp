@@ -20,7 +20,6 @@ extern "C" int PyTraceMalloc_Untrack(unsigned domain, std::uintptr_t address);
 namespace {
 
 using arrays::kCachedFromBytes;
-using arrays::MemoryBlock;
 using core::fail;
 using Code = nb::dlpack::dtype_code;
 
@@ -65,47 +64,52 @@ PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory
   return reinterpret_cast<PyArray_Descr*>(bfloat16.inc_ref().ptr());
 }
 
-/// An object that owns `bytes` bytes from the cache, and their address.
+}  // namespace
+
 std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes,
                                            const void* input) {
-  constexpr std::uintptr_t kPage = 4096;
   constexpr unsigned kNumpyTraceDomain = 389047;
-  auto block = std::make_unique<MemoryBlock>(arrays::acquire_block(bytes + kPage));
-  void* const data = block->data;
-  if (data == nullptr) fail<MemoryError>(op, "could not allocate ", bytes, " bytes for the result");
+  auto block = std::make_unique<arrays::ResultBlock>(op, bytes, input);
+  void* const data = block->data();
   PyTraceMalloc_Track(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(data), bytes);
   const auto release = [](void* pointer) noexcept {
-    const std::unique_ptr<MemoryBlock> owned(static_cast<MemoryBlock*>(pointer));
-    PyTraceMalloc_Untrack(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(owned->data));
-    release_block(*owned);
+    const std::unique_ptr<arrays::ResultBlock> owned(static_cast<arrays::ResultBlock*>(pointer));
+    PyTraceMalloc_Untrack(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(owned->data()));
   };
-  // Half a page from the input: a load waits for any recent store with the same place in a page.
-  const std::uintptr_t wanted = reinterpret_cast<std::uintptr_t>(input) + kPage / 2;
-  const std::uintptr_t skip = (wanted - reinterpret_cast<std::uintptr_t>(data)) % kPage / 64 * 64;
-  return {nb::capsule(block.release(), release), static_cast<std::byte*>(data) + skip};
+  return {nb::capsule(block.release(), release), data};
 }
-
-}  // namespace
 
 void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }
 
 std::optional<MutableView> view_of(std::string_view op, std::string_view name,
-                                   const nb::ndarray<nb::ro>& array, Role role) {
+                                   const nb::dlpack::dltensor& array, Role role) {
   const std::optional<DType> dtype =
-      find_dtype(static_cast<Code>(array.dtype().code), array.itemsize(), role);
-  if (!dtype || array.dtype().lanes != 1) return std::nullopt;
-  const std::size_t rank = array.ndim();
+      find_dtype(static_cast<Code>(array.dtype.code), array.dtype.bits / 8, role);
+  if (!dtype || array.dtype.lanes != 1) return std::nullopt;
+  const std::size_t rank = array.ndim;
   if (rank > kMaxRank) {
     fail<ValueError>(op, name, " has rank ", rank, ", but the most accepted is ", kMaxRank);
   }
-  const bool is_on_gpu = array.device_type() == nb::device::cuda::value ||
-                         array.device_type() == nb::device::cuda_managed::value;
-  return MutableView(const_cast<void*>(array.data()), *dtype,
-                     Dims(std::span(array.shape_ptr(), rank)),
-                     Dims(std::span(array.stride_ptr(), rank)),
-                     is_on_gpu ? Device{DeviceType::kCuda, array.device_id()} : Device{});
+  const bool is_on_gpu = array.device.device_type == nb::device::cuda::value ||
+                         array.device.device_type == nb::device::cuda_managed::value;
+  return MutableView(static_cast<std::byte*>(array.data) + array.byte_offset, *dtype,
+                     Dims(std::span(array.shape, rank)),
+                     Dims(std::span(array.strides, array.strides != nullptr ? rank : 0)),
+                     is_on_gpu ? Device{DeviceType::kCuda, array.device.device_id} : Device{});
+}
+
+std::optional<MutableView> view_of(std::string_view op, std::string_view name,
+                                   const nb::ndarray<nb::ro>& array, Role role) {
+  return view_of(op, name,
+                 {const_cast<void*>(array.data()),
+                  {array.device_type(), array.device_id()},
+                  static_cast<std::int32_t>(array.ndim()),
+                  array.dtype(),
+                  const_cast<std::int64_t*>(array.shape_ptr()),
+                  const_cast<std::int64_t*>(array.stride_ptr())},
+                 role);
 }
 
 nb::object export_view(const MutableView& view, nb::handle owner, bool is_read_only) {

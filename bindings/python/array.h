@@ -34,6 +34,12 @@ enum class Role {
 /// Nothing if the array's dtype does not suit its role.
 std::optional<MutableView> view_of(std::string_view op, std::string_view name,
                                    const nb::ndarray<nb::ro>& array, Role role);
+std::optional<MutableView> view_of(std::string_view op, std::string_view name,
+                                   const nb::dlpack::dltensor& array, Role role);
+
+/// An object that owns `bytes` bytes from the cache of blocks, and their address.
+std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes,
+                                           const void* input);
 
 /// An object with DLPack's two methods, for a view whose memory `owner` keeps alive.
 nb::object export_view(const MutableView& view, nb::handle owner, bool is_read_only = false);

@@ -25,6 +25,9 @@ nb::module_ interop();
 /// Waits for a GPU, for memory that softlane and another library may both have queued work on.
 void wait_before_release(int device) noexcept;
 
+/// An op on fewer elements takes about as long as handing the GIL over.
+inline constexpr std::int64_t kReleaseGilFrom = 4096;
+
 class Call {
  public:
   explicit Call(std::string_view op) : op_(op) {}
@@ -37,12 +40,11 @@ class Call {
   /// An object that owns `bytes` bytes on a GPU, and their address.
   std::pair<nb::object, void*> allocate(std::size_t bytes, int device) const;
 
-  /// Calls `work(context)`, without the GIL unless it takes about as long as handing the GIL over.
+  /// Calls `work(context)`, without the GIL unless it is short.
   template <class F>
   void run(const View& lead, F&& work) const {
-    constexpr std::int64_t kReleaseFrom = 4096;
     std::optional<nb::gil_scoped_release> release;
-    if (lead.numel() >= kReleaseFrom || stream_) release.emplace();
+    if (lead.numel() >= kReleaseGilFrom || stream_) release.emplace();
     work(Context{.stream = stream_ ? stream_->handle : nullptr});
     if (must_wait_) wait();
   }

@@ -12,6 +12,7 @@
 #include "ops/checks.h"
 #include "ops/cross_entropy.h"
 #include "tensor_arguments.h"
+#include "torch_abi.h"
 
 namespace softlane::python {
 namespace {
@@ -190,6 +191,8 @@ void define_module(nb::module_& module) {
   define_tensor(module);
   define_tensor_functions(module);
   define_tensor_exchange(module);
+  torch::define_calls(module);
+  torch::define_overrides(module);
   // Tensors that a program still holds when it ends are no leak worth a report.
   nb::set_leak_warnings(false);
   module.attr("compiler") = SOFTLANE_COMPILER;

@@ -42,6 +42,7 @@ class Autocast {
   }
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): that dtype has been accepted before
   ~Autocast() { set_autocast_dtype(type_, previous_); }
 
  private:

@@ -66,8 +66,8 @@ class Module {
   Tensor register_parameter(std::string name, const Tensor& tensor);
 
   template <std::derived_from<Module> M>
-  std::shared_ptr<M> register_module(std::string name, std::shared_ptr<M> module) {
-    add_module(std::move(name), module);
+  std::shared_ptr<M> register_module(const std::string& name, std::shared_ptr<M> module) {
+    add_module(name, module);
     return module;
   }
 

@@ -24,7 +24,7 @@ def show_config() -> None:
         f"softlane {_native.version()}\n"
         f"  ISA:          {_native.isa()}\n"
         f"  threads:      {get_num_threads()} ({runtime})\n"
-        f"  CUDA:         {_native.cuda_status()}\n"
         f"  result cache: up to {_native.cache_limit() >> 20} MiB\n"
+        f"  CUDA:         {_native.cuda_status()}\n"
         f"  compiler:     {_native.compiler}"
     )

@@ -35,7 +35,7 @@ def locate(op: str, name: str, value: Any, written: bool) -> int | None:
     if library is not None and is_tracked and (written or library.is_grad_enabled()):
         raise TypeError(
             f"{op}: {name} requires a gradient, but this function is not seen by autograd; "
-            f"pass {name}.detach()"
+            f"pass {name}.detach(), or for PyTorch use softlane.torch"
         )
     if _is_instance(value, "torch", "Tensor"):
         torch = sys.modules["torch"]

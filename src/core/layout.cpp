@@ -82,6 +82,15 @@ void Folding::fold(const View& view, Line& line, bool keepdim) const {
   }
 }
 
+Dims row_major_strides(const Dims& shape) {
+  Dims strides = shape;
+  std::int64_t step = 1;
+  for (std::size_t d = shape.size(); d-- > 0; step *= std::max<std::int64_t>(shape[d], 1)) {
+    strides[d] = step;
+  }
+  return strides;
+}
+
 Dims strides_like(const View& like) {
   const Dims order = memory_order(like);
   Dims strides = like.shape();

@@ -106,6 +106,8 @@ class Folding {
   std::int64_t classes_ = 1;
 };
 
+Dims row_major_strides(const Dims& shape);
+
 /// Dense strides that keep the dims of `like` in their order in memory.
 Dims strides_like(const View& like);
 

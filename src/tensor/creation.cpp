@@ -99,7 +99,8 @@ Tensor arange(const Operand& start, const Operand& end, const Operand& step,
   double count = std::ceil((to.real - from.real) / by.real);
   if (!is_real && by.integer != 0) {
     const __int128_t span = static_cast<__int128_t>(to.integer) - from.integer;
-    count = static_cast<double>((span + by.integer + (by.integer > 0 ? -1 : 1)) / by.integer);
+    const __int128_t steps = (span + by.integer + (by.integer > 0 ? -1 : 1)) / by.integer;
+    count = static_cast<double>(steps);
   }
   if (by.real == 0 || !std::isfinite(by.real) || (to.real - from.real) * by.real < 0 ||
       !(count < 0x1p62)) {

@@ -79,7 +79,7 @@ Tensor target_gradient(const Tensor& grad, const Tensor& logits,
     for (std::size_t d = 0; d < along.size(); ++d) along[d] = d == dim ? along[d] : 1;
     factor = factor * options.weight.reshape(along);
   }
-  const Tensor terms = factor * logits.log_softmax(static_cast<std::int64_t>(dim));
+  Tensor terms = factor * logits.log_softmax(static_cast<std::int64_t>(dim));
   if (!rows.defined()) return terms;
   // A row of weight 0 may be NaN.
   const Tensor counts = along_rows(rows != 0);

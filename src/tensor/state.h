@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "arrays/cpu/block_cache.h"
+#include "core/layout.h"
 #include "core/message.h"
 #include "cuda/memory.h"
 #include "softlane/tensor.h"
@@ -12,6 +13,7 @@
 namespace softlane::detail {
 
 using core::fail;
+using core::row_major_strides;
 
 struct Node;
 
@@ -78,7 +80,6 @@ inline Tensor make_tensor(std::shared_ptr<Storage> storage, DType dtype, const G
 }
 
 std::int64_t count_of(const Dims& shape);
-Dims row_major_strides(const Dims& shape);
 
 /// Throws for a shape, a dtype or a device that no tensor can have.
 void check_creation(std::string_view op, const Dims& shape, DType dtype, Device device);

@@ -28,15 +28,6 @@ std::int64_t count_of(const Dims& shape) {
   return count;
 }
 
-Dims row_major_strides(const Dims& shape) {
-  Dims strides = shape;
-  std::int64_t step = 1;
-  for (std::size_t d = shape.size(); d-- > 0; step *= std::max<std::int64_t>(shape[d], 1)) {
-    strides[d] = step;
-  }
-  return strides;
-}
-
 void check_creation(std::string_view op, const Dims& shape, DType dtype, Device device) {
   if (!is_floating(dtype) && dtype != DType::kInt64 && dtype != DType::kBool) {
     fail<DTypeError>(op, "dtype is ", dtype,

@@ -19,11 +19,12 @@ add_library(test_suite OBJECT
 softlane_compile_settings(test_suite)
 target_link_libraries(test_suite PUBLIC test_support GTest::gmock GTest::gtest GTest::gtest_main)
 # The time is spent in support/; the tables only cost time to compile.
-file(GLOB tables *_test.cpp)
-set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
+target_compile_options(test_suite PRIVATE -O0)
+softlane_batch(test_suite 4)
 
 add_library(tensor_suite OBJECT tensor_test.cpp)
 softlane_compile_settings(tensor_suite)
+target_compile_options(tensor_suite PRIVATE -O0)
 target_link_libraries(tensor_suite PUBLIC test_support GTest::gmock)
 
 add_executable(softlane_tests)
@@ -70,6 +71,7 @@ endforeach()
 
 add_executable(allocation_test allocation_test.cpp)
 softlane_compile_settings(allocation_test)
+target_compile_options(allocation_test PRIVATE -O0)
 target_link_libraries(allocation_test PRIVATE softlane::ops GTest::gtest GTest::gtest_main)
 add_test(NAME allocation COMMAND allocation_test --gtest_brief=1)
 

@@ -21,9 +21,9 @@ softlane_add_cuda_kernels(softlane_on_host softlane_host_settings)
 target_include_directories(softlane_on_host SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(softlane_on_host PRIVATE Boost::context ${CMAKE_DL_LIBS} ${SOFTLANE_RUNTIME_LIBRARIES})
 
-set(tables executor_test.cpp plan_test.cpp runtime_test.cpp traffic_test.cpp)
-set_source_files_properties(${tables} PROPERTIES COMPILE_OPTIONS -O0)
-add_executable(cuda_tests ${tables})
+add_executable(cuda_tests executor_test.cpp plan_test.cpp runtime_test.cpp traffic_test.cpp)
+target_compile_options(cuda_tests PRIVATE -O0)
+softlane_batch(cuda_tests 4)
 softlane_host_settings(cuda_tests)
 target_link_libraries(cuda_tests PRIVATE test_suite tensor_suite softlane_on_host)
 add_suite(cuda cuda_tests portable "Contract.*:Shapes.*:Values.*:Tensors.*:Products.*:Cuda*"

@@ -68,3 +68,12 @@ def test_the_tensor_benchmark_times_each_case():
     assert {"import", "training step, Adam", "x.argmax()"} <= set(
         re.findall(r"(?m)^(.+?) +[\d.]+ ms", output)
     )
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_drop_in_benchmark_times_each_case(tmp_path):
+    flags = ["--shapes", "3x50x2", "--rounds", "1", "--threads", "1", "--memory-shape", "none"]
+    assert "Geometric mean" in run(
+        "-m", "benchmarks.drop_in", *flags, "--output", tmp_path / "r.json"
+    )
+    assert len(json.loads((tmp_path / "r.json").read_text())) == 14

@@ -1,5 +1,6 @@
 #include "arrays/cpu/block_cache.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -16,13 +17,19 @@
 namespace softlane::arrays {
 namespace {
 
+constexpr std::size_t kPage = 4096;
 constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 
 /// The freed blocks, oldest first.
 std::array<MemoryBlock, 32> cached;
 std::size_t cached_count = 0;
 std::size_t cached_bytes = 0;
+/// cache_limit(), once there has been a block.
+std::size_t kept_bytes = 0;
 std::mutex cache_mutex;
+/// A child must not inherit the lock from a thread that it does not have.
+const int kLocksForFork = pthread_atfork([] { cache_mutex.lock(); }, [] { cache_mutex.unlock(); },
+                                         [] { cache_mutex.unlock(); });
 
 MemoryBlock remove_cached(std::size_t index) {
   const MemoryBlock block = cached[index];
@@ -71,6 +78,7 @@ MemoryBlock acquire_block(std::size_t bytes) {
     bytes = (bytes + step - 1) / step * step;
   }
   const std::lock_guard lock(cache_mutex);
+  kept_bytes = cache_limit();
   for (std::size_t i = cached_count; i-- > 0;) {
     if (cached[i].bytes == bytes) return remove_cached(i);
   }
@@ -83,11 +91,22 @@ MemoryBlock acquire_block(std::size_t bytes) {
 }
 
 void release_block(MemoryBlock block) noexcept {
-  if (block.bytes > cache_limit()) return std::free(block.data);
   const std::lock_guard lock(cache_mutex);
-  while (cached_count == cached.size() || cached_bytes + block.bytes > cache_limit()) free_oldest();
+  if (block.bytes > kept_bytes) return std::free(block.data);
+  while (cached_count == cached.size() || cached_bytes + block.bytes > kept_bytes) free_oldest();
   cached[cached_count++] = block;
   cached_bytes += block.bytes;
+}
+
+ResultBlock::ResultBlock(std::string_view op, std::size_t bytes, const void* input)
+    : block_(acquire_block(bytes + kPage)) {
+  if (block_.data == nullptr)
+    core::fail<MemoryError>(op, "could not allocate ", bytes, " bytes for the result");
+  // Half a page from the input: a load waits for any recent store with the same place in a page.
+  const std::uintptr_t wanted = reinterpret_cast<std::uintptr_t>(input) + kPage / 2;
+  const std::uintptr_t skip =
+      (wanted - reinterpret_cast<std::uintptr_t>(block_.data)) % kPage / 64 * 64;
+  data_ = static_cast<std::byte*>(block_.data) + skip;
 }
 
 }  // namespace softlane::arrays

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string_view>
 
 namespace softlane::arrays {
 
@@ -21,6 +22,22 @@ struct MemoryBlock {
 MemoryBlock acquire_block(std::size_t bytes);
 
 void release_block(MemoryBlock block) noexcept;
+
+/// A block for the result of an op, placed to suit its input.
+class ResultBlock {
+ public:
+  /// Throws MemoryError.
+  ResultBlock(std::string_view op, std::size_t bytes, const void* input);
+  ResultBlock(const ResultBlock&) = delete;
+  ResultBlock& operator=(const ResultBlock&) = delete;
+  ~ResultBlock() { release_block(block_); }
+
+  void* data() const { return data_; }
+
+ private:
+  MemoryBlock block_;
+  void* data_;
+};
 
 /// The most bytes that the cache keeps: SOFTLANE_CACHE_MB, or else 512 MiB.
 std::size_t cache_limit();

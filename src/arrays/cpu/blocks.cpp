@@ -82,10 +82,10 @@ void load_block(DType dtype, const std::byte* from, std::ptrdiff_t stride, int c
 
 /// What store<BFloat16>, which rounds ties away from zero, rounds as `x` should be with ties to
 /// even.
-SOFTLANE_INLINE Chunk<float> for_even_ties(const Chunk<float>& x) {
-  using V = Chunk<float>;
+template <class V>
+SOFTLANE_INLINE V for_even_ties(const V& x) {
   const V nudged = V::generate([&](int i) SOFTLANE_INLINE_LAMBDA {
-    const V::Bits bits = V::to_bits(x.part[i]);
+    const auto bits = V::to_bits(x.part[i]);
     return V::from_bits(bits - 1 + (bits >> 16U & 1U));
   });
   return select(equal(x, x), nudged, core::not_a_number<V>());
@@ -108,8 +108,9 @@ void store_block(DType dtype, const T* from, int count, std::byte* to, std::ptrd
     if (stride != sizeof(Stored)) return loop(0, stride);
     if constexpr (core::Half<Stored> && std::is_same_v<T, float>) {
       for (; done + Chunk<T>::kSize <= count; done += Chunk<T>::kSize) {
-        const auto x = load<T, Chunk<T>>(from + done);
-        store<Stored>(to + done * stride, std::is_same_v<Stored, BFloat16> ? for_even_ties(x) : x);
+        auto x = load<T, Chunk<T>>(from + done);
+        if constexpr (std::is_same_v<Stored, BFloat16>) x = for_even_ties(x);
+        store<Stored>(to + done * stride, x);
       }
     }
     loop(done, sizeof(Stored));

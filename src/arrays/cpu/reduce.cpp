@@ -106,8 +106,9 @@ class Reducer {
     const bool are_halves =
         size_of(input_.dtype) == 2 && input_.classes.is_uniform() && input_.classes.stride() == 2;
     Partial<T> result;
-    for (int64_t first = begin; first < end; first += kBlock) {
-      const int count = block_size(first, end);
+    for (int64_t first = begin, count = 0; first < end; first += count) {
+      count = block_size(first, end);
+      if (are_halves && count > kHalfStep) count -= count % kHalfStep;
       Partial<T> block =
           are_halves && count % kHalfStep == 0
               ? loops<T>().reduce_halves(problem_.op, input_.dtype, elements.data + 2 * first,

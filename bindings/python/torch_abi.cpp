@@ -1,0 +1,92 @@
+#include "torch_abi.h"
+
+#include <dlfcn.h>
+
+#include <string>
+
+#include "core/message.h"
+
+namespace softlane::python::torch {
+
+Abi abi{};
+
+namespace {
+
+class TorchThreads final : public ThreadPool {
+ public:
+  int size() const override {
+    std::uint32_t count = 1;
+    abi.get_num_threads(&count);
+    return static_cast<int>(count);
+  }
+
+  void run(int count, Task task, void* state) override {
+    std::pair work(task, state);
+    const auto run_some = [](std::int64_t first, std::int64_t end, void* pointer) {
+      const auto& [own_task, own_state] = *static_cast<std::pair<Task, void*>*>(pointer);
+      for (; first < end; ++first) own_task(own_state, static_cast<int>(first));
+    };
+    abi.parallel_for(0, count, 1, run_some, &work);
+  }
+};
+
+}  // namespace
+
+void connect(const char* path, const nb::capsule& exchange) {
+  void* const library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
+  const auto find = [&]<class Function>(Function& function, const std::string& name) {
+    function =
+        reinterpret_cast<Function>(library != nullptr ? dlsym(library, name.c_str()) : nullptr);
+    if (function == nullptr)
+      core::fail<Error>("softlane.torch", "PyTorch has no ", name, "; install 2.11 or later");
+  };
+  const auto constant = [&](const std::string& name) {
+    std::int32_t (*function)() = nullptr;
+    find(function, "aoti_torch_" + name);
+    return function();
+  };
+  for (std::size_t i = 0; i < abi.dtypes.size(); ++i) {
+    abi.dtypes[i] = constant("dtype_" + core::text(static_cast<DType>(i)));
+  }
+  abi.cpu = constant("device_type_cpu");
+  abi.cuda = constant("device_type_cuda");
+  abi.strided = constant("layout_strided");
+  find(abi.get_num_threads, "torch_get_num_threads");
+  find(abi.parallel_for, "torch_parallel_for");
+  find(abi.get_dim, "aoti_torch_get_dim");
+  find(abi.get_sizes, "aoti_torch_get_sizes");
+  find(abi.get_strides, "aoti_torch_get_strides");
+  find(abi.get_dtype, "aoti_torch_get_dtype");
+  find(abi.get_device_type, "aoti_torch_get_device_type");
+  find(abi.get_device_index, "aoti_torch_get_device_index");
+  find(abi.get_const_data_ptr, "torch_get_const_data_ptr");
+  find(abi.delete_tensor, "aoti_torch_delete_tensor_object");
+  find(abi.empty_strided, "aoti_torch_empty_strided");
+  find(abi.from_blob, "torch_from_blob");
+  find(abi.library_init_impl, "aoti_torch_library_init_impl");
+  find(abi.library_impl, "aoti_torch_library_impl");
+  find(abi.delete_library, "aoti_torch_delete_library_object");
+  abi.wrap_dim = reinterpret_cast<decltype(abi.wrap_dim)>(
+      dlsym(library, "_ZN3c106detail19maybe_wrap_dim_slowIlEET_S2_S2_b"));
+
+  // A later major version comes with the earlier ones chained behind it.
+  abi.exchange = static_cast<const ExchangeApi*>(exchange.data("dlpack_exchange_api"));
+  while (abi.exchange != nullptr && abi.exchange->major_version != 1)
+    abi.exchange = abi.exchange->previous;
+  if (abi.exchange == nullptr || abi.exchange->borrow == nullptr) {
+    core::fail<Error>("softlane.torch",
+                      "this PyTorch does not have version 1 of DLPack's exchange API");
+  }
+}
+
+Context context_for(Device device) {
+  static TorchThreads threads;
+  Context context{.threads = &threads};
+  if (device.type == DeviceType::kCuda &&
+      abi.exchange->current_stream(nb::device::cuda::value, device.index, &context.stream) != 0) {
+    core::fail<DeviceError>("softlane.torch", "PyTorch has no current stream on ", device);
+  }
+  return context;
+}
+
+}  // namespace softlane::python::torch

@@ -1,0 +1,96 @@
+// The ops on PyTorch's tensors, for softlane/torch/_kernels.py, which has allocated the results.
+#include "arguments.h"
+#include "array.h"
+#include "core/layout.h"
+#include "core/message.h"
+#include "ops/cross_entropy.h"
+#include "torch_abi.h"
+
+namespace softlane::python::torch {
+namespace {
+
+using nb::handle;
+
+MutableView borrow(handle tensor) {
+  nb::dlpack::dltensor found;
+  if (abi.exchange->borrow(tensor.ptr(), &found) != 0) throw nb::python_error();
+  std::optional<MutableView> view = view_of("softlane.torch", "a tensor", found, Role::kTensor);
+  if (!view)
+    core::fail<TypeError>("softlane.torch", "a tensor has a dtype that softlane does not take");
+  return *view;
+}
+
+std::optional<MutableView> borrow_optional(handle tensor) {
+  return tensor.is_none() ? std::nullopt : std::optional(borrow(tensor));
+}
+
+template <class F>
+nb::object run_with_torch(const View& lead, F&& work) {
+  const Context context = context_for(lead.device());
+  std::optional<nb::gil_scoped_release> release;
+  if (lead.numel() >= kReleaseGilFrom) release.emplace();
+  work(context);
+  release.reset();
+  return nb::none();
+}
+
+template <auto kOp>
+nb::object one_input(handle x, handle out, handle dim) {
+  const MutableView input = borrow(x);
+  const MutableView output = borrow(out);
+  const Dims dims = read_dims("softlane.torch", dim);
+  return run_with_torch(input, [&](const Context& context) { kOp(input, output, dims, context); });
+}
+
+template <auto kOp>
+nb::object two_inputs(handle grad, handle saved, handle out, handle dim) {
+  const MutableView upstream = borrow(grad);
+  const MutableView forward = borrow(saved);
+  const MutableView output = borrow(out);
+  const Dims dims = read_dims("softlane.torch", dim);
+  return run_with_torch(
+      forward, [&](const Context& context) { kOp(upstream, forward, output, dims, context); });
+}
+
+/// The forward pass if there is a `loss`, and otherwise the backward pass.
+nb::object loss_pass(handle logits, handle target, handle weight, std::int64_t ignore_index,
+                     handle reduction, double smoothing, handle statistics, handle loss,
+                     handle grad_output, handle grad) {
+  constexpr std::string_view kOp = "cross_entropy";
+  const MutableView input = borrow(logits);
+  const MutableView labels = borrow(target);
+  const ops::LossOptions options{borrow_optional(weight), ignore_index,
+                                 read_reduction(kOp, reduction), smoothing};
+  const std::array views = {borrow_optional(loss), borrow_optional(grad),
+                            borrow_optional(grad_output), borrow_optional(statistics)};
+  const auto given = [&](int i) { return views[i] ? &*views[i] : nullptr; };
+  return run_with_torch(input, [&](const Context& context) {
+    ops::run({kOp, input, labels, options, given(0), given(1), "grad", given(2), given(3)},
+             context);
+  });
+}
+
+/// A DLPack array from the cache of blocks, with the shape of `like` and its order of dims.
+nb::object cached_like(handle like, handle dtype) {
+  const MutableView input = borrow(like);
+  const DType wanted = read_dtype("softlane.torch", dtype, input.dtype());
+  const auto [owner, data] =
+      cached_memory("softlane.torch", input.numel() * size_of(wanted), input.data());
+  return export_view({data, wanted, input.shape(), core::strides_like(input)}, owner);
+}
+
+}  // namespace
+
+void define_calls(nb::module_& module) {
+  module.def("torch_connect", connect);
+  module.attr("torch_cached_result_bytes") = kCachedResultBytes;
+  define(module, "torch_cached_like", cached_like);
+  define(module, "torch_softmax", one_input<ops::softmax>);
+  define(module, "torch_log_softmax", one_input<ops::log_softmax>);
+  define(module, "torch_logsumexp", one_input<ops::logsumexp>);
+  define(module, "torch_softmax_backward", two_inputs<ops::softmax_backward>);
+  define(module, "torch_log_softmax_backward", two_inputs<ops::log_softmax_backward>);
+  define(module, "torch_loss_pass", loss_pass);
+}
+
+}  // namespace softlane::python::torch
