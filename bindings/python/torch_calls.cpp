@@ -70,6 +70,20 @@ nb::object loss_pass(handle logits, handle target, handle weight, std::int64_t i
   });
 }
 
+/// Whether these are a matrix of logits that is not empty, and an int64 label for each row.
+bool are_rows_and_labels(handle logits, handle labels) {
+  nb::dlpack::dltensor x;
+  nb::dlpack::dltensor y;
+  if (abi.exchange->borrow(logits.ptr(), &x) != 0 || abi.exchange->borrow(labels.ptr(), &y) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const bool is_floating = x.dtype.code == nb::dtype<float>().code ||
+                           x.dtype.code == static_cast<int>(nb::dlpack::dtype_code::Bfloat);
+  return is_floating && y.dtype == nb::dtype<std::int64_t>() && x.ndim == 2 && y.ndim == 1 &&
+         x.shape[0] == y.shape[0] && x.shape[0] > 0 && x.shape[1] > 0;
+}
+
 /// A DLPack array from the cache of blocks, with the shape of `like` and its order of dims.
 nb::object cached_like(handle like, handle dtype) {
   const MutableView input = borrow(like);
@@ -84,6 +98,7 @@ nb::object cached_like(handle like, handle dtype) {
 void define_calls(nb::module_& module) {
   module.def("torch_connect", connect);
   module.attr("torch_cached_result_bytes") = kCachedResultBytes;
+  module.def("torch_are_rows_and_labels", are_rows_and_labels);
   define(module, "torch_cached_like", cached_like);
   define(module, "torch_softmax", one_input<ops::softmax>);
   define(module, "torch_log_softmax", one_input<ops::log_softmax>);

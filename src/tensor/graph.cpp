@@ -38,6 +38,11 @@ Tensor part_of(const Tensor& laid_out, const Geometry& part, const Geometry& who
                           laid_out.state().geometry.offset + part.offset - whole.offset});
 }
 
+/// A view of a parameter is left behind when its module moves.
+void forget_moved_base(TensorState& view) {
+  if (view.base.defined() && view.base.state().storage != view.storage) view.base = {};
+}
+
 Node::Edge edge_to(const Tensor& x) {
   if (!x.defined() || !x.requires_grad()) return {};
   TensorState& state = x.state();
@@ -94,6 +99,7 @@ const Tensor& Node::saved(std::size_t i) const {
 
 const std::shared_ptr<Node>& history_of(const Tensor& x) {
   TensorState& state = x.state();
+  forget_moved_base(state);
   if (state.base.defined() && !state.is_untracked_view &&
       state.history_version != state.storage->version) {
     state.history_version = state.storage->version;
@@ -129,7 +135,8 @@ Tensor embed(const Tensor& grad, const Geometry& part, const Geometry& whole) {
 }
 
 void check_writable(std::string_view op, const Tensor& target, const Tensor& source) {
-  const TensorState& state = target.state();
+  TensorState& state = target.state();
+  forget_moved_base(state);
   if (state.storage->is_read_only) {
     fail<ValueError>(
         op, "the tensor shares the memory of a read-only array; change a clone() of it instead");

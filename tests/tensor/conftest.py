@@ -1,6 +1,4 @@
-"""These tests run on the CPU, and on the GPUs if there are any, the test runtime's included."""
-
-import pytest
+"""These tests run on the last GPU, the test runtime's included, or on the CPU if there is none."""
 
 
 def pytest_generate_tests(metafunc):
@@ -9,11 +7,3 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         gpus = [f"cuda:{i}" for i in range(sl.cuda.device_count())]
         metafunc.parametrize("device", gpus[-1:] or ["cpu"], scope="session")
-
-
-@pytest.fixture
-def two_gpus():
-    import softlane as sl  # noqa: PLC0415
-
-    if sl.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs, or the test runtime")

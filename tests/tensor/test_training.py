@@ -186,6 +186,13 @@ def test_a_bad_state_dict_changes_nothing(device):
     assert model[0].bias.tolist() == [0] * 6
 
 
+def test_a_view_is_left_behind_when_its_parameter_moves(device):
+    layer = nn.Linear(3, 2, device=device)
+    row = layer.weight[1]
+    layer.to(sl.float64).weight.data.fill_(2)
+    assert (row.zero_().tolist(), layer.weight.tolist()) == ([0] * 3, [[2] * 3] * 2)
+
+
 def test_a_copy_of_a_model_is_its_own(device):
     model, x = network(sl).to(device), sl.ones(1, 4, device=device)
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -37,16 +37,13 @@ class _Rule:
             self.operator, self.backward, setup_context=self.save, lib=_operators.library
         )
 
-        def forward_and_save(ctx: Any, *inputs: Any) -> Any:
-            output = self.kernel(*inputs)
-            self.save(ctx, inputs, output)
-            return output
-
         def save_for_both_modes(ctx: Any, inputs: Any, output: Any) -> None:
             ctx.save_for_forward(*self.save(ctx, inputs, output))
 
         # torch.func needs the second kind, whose calls take several times as long to set up.
-        self._direct = self._function(forward=forward_and_save)
+        direct = self._function(forward=self.forward_and_save)
+        # For tensors that pass `is_direct`. It leaves out Function.apply's look for transforms.
+        self.apply_directly = super(torch.autograd.Function, direct).apply
         self._transformable = self._function(
             forward=lambda *inputs: self.operator(*inputs),
             setup_context=save_for_both_modes,
@@ -62,9 +59,11 @@ class _Rule:
             f"Softlane{type(self).__name__.lstrip('_')}", (torch.autograd.Function,), members
         )
 
-    def apply_directly(self, *inputs: Any) -> Any:
-        """Calls the kernel and records it, for tensors that pass `is_direct`."""
-        return self._direct.apply(*inputs)
+    def forward_and_save(self, ctx: Any, *inputs: Any) -> Tensor:
+        """Calls the kernel, and returns its first result."""
+        output = self.kernel(*inputs)
+        self.save(ctx, inputs, output)
+        return output
 
     def apply(self, *inputs: Any) -> Any:
         """Calls the operator, whatever is watching."""
@@ -139,6 +138,12 @@ class _LogSumExp(_Rule):
 
 class _CrossEntropy(_Rule):
     name = "cross_entropy"
+
+    def forward_and_save(self, ctx: Any, *inputs: Any) -> Tensor:
+        loss, statistics = self.kernel(*inputs)
+        ctx.options = inputs[3:6]
+        ctx.save_for_backward(statistics, *inputs[:3])
+        return loss
 
     def save(self, ctx: Any, inputs: Any, output: Any) -> tuple[Tensor | None, ...]:
         ctx.options, ctx.dtype = inputs[3:6], inputs[6]

@@ -20,6 +20,11 @@ from softlane.torch._operators import is_direct
 _REDUCTIONS = ("none", "mean", "sum")
 # Where PyTorch has kernels of its own, whose calls are counted on their way there.
 _OTHER_KEYS = ("CUDA", "MPS", "XPU", "NestedTensorCPU", "NestedTensorCUDA")
+_PLAIN_CPU = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    .add(torch._C.DispatchKey.AutogradCPU)
+    .raw_repr()
+)
 
 _lock = threading.Lock()
 _counts = {"softlane": 0, "pytorch": 0}
@@ -39,6 +44,7 @@ def call_counts() -> CallCounts:
 
 
 def _cross_entropy_loss(
+    keys: Any,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -46,16 +52,26 @@ def _cross_entropy_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    if not (
-        is_direct(x, target, weight)
-        and 0 <= reduction < len(_REDUCTIONS)
-        and takes_loss(x, target, weight, ignore_index, label_smoothing)
+    # The dispatcher's keys answer most of what the general checks ask, in a tenth of the time.
+    is_usual = (
+        keys.raw_repr() == _PLAIN_CPU
+        and weight is None
+        and label_smoothing == 0
+        and torch.autograd.forward_ad._current_level < 0
+        and _native.torch_are_rows_and_labels(x, target)
+    )
+    if not 0 <= reduction < len(_REDUCTIONS) or not (
+        is_usual
+        or (
+            is_direct(x, target, weight)
+            and takes_loss(x, target, weight, ignore_index, label_smoothing)
+        )
     ):
         # It is then counted as the log-softmax that it begins with.
         return _decomposed_loss(x, target, weight, reduction, ignore_index, label_smoothing)
     _counts["softlane"] += 1
-    options = ignore_index, _REDUCTIONS[reduction], label_smoothing, loss_type(x.dtype, target)
-    return run_loss(x, target, weight, *options)
+    dtype = x.dtype if is_usual else loss_type(x.dtype, target)
+    return run_loss(x, target, weight, ignore_index, _REDUCTIONS[reduction], label_smoothing, dtype)
 
 
 def _counted(kernel: Any) -> Callable[..., Tensor]:
@@ -83,7 +99,9 @@ class _Registration:
                         kernel = torch.library.get_kernel(f"aten::{name}", key)
                         self._library.impl(name, _counted(kernel), key, with_keyset=True)
             for key in keys:
-                self._library.impl("cross_entropy_loss", _cross_entropy_loss, f"Autograd{key}")
+                self._library.impl(
+                    "cross_entropy_loss", _cross_entropy_loss, f"Autograd{key}", with_keyset=True
+                )
         self._kernels = [_native.torch_override(key) for key in keys]
 
     def remove(self) -> None:

@@ -149,7 +149,7 @@ def takes_loss(
 def run_loss(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
     """Returns the loss, for arguments that pass `takes_loss` and `is_direct`."""
     if (x.requires_grad or target.requires_grad) and torch.is_grad_enabled():
-        return _autograd.cross_entropy.apply_directly(x, target, weight, *options)[0]
+        return _autograd.cross_entropy.apply_directly(x, target, weight, *options)
     return _kernels.cross_entropy_alone(x, target, weight, *options)
 
 

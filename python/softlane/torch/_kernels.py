@@ -12,12 +12,17 @@ if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
 _native.torch_connect(torch._C.__file__, Tensor.__dlpack_c_exchange_api__)
 
 _CACHED_FROM = _native.torch_cached_result_bytes
+# Copying the form of one of these takes half as long as asking for a shape and a dtype.
+_SCALARS = {
+    dtype: torch.empty((), dtype=dtype, device="cpu")
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
 
 
 def _result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns what `empty_like` does, and so keeps the order of dims in memory."""
     if x.nbytes < _CACHED_FROM or not x.is_cpu:
-        return torch.empty_like(x, dtype=dtype)
+        return torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
     memory = torch.from_dlpack(_native.torch_cached_like(x, None if dtype is x.dtype else dtype))
     if x.is_contiguous():
         return memory
@@ -101,7 +106,10 @@ def cross_entropy_alone(
     dtype: torch.dtype,
 ) -> Tensor:
     """Returns the loss, where no gradient will be asked for."""
-    loss = x.new_empty(batch_shape(x) if reduction == "none" else (), dtype=dtype)
+    if reduction != "none" and x.is_cpu:
+        loss = torch.empty_like(_SCALARS[dtype])
+    else:
+        loss = x.new_empty(batch_shape(x) if reduction == "none" else (), dtype=dtype)
     _native.torch_loss_pass(
         x, target, weight, ignore_index, reduction, smoothing, None, loss, None, None
     )

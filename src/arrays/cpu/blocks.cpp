@@ -108,6 +108,7 @@ void store_block(DType dtype, const T* from, int count, std::byte* to, std::ptrd
     if (stride != sizeof(Stored)) return loop(0, stride);
     if constexpr (core::Half<Stored> && std::is_same_v<T, float>) {
       for (; done + Chunk<T>::kSize <= count; done += Chunk<T>::kSize) {
+        prefetch<Chunk<T>::kSize * sizeof(Stored)>(to + done * stride, 4096);
         auto x = load<T, Chunk<T>>(from + done);
         if constexpr (std::is_same_v<Stored, BFloat16>) x = for_even_ties(x);
         store<Stored>(to + done * stride, x);

@@ -8,6 +8,8 @@
 #include <cstring>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+// Halves the time that the kernels take to compile.
+#define SIMDE_NO_INLINE
 #include <simde/x86/avx512.h>
 
 namespace avx512_emulation {
