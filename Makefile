@@ -26,7 +26,10 @@ demo: build $(VENV)/.has-demo
 	python examples/digits.py
 	python examples/beside_scipy.py
 
-test: lint test-cpp test-python test-cuda test-sanitize test-neon test-package
+# The Python packages are installed while the C++ builds.
+test: $(VENV)/.has-build
+	$(MAKE) $(VENV)/.has-test & $(MAKE) test-cpp; status=$$?; wait $$! && exit $$status
+	$(MAKE) lint test-python test-cuda test-sanitize test-neon test-package
 	@echo "All checks passed."
 
 # Flags go in ARGS: make bench ARGS="--quick"
@@ -42,7 +45,7 @@ build: $(VENV)/.has-build
 	cmake --build build/release --target _native
 	cmake --install build/release --component python --prefix python
 
-test lint test-cpp test-python test-cuda test-package: CUDA = $(if $(HAS_NVCC),ON,OFF)
+lint test-cpp test-python test-cuda test-package: CUDA = $(if $(HAS_NVCC),ON,OFF)
 
 configure-tests: $(VENV)/.has-build
 	@scripts/need compiler gtest simde openblas $(if $(HAS_NVCC),nvcc boost-context)
@@ -92,7 +95,8 @@ test-neon: $(VENV)/.has-build
 	cmake --build build/aarch64
 	ctest --test-dir build/aarch64
 
-test-package: test-cpp $(VENV)/.has-test
+test-package: configure-tests $(VENV)/.has-test
+	cmake --build build/release
 	pytest tests/package
 
 clean:

@@ -41,10 +41,10 @@ endif()
 # In shards that ctest runs side by side, where spinning threads would hold each other up. Further
 # arguments are set in the environment.
 function(add_suite name program isa filter)
-  foreach(shard RANGE 2)
+  foreach(shard RANGE 3)
     add_test(NAME ${name}_${shard} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
     set(environment ${ARGN} SOFTLANE_ISA=${isa} SOFTLANE_EXPECTED_ISA=${isa} SOFTLANE_NUM_THREADS=2
-      OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=3 GTEST_SHARD_INDEX=${shard})
+      OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=4 GTEST_SHARD_INDEX=${shard})
     set_tests_properties(${name}_${shard} PROPERTIES ENVIRONMENT "${environment}")
   endforeach()
 endfunction()

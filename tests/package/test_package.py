@@ -33,7 +33,9 @@ def test_a_wheel_built_from_git_works_with_only_a_compiler(tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | {"PATH": str(tools)}
     options = {"cwd": tmp_path, "env": environment}
 
-    run(python, "-m", "pip", "wheel", "--no-deps", f"git+file://{ROOT}", **options)
+    # One instruction set, for the time: the other builds compile them all.
+    quicker = "--config-settings=cmake.define.SOFTLANE_ISAS=portable"
+    run(python, "-m", "pip", "wheel", "--no-deps", quicker, f"git+file://{ROOT}", **options)
     (wheel,) = tmp_path.glob("softlane-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"softlane/py.typed", "softlane/_native.pyi"} <= set(names)
@@ -41,6 +43,8 @@ def test_a_wheel_built_from_git_works_with_only_a_compiler(tmp_path):
 
     run(python, "-m", "pip", "install", wheel, **options)
     code = "import softlane as sl; print(sl.softmax([1.0, 1.0]), sl.__file__)"
+    product = "import softlane as sl; print(sl.ones(2, 3) @ sl.ones(3), sl.cuda.is_available())"
+    assert run(python, "-c", product, **options) == "tensor([3., 3.]) False\n"
     assert run(python, "-c", code, **options).startswith(f"[0.5 0.5] {tmp_path}")
 
 

@@ -43,7 +43,7 @@ class _Rule:
         # torch.func needs the second kind, whose calls take several times as long to set up.
         direct = self._function(forward=self.forward_and_save)
         # For tensors that pass `is_direct`. It leaves out Function.apply's look for transforms.
-        self.apply_directly = super(torch.autograd.Function, direct).apply
+        self.apply_directly = super(torch.autograd.Function, direct).apply  # type: ignore[misc]
         self._transformable = self._function(
             forward=lambda *inputs: self.operator(*inputs),
             setup_context=save_for_both_modes,

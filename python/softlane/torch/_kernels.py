@@ -23,7 +23,9 @@ def _result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns what `empty_like` does, and so keeps the order of dims in memory."""
     if x.nbytes < _CACHED_FROM or not x.is_cpu:
         return torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
-    memory = torch.from_dlpack(_native.torch_cached_like(x, None if dtype is x.dtype else dtype))
+    # As a capsule, which spares PyTorch a dozen questions about its owner.
+    capsule = _native.torch_cached_like(x, None if dtype is x.dtype else dtype).__dlpack__()
+    memory = torch.from_dlpack(capsule)
     if x.is_contiguous():
         return memory
     # The two may differ for dims of size 1 and for broadcast ones.
