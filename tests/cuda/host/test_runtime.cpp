@@ -14,6 +14,7 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "global_memory.h"
 
@@ -366,7 +367,6 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
   Queue& queue = queue_of(config->stream);
   if (queue.device != current_device) return cudaErrorInvalidResourceHandle;
   if (const cudaError_t error = check_launch(shape, kernel); error != cudaSuccess) return error;
-  machine.journal.launches.push_back(shape);
 
   const auto& entry = *static_cast<const KernelEntry*>(kernel);
   const auto* const first = static_cast<const std::byte*>(parameters[0]);

@@ -7,7 +7,6 @@
 
 #include <functional>
 #include <optional>
-#include <vector>
 
 #include "executor.h"
 
@@ -16,8 +15,6 @@ namespace softlane::cuda::host {
 inline constexpr std::size_t kDeviceBytes = 256 << 20;
 
 struct Journal {
-  /// The kernels that have been queued.
-  std::vector<LaunchShape> launches;
   /// The calls that have made the host wait.
   int waits = 0;
 };
