@@ -1,8 +1,7 @@
 """The layers and the loss as functions."""
 
-import warnings
-
 from softlane import _kinds, _math, _native
+from softlane._implicit import implicit_dim
 from softlane._native import Tensor
 from softlane._types import Reduction
 
@@ -12,14 +11,7 @@ __all__ = ["cross_entropy", "linear", "log_softmax", "relu", "softmax"]
 def _class_dim(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
     if not isinstance(input, Tensor):
         raise TypeError(f"{op}: input is of type {type(input).__name__}, but must be a Tensor")
-    if dim is not None:
-        return dim
-    warnings.warn(
-        f"Implicit dimension choice for {op} has been deprecated. Change the call to include dim=X "
-        "as an argument.",
-        stacklevel=stacklevel,
-    )
-    return 0 if input.ndim in (0, 1, 3) else 1
+    return implicit_dim(op, input.ndim, stacklevel) if dim is None else dim
 
 
 def softmax(

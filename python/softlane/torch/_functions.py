@@ -1,6 +1,5 @@
 """The functions. What softlane does not take goes to PyTorch's own, which also words the errors."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 
 from softlane import cuda
+from softlane._implicit import implicit_dim
 from softlane.torch import _autograd, _kernels
 from softlane.torch._operators import is_direct, is_transformed, ops
 
@@ -70,12 +70,7 @@ def _normalise(
     if not isinstance(stacklevel, int):
         dtype, stacklevel = stacklevel, 3
     if dim is None and isinstance(x, Tensor):
-        warnings.warn(
-            f"Implicit dimension choice for {name} has been deprecated. Change the call to include "
-            "dim=X as an argument.",
-            stacklevel=stacklevel,
-        )
-        dim = 0 if x.ndim in (0, 1, 3) else 1
+        dim = implicit_dim(name, x.ndim, stacklevel)
     if (
         dtype in _FLOATS
         and _is_dense(x)
