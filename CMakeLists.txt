@@ -4,6 +4,7 @@ project(softlane VERSION 0.1.0 LANGUAGES CXX)
 option(SOFTLANE_BUILD_TESTS "Build the C++ tests and examples (needs GoogleTest)" OFF)
 option(SOFTLANE_BUILD_GPU_CHECK "Build the contract suite as a program for scripts/gpu-check" OFF)
 option(SOFTLANE_BUILD_PYTHON "Build the Python extension" OFF)
+option(SOFTLANE_BUILD_ONNXRUNTIME "Build the custom-op library for ONNX Runtime" ${PROJECT_IS_TOP_LEVEL})
 option(SOFTLANE_OPENMP "Use OpenMP for threads, if the compiler has it" ON)
 option(SOFTLANE_WERROR "Treat warnings as errors" OFF)
 
@@ -44,7 +45,8 @@ add_library(softlane_common OBJECT
   src/ops/checks.cpp
   src/ops/cross_entropy.cpp
   src/ops/overlap.cpp
-  src/ops/softmax.cpp)
+  src/ops/softmax.cpp
+  src/ops/training.cpp)
 softlane_compile_settings(softlane_common)
 softlane_batch(softlane_common 8)
 set_source_files_properties(src/core/version.cpp PROPERTIES
@@ -99,6 +101,9 @@ include(cmake/Tensor.cmake)
 add_library(softlane::ops ALIAS softlane_ops)
 add_library(softlane::softlane ALIAS softlane)
 
+if(SOFTLANE_BUILD_ONNXRUNTIME)
+  add_subdirectory(bindings/onnxruntime)
+endif()
 if(SOFTLANE_BUILD_PYTHON)
   add_subdirectory(bindings/python)
 endif()

@@ -36,13 +36,13 @@ test: $(VENV)/.has-build
 bench: build $(VENV)/.has-bench
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
-	$(if $(ARGS),,python -m benchmarks.drop_in && python -m benchmarks.tensors)
+	$(if $(ARGS),,for part in drop_in tensors in_onnxruntime; do python -m benchmarks.$$part || exit; done)
 
 # Builds the library, and makes `import softlane` work in .venv.
 build: $(VENV)/.has-build
 	@scripts/need compiler
 	$(CONFIGURE)
-	cmake --build build/release --target _native
+	cmake --build build/release --target _native softlane_onnxruntime
 	cmake --install build/release --component python --prefix python
 
 lint test-cpp test-python test-cuda test-package: CUDA = $(if $(HAS_NVCC),ON,OFF)
@@ -68,7 +68,7 @@ test-cpp: configure-tests
 	ctest --test-dir build/release
 
 test-python: build $(VENV)/.has-test
-	$(PYTEST) tests/python tests/tensor tests/pytorch
+	$(PYTEST) tests/python tests/tensor tests/pytorch tests/onnx
 
 # What test-cpp leaves of the CUDA back end: its machine code, and its way to Python.
 test-cuda: configure-tests build $(VENV)/.has-test

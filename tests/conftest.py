@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--test-runtime", help="softlane's module, as built on the test runtime")
+    parser.addoption("--provider", default="CPUExecutionProvider", help="ONNX Runtime's")
 
 
 def pytest_configure(config):
@@ -41,6 +42,16 @@ def torch():
 @pytest.fixture(scope="session")
 def jnp():
     return _optional("jax.numpy")
+
+
+@pytest.fixture(scope="session")
+def onnx():
+    return _optional("onnx")
+
+
+@pytest.fixture(scope="session")
+def ort():
+    return _optional("onnxruntime")
 
 
 @pytest.fixture(scope="session")

@@ -109,8 +109,8 @@ nb::object cross_entropy(bool with_grad, handle logits, handle target, handle we
                           .target = labels.view(),
                           .options = options,
                           .loss = &loss.view(),
-                          .grad_name = "out",
-                          .grad_output = upstream ? &upstream->view() : nullptr};
+                          .grad_output = upstream ? &upstream->view() : nullptr,
+                          .names = {.grad = "out"}};
   if (!with_grad) {
     call.run(input.view(), [&](const Context& context) { ops::run(arguments, context); });
     return loss.reduced_result();

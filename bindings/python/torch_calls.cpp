@@ -65,8 +65,7 @@ nb::object loss_pass(handle logits, handle target, handle weight, std::int64_t i
                             borrow_optional(grad_output), borrow_optional(statistics)};
   const auto given = [&](int i) { return views[i] ? &*views[i] : nullptr; };
   return run_with_torch(input, [&](const Context& context) {
-    ops::run({kOp, input, labels, options, given(0), given(1), "grad", given(2), given(3)},
-             context);
+    ops::run({kOp, input, labels, options, given(0), given(1), given(2), given(3)}, context);
   });
 }
 

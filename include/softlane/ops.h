@@ -87,4 +87,34 @@ void cross_entropy_backward(const View& logits, const View& target, const View& 
                             const std::optional<View>& grad_output, const MutableView& grad,
                             const LossOptions& options = {}, const Context& context = {});
 
+// The next four are ONNX Runtime's training ops, with its rules. The classes are the last dim, and
+// `reduction` is kMean or kSum. The norm is 1 for kSum. For kMean it is the number of rows, or the
+// sum of `weight` if that is given; a norm of 0 gives a loss and a gradient of 0. `loss` and `dy`
+// are 0-D. `log_prob` is filled for every row, and costs nothing if it is left out.
+
+/// loss = -sum(label * log_prob) / norm, for a floating `label` in the shape of the logits.
+void softmax_cross_entropy(const View& logits, const View& label, const MutableView& loss,
+                           const std::optional<MutableView>& log_prob = std::nullopt,
+                           Reduction reduction = Reduction::kMean, const Context& context = {});
+
+/// d_logits = (exp(log_prob) - label) * dy / norm, whether or not a row's labels sum to 1.
+void softmax_cross_entropy_grad(const View& dy, const View& log_prob, const View& label,
+                                const MutableView& d_logits, Reduction reduction = Reduction::kMean,
+                                const Context& context = {});
+
+/// loss = -sum(weight * log_prob[label]) / norm, with one integer label and one weight for each
+/// row. No label is ignored: each must be a class.
+void sparse_softmax_cross_entropy(const View& logits, const View& label,
+                                  const std::optional<View>& weight, const MutableView& loss,
+                                  const std::optional<MutableView>& log_prob = std::nullopt,
+                                  Reduction reduction = Reduction::kMean,
+                                  const Context& context = {});
+
+/// d_logits = weight * (exp(log_prob) - onehot(label)) * dy / norm
+void sparse_softmax_cross_entropy_grad(const View& dy, const View& log_prob, const View& label,
+                                       const std::optional<View>& weight,
+                                       const MutableView& d_logits,
+                                       Reduction reduction = Reduction::kMean,
+                                       const Context& context = {});
+
 }  // namespace softlane::ops

@@ -137,13 +137,18 @@ SOFTLANE_INLINE Shift<V> no_shift() {
           false};
 }
 
+/// x, or where its exponential overflows, a number for which scaled_exp() says so with N = 0.
+template <class V>
+SOFTLANE_INLINE V below_ceiling(const V& x) {
+  using C = Constants<RealOf<V>>;
+  return minimum(V((C::kBias + 1) * (C::kLn2Hi + C::kLn2Lo)), x);
+}
+
 /// exp(x) for a log-probability. It is not finite from 0.7 of the largest number on.
 template <class V>
 SOFTLANE_INLINE V plain_exp(const V& x) {
-  using C = Constants<RealOf<V>>;
   const Shift<V> shift = no_shift<V>();
-  const V ceiling((C::kBias + 1) * (C::kLn2Hi + C::kLn2Lo));
-  return scaled_exp(minimum(ceiling, x), shift.rounder, shift.floor);
+  return scaled_exp(below_ceiling(x), shift.rounder, shift.floor);
 }
 
 /// exp(x - max) for x <= max, with no error from the subtraction. Equal infinities give 1.

@@ -31,7 +31,7 @@ struct LossInputs {
   R label_index;
   R label_logit;
   Wide<R> label_weight;
-  /// The backward pass only: what the forward pass saved.
+  /// The backward pass only: what the forward pass saved. For log-probabilities it is all 0.
   MaxRest<R> saved;
 };
 
@@ -122,7 +122,8 @@ struct LossGradient {
     if constexpr (!kDense) {
       const R mass =
           rounded((settings.smoothed ? per_target + per_class : per_target) * target_mass);
-      row.label_gradient = mul_add(shifted_exp(shift, in.label_logit), row.scale, -mass);
+      const R logit = settings.log_probs ? below_ceiling(in.label_logit) : in.label_logit;
+      row.label_gradient = mul_add(shifted_exp(shift, logit), row.scale, -mass);
       if (!settings.smoothed) {
         // That is mass (p - 1), which cancels for a confident row. Below the maximum p <= 1/2.
         const R confident = -mass * rounded(rest / sum);
@@ -159,7 +160,7 @@ struct LossGradient {
   }
 };
 
-/// The loss, and in the store step its gradient.
+/// The loss, and in the store step its gradient or the log-probabilities.
 template <class R, Labels kLabels>
 struct CrossEntropy : LossGradient<R, kLabels> {
   using Base = LossGradient<R, kLabels>;
@@ -183,6 +184,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     /// Where `hi` is not finite, `lo` is the loss times kHugeScale: a mean may yet be in range.
     Wide<R> loss;
     MaxRest<R> statistics;
+    R log_sum;
   };
 
   /// The sums that this call's options use: the first so many.
@@ -194,7 +196,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
   SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
     using V = typename At::Value;
     const V x = at.input(0);
-    at.keep(gather_rest(at, shift, sums));
+    const V e = gather_rest(at, shift, sums);
+    settings.log_probs ? at.keep(x) : at.keep(e);
     const auto add_spread = [&](int first_sum, const V& mass) SOFTLANE_INLINE_LAMBDA {
       const V quarter_gap = mul_add(x, V(-0.25), at.row(shift.quarter_max));
       sums.add(first_sum, mass);
@@ -256,7 +259,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     }
     return {this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass),
             loss,
-            {stats.max, rest}};
+            {stats.max, rest},
+            log_sum.hi};
   }
 
   SOFTLANE_PER_ROW Row narrow(Row row, const R& row_max, const R& block_max,
@@ -268,6 +272,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
 
   template <class At>
   SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
+    if (settings.log_probs) return log_prob(at, at.kept(), row.statistics.max, row.log_sum);
     return this->gradient(at, row, at.kept());
   }
 };
@@ -296,8 +301,9 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
   }
   SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const { return a + b; }
 
-  SOFTLANE_PER_ROW Row finish(const Stats& target_mass, const LossInputs<R>& in) const {
+  SOFTLANE_PER_ROW Row finish(const Stats& stats, const LossInputs<R>& in) const {
     const Shift<R> shift = shift_for(in.saved.max);
+    const Wide<R> target_mass = this->settings.log_probs ? widen(R(1)) : stats;
     return {this->gradient_row(in, shift, peak_of(shift), checked_rest(in.saved),
                                kDense ? target_mass : in.label_weight),
             shift};
@@ -311,7 +317,9 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
 
   template <class At>
   SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
-    return this->gradient(at, row, shifted_exp(at, row.shift, offset_logits(at, row.shift)));
+    auto x = offset_logits(at, row.shift);
+    if (this->settings.log_probs) x = below_ceiling(x);
+    return this->gradient(at, row, shifted_exp(at, row.shift, x));
   }
 };
 

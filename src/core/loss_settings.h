@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/problem.h"
 #include "core/wide.h"
 
 namespace softlane::core {
@@ -14,6 +15,9 @@ struct LossSettings {
   /// Whether at.class_weight() may be called.
   bool weighted;
   bool sample_weighted;
+  /// ONNX's form. The forward pass stores log-probabilities, of ignored rows too, in place of the
+  /// gradient. The backward pass takes them for the logits, and a dense target's mass for 1.
+  bool log_probs;
   /// 1 - smoothing
   Wide<Real> label_share;
   /// smoothing / classes
@@ -26,13 +30,14 @@ struct LossSettings {
 
 /// For one class or more.
 template <class Real>
-SOFTLANE_INLINE LossSettings<Real> loss_settings(double smoothing, std::int64_t classes,
-                                                 const Wide<double>& total_weight, bool weighted,
-                                                 bool sample_weighted) {
+SOFTLANE_INLINE LossSettings<Real> loss_settings(const LossProblem& loss, std::int64_t classes,
+                                                 const Wide<double>& total_weight, bool weighted) {
+  const double smoothing = loss.smoothing;
   const int classes_log2 = 63 - __builtin_clzll(classes);
   return {smoothing != 0,
           weighted,
-          sample_weighted,
+          loss.sample_weight.data != nullptr,
+          loss.log_probs,
           split<Real>(two_sum(1.0, -smoothing)),
           split<Real>(widen(smoothing) / widen(static_cast<double>(classes))),
           split<Real>(total_weight),

@@ -54,8 +54,9 @@ SOFTLANE_INLINE Wide<double> mean_divisor(const Wide<double>& weight_sum, std::i
   return is_finite(weight_sum.hi) ? two_sum(weight_sum.hi, weight_sum.lo) : weight_sum;
 }
 
-SOFTLANE_INLINE double reduced_loss(const LossSum& sum, const Wide<double>& divisor) {
-  return divisor.hi == 0 ? not_a_number<double>() : rounded(sum.divided_by(divisor));
+SOFTLANE_INLINE double reduced_loss(const LossSum& sum, const Wide<double>& divisor,
+                                    double empty_mean) {
+  return divisor.hi == 0 ? empty_mean : rounded(sum.divided_by(divisor));
 }
 
 }  // namespace softlane::core

@@ -29,10 +29,13 @@ std::string text(double value) {
 }
 
 void fail_label(std::string_view op, std::string_view place, std::string_view label,
-                std::int64_t classes, std::int64_t ignore_index) {
-  const std::string range = classes > 0 ? "0.." + std::to_string(classes - 1) + ", or " : "";
-  fail<IndexError>(op, place, " is ", label, ", but logits has ", classes,
-                   " classes (valid: ", range, "ignore_index=", ignore_index, ")");
+                std::string_view logits, std::int64_t classes,
+                std::optional<std::int64_t> ignore_index) {
+  std::string valid = classes > 0 ? "0.." + text(classes - 1) : "";
+  if (ignore_index)
+    valid += (classes > 0 ? ", or ignore_index=" : "ignore_index=") + text(*ignore_index);
+  fail<IndexError>(op, place, " is ", label, ", but ", logits, " has ", classes,
+                   " classes (valid: ", valid.empty() ? "none" : valid, ")");
 }
 
 }  // namespace softlane::core

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -26,6 +27,7 @@ template <class E, class... Parts>
 
 /// Throws the IndexError for a `label` at `place`, such as "target[2]", that is out of range.
 [[noreturn]] void fail_label(std::string_view op, std::string_view place, std::string_view label,
-                             std::int64_t classes, std::int64_t ignore_index);
+                             std::string_view logits, std::int64_t classes,
+                             std::optional<std::int64_t> ignore_index);
 
 }  // namespace softlane::core

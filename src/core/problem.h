@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
+#include <optional>
 
 #include "core/layout.h"
 #include "core/op_kind.h"
@@ -28,13 +30,17 @@ struct Problem {
 
 /// The further arguments of a cross-entropy.
 struct LossProblem {
-  LossProblem(std::int64_t ignored_label, double label_smoothing, bool takes_mean)
+  LossProblem(std::optional<std::int64_t> ignored_label, double label_smoothing, bool takes_mean)
       : ignore_index(ignored_label), smoothing(label_smoothing), is_mean(takes_mean) {}
 
-  std::int64_t ignore_index;
+  std::optional<std::int64_t> ignore_index;
   double smoothing;
   /// Whether the loss is divided by the sum of the weights.
   bool is_mean;
+  /// The mean where that sum is 0.
+  double empty_mean = std::numeric_limits<double>::quiet_NaN();
+  /// See LossSettings.
+  bool log_probs = false;
   /// No data for a dense target.
   Line labels;
   /// Each label's place in the target's row-major order. For a back end that reports bad ones
@@ -43,7 +49,7 @@ struct LossProblem {
   Line class_weight;
   Line sample_weight;
   Line grad_output;
-  /// Written by the forward pass if they have data, and read by the backward pass.
+  /// If they have data, the forward pass writes them and the backward pass reads them.
   Line row_max;
   Line row_rest;
   /// Where the sum or the mean of the losses goes, if it has data.

@@ -86,7 +86,7 @@ struct LogSoftmax : ReducesToRest<R> {
 
   template <class At>
   SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
-    return (at.input(0) - at.row(row.max)) - at.row(row.log_sum);
+    return log_prob(at, at.input(0), row.max, row.log_sum);
   }
 };
 

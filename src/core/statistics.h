@@ -49,4 +49,10 @@ SOFTLANE_INLINE Wide<V> checked_rest(const MaxRest<V>& stats) {
   return {select(is_finite(stats.max), stats.rest.hi, not_a_number<V>()), stats.rest.lo};
 }
 
+/// The log-probabilities of the logits `x`. `log_sum` is log1p(rest).
+template <class At, class V, class R>
+SOFTLANE_INLINE V log_prob(const At& at, const V& x, const R& max, const R& log_sum) {
+  return (x - at.row(max)) - at.row(log_sum);
+}
+
 }  // namespace softlane::core

@@ -14,6 +14,8 @@ namespace softlane::cpu {
 /// A loss's arguments, made ready for the kernels.
 struct LossJob {
   const core::LossProblem& problem;
+  /// With none, a value that no checked label has.
+  std::int64_t ignore_index;
   /// The weights of the classes, or null.
   const double* class_weight;
   /// The same in the compute type and padded by a register, if the inner loop needs them.

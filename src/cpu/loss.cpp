@@ -77,7 +77,7 @@ bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weigh
     if (has_labels) {
       read_labels(loss.labels, first, count, labels.data());
       for (int i = 0; i < count; ++i) {
-        if (labels[i] == loss.ignore_index) {
+        if (loss.ignore_index && labels[i] == job.ignore_index) {
           ++ignored;
         } else if (labels[i] < 0 || labels[i] >= problem.classes) {
           ++bad;
@@ -87,7 +87,7 @@ bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weigh
     if (!is_weighted || bad > 0) return;
     if (by_sample) read_doubles(loss.sample_weight, first, count, weights.data());
     for (int i = 0; i < count; ++i) {
-      if (has_labels && labels[i] == loss.ignore_index) continue;
+      if (has_labels && labels[i] == job.ignore_index) continue;
       const Wide<double> weight = widen(by_sample ? weights[i] : job.class_weight[labels[i]]);
       sum.add(by_sample && by_class ? weight * widen(job.class_weight[labels[i]]) : weight);
     }
@@ -112,7 +112,13 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   auto* weight_table = reinterpret_cast<double*>(launch.extra());
   auto* share_sums = reinterpret_cast<LossSum*>(weight_table + 2 * padded_classes);
   std::uninitialized_default_construct_n(share_sums, launch.shares());
-  LossJob job{loss, nullptr, nullptr, widen(static_cast<double>(problem.classes)), {}, share_sums};
+  LossJob job{loss,
+              loss.ignore_index.value_or(-1),
+              nullptr,
+              nullptr,
+              widen(static_cast<double>(problem.classes)),
+              {},
+              share_sums};
   if (padded_classes > 0) prepare_class_weights(problem, padded_classes, weight_table, job);
 
   Wide<double> weight_sum{};
@@ -125,7 +131,7 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   if (loss.reduced_loss.data != nullptr) {
     LossSum sum;
     for (int share = 0; share < launch.shares(); ++share) sum.add(share_sums[share]);
-    write_double(loss.reduced_loss, 0, core::reduced_loss(sum, job.divisor));
+    write_double(loss.reduced_loss, 0, core::reduced_loss(sum, job.divisor, loss.empty_mean));
   }
   return true;
 }

@@ -83,6 +83,12 @@ struct Geometry {
 /// Split rows take the walk in two launches, with a join of their parts' statistics in between.
 enum class Steps : std::uint8_t { kAll, kReduce, kFinish };
 
+/// The ignore_index, if there is one.
+struct Ignored {
+  bool exists;
+  std::int64_t label;
+};
+
 /// The first bad label that a device has met. It lies in host memory, where the device writes it.
 struct LabelFault {
   enum State : std::uint32_t { kNone, kWriting, kWritten };
@@ -92,7 +98,7 @@ struct LabelFault {
   std::int64_t label;
   std::int64_t position;
   std::int64_t classes;
-  std::int64_t ignore_index;
+  Ignored ignored;
 };
 
 /// What losses are divided by. If it is 0, no row counts.
@@ -111,7 +117,7 @@ struct Deferred {
 /// Where the weight of a row comes from.
 struct RowWeights {
   Line labels;
-  std::int64_t ignore_index;
+  Ignored ignored;
   Line class_weight;
   Line sample_weight;
 };
@@ -168,6 +174,7 @@ struct SumArguments {
   Norm* new_norm;
   std::byte* row_losses;
   Deferred<Norm> norm;
+  double empty_mean;
   Line reduced_loss;
 };
 

@@ -62,7 +62,8 @@ void throw_if_label_was_bad(Stream stream) {
                    "target.flatten()[" + std::to_string(seen.position) + "]",
                    seen.is_unsigned ? std::to_string(static_cast<std::uint64_t>(seen.label))
                                     : std::to_string(seen.label),
-                   seen.classes, seen.ignore_index);
+                   "logits", seen.classes,
+                   seen.ignored.exists ? std::optional(seen.ignored.label) : std::nullopt);
 }
 
 void synchronize(int device) {

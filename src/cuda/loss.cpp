@@ -21,8 +21,11 @@ class LossSums {
   LossSums(Launch& launch, const Problem& problem, const LossProblem& loss) : launch_(launch) {
     sum_.is_double = problem.is_double;
     sum_.classes = problem.classes;
-    sum_.weights = {launch.translate(loss.labels), loss.ignore_index,
-                    launch.translate(loss.class_weight), launch.translate(loss.sample_weight)};
+    sum_.weights = {launch.translate(loss.labels),
+                    {loss.ignore_index.has_value(), loss.ignore_index.value_or(0)},
+                    launch.translate(loss.class_weight),
+                    launch.translate(loss.sample_weight)};
+    sum_.empty_mean = loss.empty_mean;
     sum_.reduced_loss = launch.translate(loss.reduced_loss);
 
     const bool by_class = loss.class_weight.data != nullptr;
@@ -106,9 +109,8 @@ class LossSums {
 template <class Real>
 core::LossSettings<Real> settings_for(const Problem& problem, const LossProblem& loss,
                                       const LossArguments& walk) {
-  return core::loss_settings<Real>(loss.smoothing, std::max<std::int64_t>(problem.classes, 1),
-                                   walk.total_weight.on_host, walk.weight_table != nullptr,
-                                   loss.sample_weight.data != nullptr);
+  return core::loss_settings<Real>(loss, std::max<std::int64_t>(problem.classes, 1),
+                                   walk.total_weight.on_host, walk.weight_table != nullptr);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/message.h"
 #include "cuda/devices.h"
 #include "ops/overlap.h"
 #include "softlane/cuda.h"
@@ -46,13 +45,6 @@ void check_floating(std::string_view op, std::initializer_list<Named> arguments)
       fail<TypeError>(op, name, " has dtype ", view->dtype(),
                       ", but must be float16, bfloat16, float32 or float64");
     }
-  }
-}
-
-void check_shape(std::string_view op, Named argument, const Dims& shape, std::string_view why) {
-  if (argument.view != nullptr && argument.view->shape() != shape) {
-    fail<ValueError>(op, argument.name, " has shape ", argument.view->shape(), ", but must be ",
-                     shape, ", ", why);
   }
 }
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string_view>
 
 #include "core/layout.h"
+#include "core/message.h"
 #include "softlane/context.h"
 #include "softlane/view.h"
 
@@ -16,6 +18,11 @@ struct Named {
   const View* view;
 };
 
+template <class T>
+const T* or_null(const std::optional<T>& view) {
+  return view ? &*view : nullptr;
+}
+
 /// The set that `dims` names among the dims of `x`. A 0-D array accepts 0 and -1.
 core::DimSet check_dims(std::string_view op, const Dims& dims, Named x);
 
@@ -25,7 +32,13 @@ Dims reduced_shape(const Dims& shape, core::DimSet reduced, bool keepdim);
 void check_floating(std::string_view op, std::initializer_list<Named> arguments);
 
 /// `why` completes "..., but must be (2, 3), ".
-void check_shape(std::string_view op, Named argument, const Dims& shape, std::string_view why);
+template <class... Parts>
+void check_shape(std::string_view op, Named argument, const Dims& shape, const Parts&... why) {
+  if (argument.view != nullptr && argument.view->shape() != shape) {
+    core::fail<ValueError>(op, argument.name, " has shape ", argument.view->shape(),
+                           ", but must be ", shape, ", ", why...);
+  }
+}
 
 /// That the arguments are all on the device of the first, and that it can be used.
 void check_devices(std::string_view op, std::initializer_list<Named> arguments,

@@ -17,13 +17,14 @@ namespace {
 using core::fail;
 using core::OpKind;
 
-const View* or_null(const std::optional<View>& view) { return view ? &*view : nullptr; }
+core::DimSet check_class_dim(std::string_view op, Named logits, const LossOptions& options) {
+  const std::size_t rank = logits.view->rank();
+  if (rank == 0) fail<IndexError>(op, logits.name, " is 0-D, but needs a dim for the classes");
+  return check_dims(op, options.dim.value_or(rank == 1 ? 0 : 1), logits);
+}
 
-core::DimSet check_class_dim(std::string_view op, const View& logits, const LossOptions& options) {
-  if (logits.rank() == 0) {
-    fail<IndexError>(op, "logits is 0-D, but needs a dim for the classes");
-  }
-  return check_dims(op, options.dim.value_or(logits.rank() == 1 ? 0 : 1), {"logits", &logits});
+std::optional<std::int64_t> ignore_index_of(const LossCall& call) {
+  return call.rules.ignores ? std::optional(call.options.ignore_index) : std::nullopt;
 }
 
 void check_options(const LossCall& call, bool is_dense) {
@@ -45,28 +46,33 @@ void check_options(const LossCall& call, bool is_dense) {
 
 void check_shapes(const LossCall& call, core::DimSet class_dim, bool is_dense) {
   const std::string_view op = call.op;
+  const LossNames& names = call.names;
   const Dims& shape = call.logits.shape();
   const Dims batch = reduced_shape(shape, class_dim, false);
-  constexpr std::string_view kBatch = "the shape of logits without the class dim";
+  const auto check_batch = [&](Named argument, std::string_view why = "") {
+    check_shape(op, argument, batch, "the shape of ", names.logits, " without the class dim", why);
+  };
   if (is_dense) {
-    check_shape(op, {"target", &call.target}, shape,
-                "the shape of logits, as a floating target holds class probabilities (labels need "
-                "an integer dtype)");
+    check_shape(op, {names.target, &call.target}, shape, "the shape of ", names.logits,
+                ", as a floating target holds class probabilities (labels need an integer dtype)");
   } else if (!batch.empty() || call.target.shape() != Dims(1)) {  // As PyTorch: one row, one label.
-    check_shape(op, {"target", &call.target}, batch,
-                "the shape of logits without the class dim, as an integer target holds labels "
-                "(class probabilities need a floating dtype)");
+    check_batch({names.target, &call.target},
+                ", as an integer target holds labels (class probabilities need a floating dtype)");
   }
-  check_shape(op, {"weight", or_null(call.options.weight)}, shape[std::countr_zero(class_dim)],
+  check_shape(op, {names.weight, or_null(call.options.weight)}, shape[std::countr_zero(class_dim)],
               "one weight for each class");
-  check_shape(op, {"sample_weight", or_null(call.options.sample_weight)}, batch, kBatch);
-  check_shape(op, {call.grad_name, call.grad}, shape, "the shape of logits");
+  check_batch({names.sample_weight, or_null(call.options.sample_weight)});
+  check_shape(op, {names.grad, call.grad}, shape, "the shape of ", names.logits);
 
   const bool per_row = call.options.reduction == Reduction::kNone;
-  const Dims loss = per_row ? batch : Dims();
-  check_shape(op, {"loss", call.loss}, loss, per_row ? kBatch : "as the loss is reduced");
+  if (per_row) {
+    check_batch({"loss", call.loss});
+  } else {
+    check_shape(op, {"loss", call.loss}, {}, "as the loss is reduced");
+  }
   if (call.grad_output != nullptr && call.grad_output->rank() > 0) {
-    check_shape(op, {"grad_output", call.grad_output}, loss, "the shape of the loss, or a scalar");
+    check_shape(op, {names.grad_output, call.grad_output}, per_row ? batch : Dims(),
+                "the shape of the loss, or a scalar");
   }
   if (call.statistics != nullptr) {
     Dims pairs = batch;
@@ -82,14 +88,14 @@ bool has_host_scalar(const LossCall& call) {
 }
 
 void check(const LossCall& call, core::DimSet class_dim, bool is_dense, const Context& context) {
-  const Named logits{"logits", &call.logits};
-  const Named target{"target", &call.target};
-  const Named weight{"weight", or_null(call.options.weight)};
-  const Named sample_weight{"sample_weight", or_null(call.options.sample_weight)};
-  const Named grad_output{"grad_output", call.grad_output};
+  const Named logits{call.names.logits, &call.logits};
+  const Named target{call.names.target, &call.target};
+  const Named weight{call.names.weight, or_null(call.options.weight)};
+  const Named sample_weight{call.names.sample_weight, or_null(call.options.sample_weight)};
+  const Named grad_output{call.names.grad_output, call.grad_output};
   const Named statistics{"statistics", call.statistics};
   const Named loss{"loss", call.loss};
-  const Named grad{call.grad_name, call.grad};
+  const Named grad{call.names.grad, call.grad};
 
   check_floating(call.op, {logits, weight, sample_weight, grad_output, loss, grad});
   if (call.target.dtype() == DType::kBool) {
@@ -131,17 +137,17 @@ std::string subscript(const Dims& shape, std::int64_t flat) {
 [[noreturn]] void report_bad_label(const LossCall& call, std::int64_t classes) {
   core::Line labels;
   core::flatten(call.target, labels);
-  const std::int64_t ignored = call.options.ignore_index;
+  const std::optional<std::int64_t> ignored = ignore_index_of(call);
   core::with_integer(labels.dtype, [&]<class T>(std::type_identity<T>) {
     for (std::int64_t i = 0; i < call.target.numel(); ++i) {
       const auto label = core::load_unaligned<T>(labels.data + labels.axis.offset(i));
-      if (std::cmp_equal(label, ignored)) continue;
+      if (ignored && std::cmp_equal(label, *ignored)) continue;
       if (std::cmp_greater_equal(label, 0) && std::cmp_less(label, classes)) continue;
-      core::fail_label(call.op, "target" + subscript(call.target.shape(), i), core::text(label),
-                       classes, ignored);
+      core::fail_label(call.op, core::text(call.names.target) + subscript(call.target.shape(), i),
+                       core::text(label), call.names.logits, classes, ignored);
     }
   });
-  fail<IndexError>(call.op, "target changed while its labels were being checked");
+  fail<IndexError>(call.op, call.names.target, " changed while its labels were being checked");
 }
 
 void run_on_gpu(const LossCall& call, const core::Folding& folding, const core::Problem& problem,
@@ -165,7 +171,7 @@ void run_on_gpu(const LossCall& call, const core::Folding& folding, const core::
 }  // namespace
 
 Dims loss_shape(std::string_view op, const View& logits, const LossOptions& options) {
-  const core::DimSet class_dim = check_class_dim(op, logits, options);
+  const core::DimSet class_dim = check_class_dim(op, {"logits", &logits}, options);
   if (options.reduction != Reduction::kNone) return {};
   return reduced_shape(logits.shape(), class_dim, false);
 }
@@ -173,7 +179,8 @@ Dims loss_shape(std::string_view op, const View& logits, const LossOptions& opti
 void run(const LossCall& call, const Context& context) {
   const LossOptions& options = call.options;
   const bool is_dense = is_floating(call.target.dtype());
-  const core::DimSet class_dim = check_class_dim(call.op, call.logits, options);
+  const core::DimSet class_dim =
+      check_class_dim(call.op, {call.names.logits, &call.logits}, options);
   check(call, class_dim, is_dense, context);
 
   const OpKind forward = is_dense ? OpKind::kDenseLoss : OpKind::kIndexLoss;
@@ -182,8 +189,10 @@ void run(const LossCall& call, const Context& context) {
   core::Problem problem(
       call.loss != nullptr ? forward : backward, folding,
       any_double({&call.logits, &call.target, call.loss, call.grad, call.statistics}));
-  core::LossProblem loss(options.ignore_index, options.label_smoothing,
+  core::LossProblem loss(ignore_index_of(call), options.label_smoothing,
                          options.reduction == Reduction::kMean);
+  if (call.rules.empty_mean_is_zero) loss.empty_mean = 0;
+  loss.log_probs = call.rules.log_probs;
   folding.fold(call.logits, problem.inputs[0]);
   if (is_dense) {
     folding.fold(call.target, problem.inputs[1]);

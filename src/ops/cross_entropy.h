@@ -8,6 +8,26 @@
 
 namespace softlane::ops {
 
+/// What the caller knows the arguments as.
+struct LossNames {
+  std::string_view logits = "logits";
+  std::string_view target = "target";
+  std::string_view weight = "weight";
+  std::string_view sample_weight = "sample_weight";
+  std::string_view grad_output = "grad_output";
+  std::string_view grad = "grad";
+};
+
+/// The ways in which ONNX's losses differ from PyTorch's.
+struct LossRules {
+  /// Whether LossOptions::ignore_index counts.
+  bool ignores = true;
+  /// Whether a mean over no weight is 0 rather than NaN.
+  bool empty_mean_is_zero = false;
+  /// With a loss, `grad` is given the log-probabilities. Without, `logits` holds them.
+  bool log_probs = false;
+};
+
 /// The arguments of a cross-entropy. Those that a form does not have are null.
 struct LossCall {
   std::string_view op;
@@ -16,11 +36,11 @@ struct LossCall {
   const LossOptions& options;
   const MutableView* loss = nullptr;
   const MutableView* grad = nullptr;
-  /// What the caller knows `grad` as.
-  std::string_view grad_name = "grad";
   const View* grad_output = nullptr;
   /// An output if there is a loss, and an input if there is none.
   const View* statistics = nullptr;
+  LossNames names = {};
+  LossRules rules = {};
 };
 
 void run(const LossCall& call, const Context& context);

@@ -33,6 +33,13 @@ add_executable(train_on_host)
 target_link_libraries(train_on_host PRIVATE train_example softlane_on_host)
 add_test(NAME train_on_test_runtime COMMAND train_on_host)
 
+if(SOFTLANE_BUILD_ONNXRUNTIME)
+  add_executable(cuda_provider_on_host)
+  target_link_libraries(cuda_provider_on_host PRIVATE
+    provider_checks softlane_onnxruntime_ops softlane_on_host)
+  add_test(NAME cuda_provider_on_test_runtime COMMAND cuda_provider_on_host)
+endif()
+
 # The Python module once more, on the test runtime. tests/gpu loads it in the place of the real one.
 if(SOFTLANE_BUILD_PYTHON)
   add_library(native_on_test_runtime MODULE $<TARGET_OBJECTS:_native> host/python_hooks.cpp)

@@ -39,12 +39,15 @@ def test_a_wheel_built_from_git_works_with_only_a_compiler(tmp_path):
     (wheel,) = tmp_path.glob("softlane-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"softlane/py.typed", "softlane/_native.pyi"} <= set(names)
+    assert "softlane/libsoftlane_onnxruntime.so" in names
     assert all(name.startswith("softlane") for name in names)
 
     run(python, "-m", "pip", "install", wheel, **options)
     code = "import softlane as sl; print(sl.softmax([1.0, 1.0]), sl.__file__)"
     product = "import softlane as sl; print(sl.ones(2, 3) @ sl.ones(3), sl.cuda.is_available())"
     assert run(python, "-c", product, **options) == "tensor([3., 3.]) False\n"
+    library = run(python, "-c", "import softlane.onnx as o; print(o.library_path())", **options)
+    assert not re.search("python|onnxruntime", run("ldd", library.strip()))
     assert run(python, "-c", code, **options).startswith(f"[0.5 0.5] {tmp_path}")
 
 

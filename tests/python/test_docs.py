@@ -77,3 +77,9 @@ def test_the_drop_in_benchmark_times_each_case(tmp_path):
         "-m", "benchmarks.drop_in", *flags, "--output", tmp_path / "r.json"
     )
     assert len(json.loads((tmp_path / "r.json").read_text())) == 14
+
+
+@pytest.mark.usefixtures("ort")
+def test_the_onnxruntime_benchmark_times_each_case():
+    flags = ["--shapes", "3x50x2", "--loss-shapes", "--rounds", "1", "--threads", "1"]
+    assert run("-m", "benchmarks.in_onnxruntime", *flags).count("Geometric mean") == 2

@@ -18,9 +18,8 @@ SOFTLANE_INLINE void set_lane(Wide<Chunk<Real>>& rows, int lane, double value) {
 template <class Real>
 core::LossSettings<Real> LossRows<Real>::settings(const Job& job) {
   const LossJob& loss = *job.loss;
-  return core::loss_settings<Real>(loss.problem.smoothing, job.problem.classes, loss.total_weight,
-                                   loss.padded_class_weight != nullptr,
-                                   loss.problem.sample_weight.data != nullptr);
+  return core::loss_settings<Real>(loss.problem, job.problem.classes, loss.total_weight,
+                                   loss.padded_class_weight != nullptr);
 }
 
 // What does not change from tile to tile is set here, once.
@@ -38,7 +37,10 @@ const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
   if (loss_.divisor.hi == 0) tile.live = 0;
   if (loss.sample_weight.data != nullptr || loss.grad_output.data != nullptr) read_weights(tile);
   if (loss.labels.data != nullptr) read_label_values(tile);
-  if (core::is_loss_backward(problem_.op)) {
+  counted_ = tile;
+  if (!core::is_loss_backward(problem_.op)) {
+    if (loss.log_probs) tile.live = tile.all();
+  } else if (loss.row_max.data != nullptr) {
     read_rows(loss.row_max, tile, inputs_.saved.max);
     read_rows(loss.row_rest, tile, inputs_.saved.rest.hi);
   }
@@ -72,7 +74,7 @@ void LossRows<Real>::read_weights(Tile& tile) {
 template <class Real>
 void LossRows<Real>::read_label_values(Tile& tile) {
   const core::Matrix& logits = problem_.inputs[0];
-  const std::int64_t ignore_index = loss_.problem.ignore_index;
+  const std::int64_t ignore_index = loss_.ignore_index;
   const auto classes = static_cast<std::uint64_t>(problem_.classes);
   std::int64_t labels[R::kSize];
   read_labels(loss_.problem.labels, tile.first, tile.rows, labels);

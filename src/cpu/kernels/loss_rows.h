@@ -23,8 +23,8 @@ class LossRows {
   const core::LossInputs<R>& read(Tile& tile);
 
   template <class Row>
-  void write(const Tile& tile, const Row& row, int share) const {
-    if constexpr (requires { row.loss; }) write(tile, row.loss, row.statistics, share);
+  void write(const Tile& /*tile*/, const Row& row, int share) const {
+    if constexpr (requires { row.loss; }) write(counted_, row.loss, row.statistics, share);
   }
 
  private:
@@ -37,6 +37,8 @@ class LossRows {
   const LossJob& loss_;
   Wide<R> inverse_divisor_;
   core::LossInputs<R> inputs_;
+  /// The tile that was read last. The rows that count towards the loss are live.
+  Tile counted_;
 };
 
 extern template class LossRows<float>;

@@ -23,7 +23,7 @@ SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row,
   const std::uint64_t bits = load_bits(labels.data + offset_of(labels.axis, row), bytes);
   const int unused = is_signed ? 64 - 8 * bytes : 0;
   const std::int64_t value = static_cast<std::int64_t>(bits << unused) >> unused;
-  if (value == weights.ignore_index && (is_signed || value >= 0)) {
+  if (weights.ignored.exists && value == weights.ignored.label && (is_signed || value >= 0)) {
     return {value, Label::Kind::kIgnored};
   }
   return {value, value >= 0 && value < classes ? Label::Kind::kClass : Label::Kind::kBad};
@@ -39,7 +39,7 @@ SOFTLANE_INLINE void report_bad_label(const WalkArguments& a, std::int64_t row,
   device::store_global(&fault->label, label);
   device::store_global(&fault->position, offset_of(a.loss.label_positions, row));
   device::store_global(&fault->classes, a.classes);
-  device::store_global(&fault->ignore_index, a.loss.weights.ignore_index);
+  device::store_global(&fault->ignored, a.loss.weights.ignored);
   device::publish(&fault->state, LabelFault::kWritten);
 }
 

@@ -62,6 +62,7 @@ class LossValues {
 
   SOFTLANE_INLINE LossValues(const WalkArguments& a, const Part& part) : a_(a), row_(part.row) {
     const RowWeights& weights = a.loss.weights;
+    stores_log_probs_ = !kIsBackward && a.loss.float_settings.log_probs;
     is_live_ = part.exists && a.classes > 0 && read(a.loss.norm).divisor.hi != 0;
     if (weights.sample_weight.data != nullptr) {
       const auto weight = read<double>(weights.sample_weight, row_);
@@ -82,7 +83,7 @@ class LossValues {
     }
   }
 
-  SOFTLANE_INLINE bool is_live() const { return is_live_; }
+  SOFTLANE_INLINE bool is_live() const { return is_live_ || stores_log_probs_; }
 
   SOFTLANE_INLINE core::LossInputs<R> inputs() const {
     const LossArguments& loss = a_.loss;
@@ -99,7 +100,7 @@ class LossValues {
       in.label_weight =
           narrowed(core::widen(read<double>(loss.weights.class_weight, label_.value)));
     }
-    if constexpr (kIsBackward) {
+    if (kIsBackward && loss.row_max.data != nullptr) {
       in.saved = {R(read<Real>(loss.row_max, row_)),
                   core::widen(R(read<Real>(loss.row_rest, row_)))};
     }
@@ -146,6 +147,7 @@ class LossValues {
   core::Wide<R> sample_weight_ = core::widen(R(1));
   bool is_live_;
   bool is_writer_;
+  bool stores_log_probs_;
 };
 
 }  // namespace softlane::cuda

@@ -75,7 +75,7 @@ struct Sum {
       const Wide<double> divisor = core::mean_divisor(sum.total(), a.classes);
       device::store_global(a.new_norm, Norm{divisor, core::widen(1.0) / divisor});
     } else {
-      write(a.reduced_loss, 0, core::reduced_loss(sum, read(a.norm).divisor));
+      write(a.reduced_loss, 0, core::reduced_loss(sum, read(a.norm).divisor, a.empty_mean));
     }
   }
 };

@@ -6,6 +6,17 @@ target_include_directories(test_support PUBLIC ..)
 softlane_batch(test_support 6)
 set_source_files_properties(clauses.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
+if(SOFTLANE_BUILD_ONNXRUNTIME AND SOFTLANE_USES_CUDA)
+  add_library(provider_checks OBJECT ../../onnx/check_cuda_provider.cpp)
+  softlane_compile_settings(provider_checks)
+  target_compile_options(provider_checks PRIVATE -O0)
+  target_include_directories(provider_checks PRIVATE ${softlane_SOURCE_DIR}/bindings)
+  target_link_libraries(provider_checks PUBLIC test_support)
+  add_executable(check_cuda_provider)
+  target_link_libraries(check_cuda_provider PRIVATE
+    provider_checks softlane_onnxruntime_ops softlane::ops)
+endif()
+
 add_executable(check_contract check_contract.cpp)
 softlane_compile_settings(check_contract)
 target_link_libraries(check_contract PRIVATE test_support softlane::ops)

@@ -52,8 +52,9 @@ enum class Logits {
 
 inline constexpr int kLogitKinds = static_cast<int>(Logits::kNotFinite) + 1;
 
-/// How a loss and its gradient are asked for.
-enum class Form { kFused, kForwardThenBackward, kLossOnly };
+/// How a loss and its gradient are asked for. The last is ONNX Runtime's training ops, which have
+/// few of the options.
+enum class Form { kFused, kForwardThenBackward, kLossOnly, kThroughLogProb };
 
 struct LossSetup {
   Form form = Form::kFused;
@@ -128,6 +129,8 @@ struct Inputs {
 struct Outputs {
   Values elements;
   Values rows;
+  /// For Form::kThroughLogProb.
+  Values log_prob = {};
 };
 
 /// The position of row `row`, class `c` in row-major order.
@@ -153,6 +156,9 @@ Inputs make_inputs(const Case& c);
 /// Runs the op, and replaces `inputs` by their values as stored. Throws Broken if the op writes
 /// anywhere else than to its outputs.
 Outputs run(const Case& c, Inputs& inputs);
+
+/// Holds results to the contract, for inputs as they were stored.
+void expect_results(const Case& c, const Inputs& inputs, const Outputs& outputs);
 
 /// Runs the case and holds every result to the contract.
 void expect_contract(const Case& c);

@@ -207,6 +207,36 @@ void takes_labels_of_any_integer_type(const Case& base) {
   }
 }
 
+Case through_log_prob(const Case& base, const Dims& shape, unsigned turn) {
+  Case c = with_shape(base, shape);
+  c.logits = static_cast<Logits>(turn % kLogitKinds);
+  c.input = {kLayouts.at(turn % 3 == 0 ? turn / 3 % kLayouts.size() : 0)};
+  c.loss = {.form = Form::kThroughLogProb,
+            .reduction = turn % 2 == 0 ? ops::Reduction::kMean : ops::Reduction::kSum,
+            .sample_weights = c.op == Op::kIndexLoss && turn % 4 < 2,
+            .grad_output = true};
+  return c;
+}
+
+void holds_for_the_training_ops(const Case& base) {
+  auto turn = static_cast<unsigned>(base.dtype);
+  for (int kind = 0; kind < kLogitKinds; ++kind) {
+    for (const Dims& shape : {Dims{70, 3}, Dims{9, 70}, Dims{2, 50, 9}}) {
+      expect_contract(through_log_prob(base, shape, ++turn));
+    }
+  }
+  for (const Dims& shape : tests_run_on_gpu() ? one_of_each_tier(base.dtype) : one_of_each_plan()) {
+    Case c = through_log_prob(base, shape, ++turn);
+    c.workers = 3;
+    expect_contract(c);
+  }
+  if (base.op == Op::kDenseLoss) return;
+  const Case c = through_log_prob(base, {5, 100}, 0);
+  Inputs no_weight = make_inputs(c);
+  no_weight.sample_weight.assign(5, 0);
+  expect_contract(c, no_weight);
+}
+
 // A GPU's tiers begin at other widths than the CPU's plans, and depend on the card.
 void holds_in_every_tier(const Case& base) {
   unsigned turn = static_cast<unsigned>(base.op) * 4 + static_cast<unsigned>(base.dtype);
@@ -260,6 +290,7 @@ constexpr Row kTable[] = {
     {"MeanOfHugeLossesDoesNotOverflow", mean_of_huge_losses_does_not_overflow, Scope::kLosses},
     {"MeanOverNoWeightIsNanWithZeroGradient", mean_over_no_weight_is_nan_with_zero_gradient,
      Scope::kLosses},
+    {"HoldsForTheTrainingOps", holds_for_the_training_ops, Scope::kLosses},
     {"TakesLabelsOfAnyIntegerType", takes_labels_of_any_integer_type, Scope::kIndexLoss},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
     {"HoldsForDeeplyNestedRows", holds_for_deeply_nested_rows, Scope::kEveryOp},

@@ -140,11 +140,13 @@ class Checker {
       return expect("the logsumexp", row, 0, out_.rows[row], result,
                     units(result, 4, std::abs(exact.max) + exact.log_sum) + flushed);
     }
+    const Values& got = through_log_prob() ? out_.log_prob : out_.elements;
     for (std::int64_t c = 0; c < at_.classes; ++c) {
-      const bool is_log = case_.op == Op::kLogSoftmax;
+      const bool is_log = case_.op != Op::kSoftmax;
       const T result = is_log ? exact.log_prob[c] : reference_exp(exact.log_prob[c]);
       const T slack = is_log ? flushed : (result < kTiny ? kTiny : 0);
-      expect_element(row, c, result, std::isinf(exact.log_prob[c]) ? 0 : ulps(result, 4) + slack);
+      expect(is_log ? "the log-probability" : "the probability", row, c, got[at_(row, c)], result,
+             std::isinf(exact.log_prob[c]) ? 0 : ulps(result, 4) + slack);
     }
   }
 
@@ -167,6 +169,8 @@ class Checker {
           units(result, 8, std::abs(own) + p * size) + kTiny * (1 + std::abs(grad[c]) + size));
     }
   }
+
+  bool through_log_prob() const { return !out_.log_prob.empty(); }
 
   T class_weight(std::int64_t c) const {
     return in_.class_weight.empty() ? 1 : in_.class_weight[c];
@@ -205,15 +209,16 @@ class Checker {
       if (mass[c] != 0 || std::isnan(exact.log_prob[c])) loss.add(-mass[c] * exact.log_prob[c]);
     }
     for (std::int64_t c = 0; !out_.elements.empty() && c < at_.classes; ++c) {
-      const T flushed = kTiny * (1 + std::abs(upstream) * total.value());
-      if (case_.op == Op::kIndexLoss && smoothing == 0) {
+      const T flushed = kTiny * (1 + std::abs(upstream) * (through_log_prob() ? 1 : total.value()));
+      if (case_.op == Op::kIndexLoss && smoothing == 0 && !through_log_prob()) {
         const bool at_label = c == label(row);
         const T result =
             upstream * total.value() *
             (at_label ? std::expm1(exact.log_prob[c]) : reference_exp(exact.log_prob[c]));
         expect_element(row, c, result, ulps(result, 8) + flushed * (at_label ? at_.classes : 1));
       } else {
-        const T predicted = total.value() * reference_exp(exact.log_prob[c]);
+        const T predicted = through_log_prob() ? reference_exp(T{out_.log_prob[at_(row, c)]})
+                                               : total.value() * reference_exp(exact.log_prob[c]);
         const T result = upstream * (predicted - mass[c]);
         expect_element(row, c, result,
                        units(result, 8, std::abs(upstream) * (predicted + mass[c])) + flushed);
@@ -228,6 +233,7 @@ class Checker {
     const bool per_row = case_.loss.reduction == ops::Reduction::kNone;
     Sum<T> reduced;
     for (std::int64_t row = 0; row < at_.rows; ++row) {
+      if (through_log_prob()) check_forward(row);
       const T weight = norm == 0 ? 0 : sample_weight(row);
       T loss = 0;
       if (weight != 0) {
@@ -243,6 +249,7 @@ class Checker {
       reduced.add(loss);
     }
     if (per_row) return;
+    if (norm == 0 && through_log_prob()) return expect("the loss", 0, 0, out_.rows[0], 0, 0);
     const T result = norm == 0 ? kNan : reduced.value() / norm;
     expect("the reduced loss", 0, 0, out_.rows[0], result,
            ulps(result, 4) + flushed * at_.rows / norm);
@@ -261,6 +268,10 @@ void expect_contract(const Case& c) { expect_contract(c, make_inputs(c)); }
 
 void expect_contract(const Case& c, Inputs inputs) {
   const Outputs outputs = run(c, inputs);
+  expect_results(c, inputs, outputs);
+}
+
+void expect_results(const Case& c, const Inputs& inputs, const Outputs& outputs) {
   if (c.result_type.value_or(c.dtype) == DType::kFloat64) {
     Checker<long double>(c, inputs, outputs).check();
   } else {

@@ -54,6 +54,33 @@ Dims batch_shape(const Dims& shape) {
   return batch;
 }
 
+/// With the classes moved from dim 1 to the end.
+MutableView classes_last(const MutableView& view) {
+  Dims shape = batch_shape(view.shape());
+  Dims strides = batch_shape(view.strides());
+  shape.push_back(view.shape()[1]);
+  strides.push_back(view.strides()[1]);
+  return {view.data(), view.dtype(), shape, strides, view.device()};
+}
+
+void run_training_ops(const Case& c, const Array& logits, const Array& target, const View& dy,
+                      const ops::LossOptions& options, const Array& loss, const Array& log_prob,
+                      const Array& grad, const Context& context) {
+  const MutableView saved = classes_last(log_prob);
+  if (c.op == Op::kDenseLoss) {
+    const View label = classes_last(target);
+    ops::softmax_cross_entropy(classes_last(logits), label, loss, saved, options.reduction,
+                               context);
+    ops::softmax_cross_entropy_grad(dy, saved, label, classes_last(grad), options.reduction,
+                                    context);
+  } else {
+    ops::sparse_softmax_cross_entropy(classes_last(logits), target, options.sample_weight, loss,
+                                      saved, options.reduction, context);
+    ops::sparse_softmax_cross_entropy_grad(dy, saved, target, options.sample_weight,
+                                           classes_last(grad), options.reduction, context);
+  }
+}
+
 Outputs run_loss(const Case& c, Inputs& in, Arrays& arrays, const Array& logits, const Array& grad,
                  const Context& context) {
   const Placement place = c.others.value_or(c.input);
@@ -78,6 +105,12 @@ Outputs run_loss(const Case& c, Inputs& in, Arrays& arrays, const Array& logits,
   if (c.loss.form == Form::kLossOnly) {
     ops::cross_entropy(logits, target, loss, options, context);
     return {{}, loss.values()};
+  }
+  if (c.loss.form == Form::kThroughLogProb) {
+    const Array& log_prob = arrays.output(c.dtype, c.shape, place);
+    run_training_ops(c, logits, target, grad_output.value(), options, loss, log_prob, grad,
+                     context);
+    return {grad.values(), loss.values(), log_prob.values()};
   }
   if (c.loss.form == Form::kFused) {
     ops::cross_entropy_with_grad(logits, target, grad_output, loss, grad, options, context);
