@@ -145,7 +145,9 @@ def main() -> None:
     for shape, labels in itertools.product(options.loss_shapes, LABELS):
         rng = np.random.default_rng(0)
         for reduction in ("mean", "sum"):
-            load_loss(runners, rng.random(sizes(shape), np.float32) * 400 - 200, labels, reduction, 1)
+            load_loss(
+                runners, rng.random(sizes(shape), np.float32) * 400 - 200, labels, reduction, 1
+            )
             loss, grad = disagreement(runners)
             print(f"{labels:10} {shape:13} {reduction:4} differ by {loss:.0e} and {grad:.0e}")
         for threads in options.threads:
@@ -153,7 +155,10 @@ def main() -> None:
             load_loss(runners, logits, labels, "mean", threads)
             disagreement(runners)
             speedups.append(loss_speedup(runners, threads, options.rounds))
-            print(f"{labels:10} {shape:13} {threads} {speedups[-1]:6.2f}x the training build", flush=True)
+            print(
+                f"{labels:10} {shape:13} {threads} {speedups[-1]:6.2f}x the training build",
+                flush=True,
+            )
     report("loss and gradient", speedups)
 
 

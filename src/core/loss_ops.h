@@ -93,6 +93,13 @@ struct LossGradient {
 
   LossSettings<Real> settings;
 
+  SOFTLANE_INLINE bool is_plain() const {
+    return !settings.smoothed && !settings.weighted && !settings.log_probs;
+  }
+  SOFTLANE_INLINE void make_plain() {
+    settings.smoothed = settings.weighted = settings.log_probs = false;
+  }
+
   template <class At, class V>
   SOFTLANE_INLINE V weighted(const At& at, const V& x) const {
     return settings.weighted ? x * at.class_weight() : x;

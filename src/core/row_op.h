@@ -22,6 +22,7 @@
 //   finish(stats, inputs) -> Row         once per row; `inputs` are the op's per-row arguments
 //   narrow(row, max, block_max, block)   optional: adapts a Row to one block of several
 //   output(at, row) -> V                 store: the results for the elements
+//   is_plain(), make_plain()             optional: tests and clears the options that its loops see
 #pragma once
 
 #include <cstdint>
@@ -88,6 +89,19 @@ SOFTLANE_INLINE void add_totals(const Op& op, Totals<V, kSums>& totals,
   for_each_sum(op,
                [&](int i) SOFTLANE_INLINE_LAMBDA { totals.sum[i] = totals.sum[i] + other.sum[i]; });
   if constexpr (Op::kTraits.counts) totals.count = totals.count + other.count;
+}
+
+/// Calls `loop(op)`. Most calls have no options, and get a copy of the loop that is free of them.
+template <class Op, class Loop>
+SOFTLANE_INLINE void specialize(const Op& op, Loop&& loop) {
+  if constexpr (requires { op.is_plain(); }) {
+    if (op.is_plain()) {
+      Op plain = op;
+      plain.make_plain();
+      return loop(plain);
+    }
+  }
+  loop(op);
 }
 
 template <class At, class V>

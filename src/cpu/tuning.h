@@ -16,8 +16,8 @@ inline constexpr int kFewestInterleavedRows = 16;
 inline constexpr int kShortestRun = 4;
 
 /// The bytes of rows, in the compute type, that go through the steps together. Enough to spread
-/// the per-row arithmetic; few enough that the tiles in flight stay in L1 and L2.
-inline constexpr int kTileBytes = 32 << 10;
+/// the per-row arithmetic; few enough that the tiles in flight stay in L2.
+inline constexpr int kTileBytes = 64 << 10;
 
 /// The same for an op that finds no maximum. It has little to do per row or per element, so what
 /// counts is that the store step finds the inputs still close by.

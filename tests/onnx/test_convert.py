@@ -52,11 +52,15 @@ def test_subgraphs_and_functions_are_converted(onnx, ort, session_for, caplog):
         "softlane.",
         "softlane.",
     ]
-    assert caplog.messages == [converted.metadata_props[0].value] == [
-        "LogSoftmax moved to the domain softlane: 1; Softmax moved to the domain softlane: 1; "
-        "SoftmaxCrossEntropyLoss moved to the domain softlane: 2; functions inlined: 1; "
-        "unused log_prob dropped: 1"
-    ]
+    assert (
+        caplog.messages
+        == [converted.metadata_props[0].value]
+        == [
+            "LogSoftmax moved to the domain softlane: 1; Softmax moved to the domain softlane: 1; "
+            "SoftmaxCrossEntropyLoss moved to the domain softlane: 2; functions inlined: 1; "
+            "unused log_prob dropped: 1"
+        ]
+    )
     assert convert(converted) == converted
 
     rng = np.random.default_rng(0)
@@ -93,7 +97,9 @@ def external_model(onnx, tmp_path):
     """Its weight and its Constant each have a file. It computes softmax(x + 3 * range)."""
     helper, values = onnx.helper, np.arange(300, dtype=np.float32) / 100
     nodes = [
-        helper.make_node("Constant", [], ["b"], value=onnx.numpy_helper.from_array(2 * values, "b")),
+        helper.make_node(
+            "Constant", [], ["b"], value=onnx.numpy_helper.from_array(2 * values, "b")
+        ),
         helper.make_node("Sum", ["x", "w", "b"], ["z"]),
         helper.make_node("Softmax", ["z"], ["y"]),
     ]
@@ -159,7 +165,9 @@ def test_registering_twice_leaves_other_models_as_they_were(onnx, ort):
 
 @pytest.fixture(scope="module")
 def compile_with_headers():
-    found = subprocess.run([ROOT / "scripts" / "find-onnxruntime"], capture_output=True, check=False)
+    found = subprocess.run(
+        [ROOT / "scripts" / "find-onnxruntime"], capture_output=True, check=False
+    )
     if found.returncode != 0:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(found.stderr.decode())
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-isystem", found.stdout.strip()]

@@ -39,7 +39,9 @@ def training_feeds(shape, labels, dtype):
         feeds["weight"] = rng.random(shape[:-1]) * (rng.random(shape[:-1]) > 0.2)
     feeds = {name: x.astype(dtype) for name, x in feeds.items()}
     if labels != "dense":
-        feeds["label"] = rng.integers(shape[-1], size=shape[:-1], dtype=labels.replace("weighted", "int64"))
+        feeds["label"] = rng.integers(
+            shape[-1], size=shape[:-1], dtype=labels.replace("weighted", "int64")
+        )
     return feeds
 
 
@@ -166,7 +168,11 @@ def test_shapes_and_types_are_inferred(onnx, session_for, node, shapes):
 @pytest.mark.parametrize(
     ("labels", "change", "message"),
     [
-        ("int64", {"label": np.array([0, 3])}, r"\[1\] is 3, but logits has 3 classes \(valid: 0..2\)"),
+        (
+            "int64",
+            {"label": np.array([0, 3])},
+            r"\[1\] is 3, but logits has 3 classes \(valid: 0..2\)",
+        ),
         ("int64", {"label": np.array([-100, 0])}, r"\[0\] is -100"),
         ("int64", {"label": np.array([0, -(2**63)])}, r"\[1\] is -9223372036854775808"),
         ("int32", {"label": np.array([0, -1], np.int32)}, r"\[1\] is -1"),

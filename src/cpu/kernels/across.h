@@ -158,7 +158,13 @@ class Across {
   /// The same terms in the same order as one lane of a sweep along each row would add: see Sums.
   [[gnu::noinline]] void sum_way(const TilePanels<Real> panels, int way, int classes,
                                  const Shift<R>& shift, Totals<R, kTraits.sums>& totals) {
-    const Op op = op_;
+    specialize(op_, [&](const Op& op) SOFTLANE_INLINE_LAMBDA {
+      sum_way(op, panels, way, classes, shift, totals);
+    });
+  }
+
+  SOFTLANE_INLINE void sum_way(const Op op, const TilePanels<Real> panels, int way, int classes,
+                               const Shift<R>& shift, Totals<R, kTraits.sums>& totals) {
     const int ways = job_.plan.ways;
     const int band_tiles = job_.plan.band_tiles;
     int until_prefetch = until_prefetch_;
@@ -186,9 +192,11 @@ class Across {
 
   [[gnu::noinline]] void run_store(const TilePanels<Real> panels, int classes,
                                    const StoreStep<Op>& store) const {
-    const Op op = op_;
-    for (int c = 0; c < classes; ++c)
-      panels.at(0, c) = op.output(ClassAccess<Real>{panels, c}, store.row);
+    specialize(op_, [&](const Op op) SOFTLANE_INLINE_LAMBDA {
+      for (int c = 0; c < classes; ++c) {
+        panels.at(0, c) = op.output(ClassAccess<Real>{panels, c}, store.row);
+      }
+    });
     if (store.tile.live != store.tile.all()) {
       const auto live = store.tile.template live_lanes<R>();
       for (int c = 0; c < classes; ++c) panels.at(0, c) = select(live, panels.at(0, c), R(0));

@@ -144,7 +144,7 @@ SOFTLANE_INLINE void store_edges(const Op& op, const typename Op::Row& row,
 }
 
 template <class T, class Op>
-[[gnu::noinline]] void run_sweep(const Op& shared_op, Sweep<Op>& sweep) {
+SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
   using Real = ComputeType<T>;
   using V = Vec<Real>;
   using At = AlongAccess<T, Chunk<Real>>;
@@ -225,6 +225,11 @@ template <class T, class Op>
     for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { sweep.sums[i][lane] = sums.sum(i); });
     if constexpr (kTraits.counts) sweep.counts[lane] = sums.count();
   }
+}
+
+template <class T, class Op>
+[[gnu::noinline]] void run_sweep(const Op& op, Sweep<Op>& sweep) {
+  specialize(op, [&](const Op& own) SOFTLANE_INLINE_LAMBDA { sweep_rows<T>(own, sweep); });
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

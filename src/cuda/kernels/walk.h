@@ -163,6 +163,14 @@ class Walk {
     }
   }
 
+  template <class F>
+  SOFTLANE_INLINE void for_each_pack(F&& f) const {
+    core::specialize(op_, [&](const Op& op) SOFTLANE_INLINE_LAMBDA {
+      holder_.for_each_pack([&](int slot, int position)
+                                SOFTLANE_INLINE_LAMBDA { f(op, slot, position); });
+    });
+  }
+
   SOFTLANE_INLINE R find_maximum() {
     const R lowest = -core::infinity<R>();
     R max = lowest;
@@ -177,9 +185,9 @@ class Walk {
     Shift shift{};
     if constexpr (Op::kTraits.shifts) shift = core::shift_for(find_maximum());
     Sums<Op, Real, kAccuracy> sums;
-    holder_.for_each_pack([&](int slot, int position) SOFTLANE_INLINE_LAMBDA {
+    for_each_pack([&](const Op& op, int slot, int position) SOFTLANE_INLINE_LAMBDA {
       const At at(holder_, slot, position, classes);
-      op_.gather(at, shift, sums);
+      op.gather(at, shift, sums);
       if (keeps()) holder_.keep(slot, V(at.kept()));
     });
     using Totals = core::Totals<R, Op::kTraits.sums>;
@@ -196,7 +204,7 @@ class Walk {
     if constexpr (Op::kTraits.keeps) {
       if (!keeps()) shift = core::shift_for(stats.max);
     }
-    holder_.for_each_pack([&](int slot, int position) SOFTLANE_INLINE_LAMBDA {
+    for_each_pack([&](const Op& op, int slot, int position) SOFTLANE_INLINE_LAMBDA {
       V result(0);
       if (!RowValues::kIgnoresRows || is_live) {
         const At at(holder_, slot, position, classes);
@@ -204,9 +212,9 @@ class Walk {
           at.keep(typename At::Value(holder_.kept(slot)));
         } else if constexpr (Op::kTraits.keeps) {
           NoSums none;
-          op_.gather(at, shift, none);
+          op.gather(at, shift, none);
         }
-        result = V(op_.output(at, row));
+        result = V(op.output(at, row));
       }
       holder_.store(output, position, result);
     });
