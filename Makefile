@@ -8,6 +8,8 @@ SHELL := /usr/bin/env bash
 export CTEST_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(CTEST_PARALLEL_LEVEL)
 export CTEST_OUTPUT_ON_FAILURE := 1
+# Packages are installed without bytecode, and each process would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.cu' '*.h')
 # The kernels take minutes to compile, so only the tests build them where there is no GPU.
 CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)

@@ -45,6 +45,11 @@ def jnp():
 
 
 @pytest.fixture(scope="session")
+def transformers():
+    return _optional("transformers")
+
+
+@pytest.fixture(scope="session")
 def onnx():
     return _optional("onnx")
 

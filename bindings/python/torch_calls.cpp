@@ -3,7 +3,9 @@
 #include "array.h"
 #include "core/layout.h"
 #include "core/message.h"
+#include "ops/checks.h"
 #include "ops/cross_entropy.h"
+#include "ops/softmax.h"
 #include "torch_abi.h"
 
 namespace softlane::python::torch {
@@ -52,10 +54,42 @@ nb::object two_inputs(handle grad, handle saved, handle out, handle dim) {
       forward, [&](const Context& context) { kOp(upstream, forward, output, dims, context); });
 }
 
-/// The forward pass if there is a `loss`, and otherwise the backward pass.
+nb::object masked_softmax(handle x, handle out, std::int64_t dim, double scale, handle mask,
+                          bool causal) {
+  const MutableView input = borrow(x);
+  const MutableView output = borrow(out);
+  const std::optional<MutableView> hidden = borrow_optional(mask);
+  return run_with_torch(input, [&](const Context& context) {
+    ops::masked_softmax(input, output, dim, {scale, ops::or_null(hidden), causal}, context);
+  });
+}
+
+nb::object scaled_softmax_backward(handle grad, handle saved, handle out, std::int64_t dim,
+                                   double scale) {
+  const MutableView upstream = borrow(grad);
+  const MutableView forward = borrow(saved);
+  const MutableView output = borrow(out);
+  return run_with_torch(forward, [&](const Context& context) {
+    ops::scaled_softmax_backward(upstream, forward, output, dim, scale, context);
+  });
+}
+
+/// From None, or from softlane.torch._kernels.Extras.
+ops::LossExtras read_extras(handle extras) {
+  if (extras.is_none()) return {};
+  const auto number = [&](int i) { return nb::cast<double>(extras[i]); };
+  const auto all_classes = nb::cast<std::int64_t>(extras[4]);
+  return {{1 / number(2), number(0)},
+          number(1),
+          nb::cast<std::int64_t>(extras[3]),
+          all_classes > 0 ? std::optional(all_classes) : std::nullopt,
+          nb::cast<bool>(extras[5])};
+}
+
+/// The forward pass if there is a `loss`, and the backward pass if there is a `grad`.
 nb::object loss_pass(handle logits, handle target, handle weight, std::int64_t ignore_index,
                      handle reduction, double smoothing, handle statistics, handle loss,
-                     handle grad_output, handle grad) {
+                     handle grad_output, handle grad, handle extras) {
   constexpr std::string_view kOp = "cross_entropy";
   const MutableView input = borrow(logits);
   const MutableView labels = borrow(target);
@@ -63,10 +97,10 @@ nb::object loss_pass(handle logits, handle target, handle weight, std::int64_t i
                                  read_reduction(kOp, reduction), smoothing};
   const std::array views = {borrow_optional(loss), borrow_optional(grad),
                             borrow_optional(grad_output), borrow_optional(statistics)};
-  const auto given = [&](int i) { return views[i] ? &*views[i] : nullptr; };
-  return run_with_torch(input, [&](const Context& context) {
-    ops::run({kOp, input, labels, options, given(0), given(1), given(2), given(3)}, context);
-  });
+  const auto given = [&](int i) { return ops::or_null(views[i]); };
+  const ops::LossCall call{kOp,      input,    labels, options, given(0),           given(1),
+                           given(2), given(3), {},     {},      read_extras(extras)};
+  return run_with_torch(input, [&](const Context& context) { ops::run(call, context); });
 }
 
 /// Whether these are a matrix of logits that is not empty, and an int64 label for each row.
@@ -104,6 +138,8 @@ void define_calls(nb::module_& module) {
   define(module, "torch_logsumexp", one_input<ops::logsumexp>);
   define(module, "torch_softmax_backward", two_inputs<ops::softmax_backward>);
   define(module, "torch_log_softmax_backward", two_inputs<ops::log_softmax_backward>);
+  define(module, "torch_masked_softmax", masked_softmax);
+  define(module, "torch_scaled_softmax_backward", scaled_softmax_backward);
   define(module, "torch_loss_pass", loss_pass);
 }
 

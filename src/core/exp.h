@@ -69,13 +69,26 @@ SOFTLANE_INLINE ReducedArgument<V> reduce_argument(const V& x, const V& rounder)
   return {n, mul_add(n, V(-C::kLn2Hi), x), low_bits_to_exponent(exponent)};
 }
 
-/// exp(x) 2^-N to within 1.3 u, or 0 from `floor` down. NaN gives NaN.
+/// exp(x) 2^-N = power (1 + above_one)
 template <class V>
-SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder, const V& floor) {
+struct SplitExp {
+  V power;
+  V above_one;
+};
+
+template <class V>
+SOFTLANE_INLINE SplitExp<V> split_exp(const V& x, const V& rounder, const V& floor) {
   using C = Constants<RealOf<V>>;
   const auto [n, coarse, power] = reduce_argument(maximum(floor, x), rounder);
   const V r = mul_add(n, V(-C::kLn2Lo), coarse);
-  return times_one_plus(power, mul_add(C::exp_tail(r), r * r, r));
+  return {power, mul_add(C::exp_tail(r), r * r, r)};
+}
+
+/// exp(x) 2^-N to within 1.3 u, or 0 from `floor` down. NaN gives NaN.
+template <class V>
+SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder, const V& floor) {
+  const auto [power, above_one] = split_exp(x, rounder, floor);
+  return times_one_plus(power, above_one);
 }
 
 /// The same to within 0.2 u, for x that is not below the floor.

@@ -7,14 +7,14 @@
 //   grad_c = upstream (M p_c - m_c)
 //
 // No term of the loss is negative, so nothing cancels. Input 0 is the logits, input 1 the dense
-// target.
+// target. A z-loss adds z w logsumexp^2, where w is the weight of an index label's class.
 #pragma once
 
 #include <type_traits>
 
 #include "core/loss_settings.h"
 #include "core/loss_sum.h"
-#include "core/statistics.h"
+#include "core/spread.h"
 
 namespace softlane::core {
 
@@ -33,6 +33,8 @@ struct LossInputs {
   Wide<R> label_weight;
   /// The backward pass only: what the forward pass saved. For log-probabilities it is all 0.
   MaxRest<R> saved;
+  R entropy;
+  R entropy_grad;
 };
 
 /// What the gradient of a row is made from.
@@ -52,37 +54,6 @@ struct IndexGradientRow : DenseGradientRow<R> {
   R label_gradient;
 };
 
-/// Masses, and how far below the maximum they lie.
-template <class R>
-struct Spread {
-  Wide<R> mass;
-  /// sum(mass (max - x)) / 4. The quarter leaves room for logits near the ends of the type's range;
-  /// a smaller share would flush terms above 1e-307 to zero.
-  Wide<R> quarter_gap;
-};
-
-/// mass * value, where no mass gives 0 even at an infinite value.
-template <class R>
-SOFTLANE_INLINE Wide<R> weigh(const Wide<R>& mass, const Wide<R>& value) {
-  return select(equal(mass.hi, R(0)), widen(R(0)), mass * value);
-}
-
-/// (max - x) / 4 exactly.
-template <class R>
-SOFTLANE_INLINE Wide<R> quarter_distance(const R& max, const R& x) {
-  return two_sum(max * R(0.25), x * R(-0.25));
-}
-
-/// Two blocks' spreads together, each measured from its own maximum.
-template <class R>
-SOFTLANE_PER_ROW Spread<R> merge_spread(const Spread<R>& a, const R& a_max, const Spread<R>& b,
-                                        const R& b_max) {
-  const Wide<R> rise = quarter_distance(saturate(b_max), saturate(a_max));
-  const auto b_wins = less(a_max, b_max);
-  const Wide<R> lift = select(b_wins, a.mass, scaled(b.mass, R(-1))) * rise;
-  return {a.mass + b.mass, a.quarter_gap + b.quarter_gap + lift};
-}
-
 /// The gradient formula, which the fused pass and the backward pass share.
 template <class R, Labels kLabels>
 struct LossGradient {
@@ -94,10 +65,10 @@ struct LossGradient {
   LossSettings<Real> settings;
 
   SOFTLANE_INLINE bool is_plain() const {
-    return !settings.smoothed && !settings.weighted && !settings.log_probs;
+    return !settings.smoothed && !settings.weighted && !settings.log_probs && !settings.entropy;
   }
   SOFTLANE_INLINE void make_plain() {
-    settings.smoothed = settings.weighted = settings.log_probs = false;
+    settings.smoothed = settings.weighted = settings.log_probs = settings.entropy = false;
   }
 
   template <class At, class V>
@@ -112,17 +83,37 @@ struct LossGradient {
            splat<R>(settings.class_share) * splat<R>(settings.total_weight);
   }
 
+  /// What a z-loss's square is multiplied by.
+  SOFTLANE_INLINE Wide<R> z_weight(const LossInputs<R>& in) const {
+    const Wide<R> z = widen(R(settings.z_loss));
+    return kDense ? z : z * in.label_weight;
+  }
+
+  /// The z-loss and the entropy each add a multiple of p_c to the gradient.
+  SOFTLANE_PER_ROW R extra_mass(const LossInputs<R>& in, const Wide<R>& upstream, const R& max,
+                                const Wide<R>& rest) const {
+    const Wide<R> log_sum = log1p_wide(rest);
+    if (settings.entropy) return in.entropy_grad * R(settings.scale) * (log_sum.hi - in.entropy);
+    return R(2) * rounded(upstream * z_weight(in) * (log_sum + max));
+  }
+
   SOFTLANE_PER_ROW GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift,
                                             const Wide<R>& peak, const Wide<R>& rest,
                                             const Wide<R>& target_mass) const {
     const Wide<R> sum = rest + R(1);
     GradientRow row;
-    row.scale = rounded(in.upstream * total_mass(target_mass) / (peak * sum));
-    Wide<R> per_target = in.upstream;
+    Wide<R> upstream = in.upstream;
+    if (settings.scale != 1) upstream = upstream * widen(R(settings.scale));
+    Wide<R> all_mass = upstream * total_mass(target_mass);
+    const bool has_extra = settings.z_loss != 0 || settings.entropy;
+    const R extra = has_extra ? extra_mass(in, upstream, shift.max, rest) : R(0);
+    if (has_extra) all_mass = all_mass + extra;
+    row.scale = rounded(all_mass / (peak * sum));
+    Wide<R> per_target = upstream;
     Wide<R> per_class = widen(R(0));
     if (settings.smoothed) {
-      per_target = in.upstream * splat<R>(settings.label_share);
-      per_class = in.upstream * splat<R>(settings.class_share);
+      per_target = upstream * splat<R>(settings.label_share);
+      per_class = upstream * splat<R>(settings.class_share);
     }
     row.per_target = -rounded(per_target);
     row.per_class = -rounded(per_class);
@@ -133,7 +124,8 @@ struct LossGradient {
       row.label_gradient = mul_add(shifted_exp(shift, logit), row.scale, -mass);
       if (!settings.smoothed) {
         // That is mass (p - 1), which cancels for a confident row. Below the maximum p <= 1/2.
-        const R confident = -mass * rounded(rest / sum);
+        R confident = -mass * rounded(rest / sum);
+        if (has_extra) confident = confident + extra / sum.hi;
         row.label_gradient =
             select(equal(in.label_logit, shift.max), confident, row.label_gradient);
       }
@@ -184,7 +176,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     /// peak_of(shift_for(max))
     Wide<R> peak;
     Spread<R> target;
-    /// With the masses w_c * settings.shrink.
+    /// With the masses w_c * settings.shrink, or for an entropy see merge_own_spread().
     Spread<R> smoothing;
   };
   struct Row : Base::GradientRow {
@@ -192,11 +184,16 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     Wide<R> loss;
     MaxRest<R> statistics;
     R log_sum;
+    R entropy;
+    /// 1 if the label is the first maximal entry, and otherwise 0.
+    R is_argmax;
   };
+
+  SOFTLANE_INLINE bool has_entropy() const { return !kDense && settings.entropy; }
 
   /// The sums that this call's options use: the first so many.
   SOFTLANE_INLINE int sums_in_use() const {
-    return settings.smoothed ? kTraits.sums : kSmoothingSum;
+    return settings.smoothed || has_entropy() ? kTraits.sums : kSmoothingSum;
   }
 
   template <class At, class Sums>
@@ -205,11 +202,21 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     const V x = at.input(0);
     const V e = gather_rest(at, shift, sums);
     settings.log_probs ? at.keep(x) : at.keep(e);
-    const auto add_spread = [&](int first_sum, const V& mass) SOFTLANE_INLINE_LAMBDA {
+    const auto add_gaps = [&](int sum, const V& mass) SOFTLANE_INLINE_LAMBDA {
       const V quarter_gap = mul_add(x, V(-0.25), at.row(shift.quarter_max));
-      sums.add(first_sum, mass);
-      sums.add(first_sum + 1, zero_where(equal(mass, V(0)), mass * quarter_gap));
+      sums.add(sum, zero_where(equal(mass, V(0)), mass * quarter_gap));
     };
+    const auto add_spread = [&](int first_sum, const V& mass) SOFTLANE_INLINE_LAMBDA {
+      sums.add(first_sum, mass);
+      add_gaps(first_sum + 1, mass);
+    };
+    if constexpr (!kDense && requires { at.before_label(); }) {
+      if (settings.entropy) {
+        const V is_maximal = select(equal(x, at.row(shift.max)), V(1), V(0));
+        sums.add(kSmoothingSum, select(at.before_label(), is_maximal, V(0)));
+        return add_gaps(kSmoothingSum + 1, e);
+      }
+    }
     if constexpr (kDense) add_spread(kTargetSum, this->weighted(at, at.input(1)));
     if (settings.smoothed) {
       add_spread(kSmoothingSum, this->weighted(at, without_padding(at, V(settings.shrink))));
@@ -224,6 +231,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     if constexpr (kDense) stats.target = {totals.sum[kTargetSum], totals.sum[kTargetSum + 1]};
     if (settings.smoothed) {
       stats.smoothing = {totals.sum[kSmoothingSum], totals.sum[kSmoothingSum + 1]};
+    } else if (has_entropy()) {
+      stats.smoothing = {totals.sum[kSmoothingSum], totals.sum[kSmoothingSum + 1] / stats.peak};
     }
     return stats;
   }
@@ -234,6 +243,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     stats.peak = select(less(a.max, b.max), b.peak, a.peak);
     if constexpr (kDense) stats.target = merge_spread(a.target, a.max, b.target, b.max);
     if (settings.smoothed) stats.smoothing = merge_spread(a.smoothing, a.max, b.smoothing, b.max);
+    if (has_entropy()) stats.smoothing = merge_own_spread<R>(a.smoothing, a, b.smoothing, b);
     return stats;
   }
 
@@ -243,14 +253,21 @@ struct CrossEntropy : LossGradient<R, kLabels> {
                : Spread<R>{in.label_weight,
                            weigh(in.label_weight, quarter_distance(stats.max, in.label_logit))};
     Wide<R> quarter_gap = target.quarter_gap;
+    Wide<R> mass = this->total_mass(target.mass);
     if (settings.smoothed) {
       const Wide<R> class_share = scaled(splat<R>(settings.class_share), R(1 / settings.shrink));
       quarter_gap = weigh(splat<R>(settings.label_share), quarter_gap) +
                     class_share * stats.smoothing.quarter_gap;
+      if (settings.is_shard) {
+        mass = splat<R>(settings.label_share) * target.mass + class_share * stats.smoothing.mass;
+      }
     }
     const Wide<R> rest = checked_rest<R>(stats);
-    const Wide<R> mass = this->total_mass(target.mass);
     const Wide<R> log_sum = log1p_wide(rest);
+    if (settings.z_loss != 0) {
+      const Wide<R> half = scaled(log_sum + stats.max, R(0.5));
+      quarter_gap = quarter_gap + this->z_weight(in) * half * half;
+    }
     const auto loss_from = [&](Wide<R> gap, Wide<R> masses) SOFTLANE_INLINE_LAMBDA {
       if (settings.sample_weighted) {
         gap = gap * in.sample_weight;
@@ -264,10 +281,19 @@ struct CrossEntropy : LossGradient<R, kLabels> {
       const R shrunk = rounded(loss_from(scaled(quarter_gap, scale), scaled(mass, scale)));
       loss.lo = select(is_finite(loss.hi), loss.lo, shrunk);
     }
+    R entropy(0);
+    R is_argmax(0);
+    if (has_entropy()) {
+      entropy = rounded(scaled(stats.smoothing.quarter_gap, R(4)) / (rest + R(1)) + log_sum);
+      const R is_first = select(equal(stats.smoothing.mass.hi, R(0)), R(1), R(0));
+      is_argmax = select(equal(in.label_logit, stats.max), is_first, R(0));
+    }
     return {this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass),
             loss,
             {stats.max, rest},
-            log_sum.hi};
+            log_sum.hi,
+            entropy,
+            is_argmax};
   }
 
   SOFTLANE_PER_ROW Row narrow(Row row, const R& row_max, const R& block_max,
@@ -295,6 +321,8 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
   using Stats = Wide<R>;
   struct Row : LossGradient<R, kLabels>::GradientRow {
     Shift<R> shift;
+    /// The entropy's gradient has a term in e (max - x), with this factor.
+    R per_gap;
   };
 
   template <class At, class Sums>
@@ -311,9 +339,14 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
   SOFTLANE_PER_ROW Row finish(const Stats& stats, const LossInputs<R>& in) const {
     const Shift<R> shift = shift_for(in.saved.max);
     const Wide<R> target_mass = this->settings.log_probs ? widen(R(1)) : stats;
-    return {this->gradient_row(in, shift, peak_of(shift), checked_rest(in.saved),
+    const Wide<R> peak = peak_of(shift);
+    R per_gap(0);
+    if (this->settings.entropy) {
+      per_gap = in.entropy_grad * R(this->settings.scale) / (peak.hi * (in.saved.rest.hi + R(1)));
+    }
+    return {this->gradient_row(in, shift, peak, checked_rest(in.saved),
                                kDense ? target_mass : in.label_weight),
-            shift};
+            shift, per_gap};
   }
 
   SOFTLANE_PER_ROW Row narrow(Row row, const R& /*row_max*/, const R& /*block_max*/,
@@ -326,7 +359,11 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
   SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
     auto x = offset_logits(at, row.shift);
     if (this->settings.log_probs) x = below_ceiling(x);
-    return this->gradient(at, row, shifted_exp(at, row.shift, x));
+    const auto e = shifted_exp(at, row.shift, x);
+    const auto gradient = this->gradient(at, row, e);
+    if (kDense || !this->settings.entropy) return gradient;
+    const auto gap = at.row(row.shift.top) - maximum(at.row(row.shift.floor), x);
+    return mul_add(e * gap, at.row(row.per_gap), gradient);
   }
 };
 

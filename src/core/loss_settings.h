@@ -18,6 +18,12 @@ struct LossSettings {
   /// ONNX's form. The forward pass stores log-probabilities, of ignored rows too, in place of the
   /// gradient. The backward pass takes them for the logits, and a dense target's mass for 1.
   bool log_probs;
+  /// Whether the rows' entropies are asked for, with index labels and no smoothing.
+  bool entropy;
+  bool is_shard;
+  Real z_loss;
+  /// What the load step has multiplied the logits by.
+  Real scale;
   /// 1 - smoothing
   Wide<Real> label_share;
   /// smoothing / classes
@@ -28,16 +34,20 @@ struct LossSettings {
   Real shrink;
 };
 
-/// For one class or more.
 template <class Real>
-SOFTLANE_INLINE LossSettings<Real> loss_settings(const LossProblem& loss, std::int64_t classes,
+SOFTLANE_INLINE LossSettings<Real> loss_settings(const Problem& problem, const LossProblem& loss,
                                                  const Wide<double>& total_weight, bool weighted) {
   const double smoothing = loss.smoothing;
+  const std::int64_t classes = loss.all_classes > 0 ? loss.all_classes : 1;
   const int classes_log2 = 63 - __builtin_clzll(classes);
   return {smoothing != 0,
           weighted,
           loss.sample_weight.data != nullptr,
           loss.log_probs,
+          loss.entropy.data != nullptr,
+          loss.all_classes != problem.classes,
+          static_cast<Real>(loss.z_loss),
+          static_cast<Real>(problem.load.scaling.scale),
           split<Real>(two_sum(1.0, -smoothing)),
           split<Real>(widen(smoothing) / widen(static_cast<double>(classes))),
           split<Real>(total_weight),

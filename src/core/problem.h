@@ -5,7 +5,7 @@
 #include <limits>
 #include <optional>
 
-#include "core/layout.h"
+#include "core/load_step.h"
 #include "core/op_kind.h"
 
 namespace softlane::core {
@@ -22,6 +22,7 @@ struct Problem {
   bool is_double;
   /// In the order that the op's formula numbers them.
   Matrix inputs[2];
+  LoadStep load;
   /// No data: the op has no store step, or the caller wants no gradient.
   Matrix output;
   /// One result per row: logsumexp, or a loss that is not reduced.
@@ -30,13 +31,19 @@ struct Problem {
 
 /// The further arguments of a cross-entropy.
 struct LossProblem {
-  LossProblem(std::optional<std::int64_t> ignored_label, double label_smoothing, bool takes_mean)
-      : ignore_index(ignored_label), smoothing(label_smoothing), is_mean(takes_mean) {}
+  explicit LossProblem(std::int64_t classes) : all_classes(classes) {}
 
+  /// The logits may be a *shard*: a run of the classes that the labels, the class weights and the
+  /// smoothing refer to. The forward pass then gives what the shard's masses lose under the shard's
+  /// own softmax. The backward pass takes the statistics of all classes, and gives the true
+  /// gradient.
+  std::int64_t first_class = 0;
+  std::int64_t all_classes;
   std::optional<std::int64_t> ignore_index;
-  double smoothing;
+  double smoothing = 0;
+  double z_loss = 0;
   /// Whether the loss is divided by the sum of the weights.
-  bool is_mean;
+  bool is_mean = false;
   /// The mean where that sum is 0.
   double empty_mean = std::numeric_limits<double>::quiet_NaN();
   /// See LossSettings.
@@ -52,6 +59,10 @@ struct LossProblem {
   /// If they have data, the forward pass writes them and the backward pass reads them.
   Line row_max;
   Line row_rest;
+  Line entropy;
+  /// With an entropy: the forward pass writes the first, and the backward pass reads the second.
+  Line is_argmax;
+  Line entropy_grad;
   /// Where the sum or the mean of the losses goes, if it has data.
   Line reduced_loss;
 };

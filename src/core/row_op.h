@@ -9,6 +9,7 @@
 //   at.class_weight()   the weights of the elements' classes
 //   at.class_index()    the indices of their classes, counted from the start of the block
 //   at.may_hold_label() false only if none of those is the Row's `label_index`
+//   at.before_label()   optional, in the reduce step: which classes come before the row's label
 //   at.without_padding(v)  optional: v, but 0 in lanes that lie outside the row
 //
 // A back end that has such lanes fills them with logits of -inf and with zeros for all else.
@@ -54,6 +55,8 @@ struct OpTraits {
   /// Whether a half-precision result stays within its bound if exponentials and sums are off by
   /// 2^-16. It does not where terms may cancel, or where a per-row result may be float32.
   bool forgiving = false;
+  /// Whether its LoadStep may hide entries. It must keep 0 for those.
+  bool masks = false;
   /// The sums start from this value and drop it at the end. One that no term's exponent exceeds
   /// makes them exact, but hides terms far below it.
   float seed = 0;

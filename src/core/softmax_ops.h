@@ -8,7 +8,7 @@ namespace softlane::core {
 /// exp(x) / sum(exp(x))
 template <class R>
 struct Softmax {
-  static constexpr OpTraits kTraits{.keeps = true, .forgiving = true, .seed = 2};
+  static constexpr OpTraits kTraits{.keeps = true, .forgiving = true, .masks = true, .seed = 2};
 
   struct Stats {
     R max;
@@ -18,6 +18,9 @@ struct Softmax {
   struct Row {
     Wide<R> scale;
   };
+
+  /// Whether a row that is all -inf gives zeros rather than NaN.
+  bool is_masked = false;
 
   template <class At, class Sums>
   SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
@@ -38,7 +41,8 @@ struct Softmax {
   }
 
   SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const {
-    return {widen(R(1)) / stats.sum};
+    const Wide<R> scale = widen(R(1)) / stats.sum;
+    return {is_masked ? select(equal(stats.sum.hi, R(0)), widen(R(0)), scale) : scale};
   }
 
   SOFTLANE_PER_ROW Row narrow(const Row& row, const R& row_max, const R& block_max,

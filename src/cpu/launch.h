@@ -26,7 +26,8 @@ class ThreadWorkspace {
 class Launch {
  public:
   /// Reserves `extra_bytes` for the caller too. Throws MemoryError.
-  Launch(const core::Problem& problem, const Context& context, std::size_t extra_bytes = 0);
+  Launch(const core::Problem& problem, const Context& context, std::size_t extra_bytes = 0,
+         bool must_be_along = false);
 
   /// The extra bytes, aligned to a cache line.
   std::byte* extra() const { return extra_; }

@@ -46,18 +46,19 @@ void copy_weights(const double* from, std::int64_t count, std::int64_t padded, v
 void prepare_class_weights(const Problem& problem, std::int64_t padded, double* table,
                            LossJob& job) {
   const LossProblem& loss = job.problem;
-  for_each_batch(problem.classes, [&](std::int64_t first, int count) {
+  for_each_batch(loss.all_classes, [&](std::int64_t first, int count) {
     read_doubles(loss.class_weight, first, count, table + first);
   });
-  std::transform(table, table + problem.classes, table, without_payload);
+  std::transform(table, table + loss.all_classes, table, without_payload);
   job.class_weight = table;
   if (loss.labels.data != nullptr && loss.smoothing == 0) return;
 
   LossSum total;
-  for (std::int64_t c = 0; c < problem.classes; ++c) total.add(widen(table[c]));
+  for (std::int64_t c = 0; c < loss.all_classes; ++c) total.add(widen(table[c]));
   job.total_weight = total.total();
   job.padded_class_weight = table + padded;
-  (problem.is_double ? copy_weights<double> : copy_weights<float>)(table, problem.classes, padded,
+  (problem.is_double ? copy_weights<double> : copy_weights<float>)(table + loss.first_class,
+                                                                   problem.classes, padded,
                                                                    table + padded);
 }
 
@@ -79,7 +80,7 @@ bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weigh
       for (int i = 0; i < count; ++i) {
         if (loss.ignore_index && labels[i] == job.ignore_index) {
           ++ignored;
-        } else if (labels[i] < 0 || labels[i] >= problem.classes) {
+        } else if (labels[i] < 0 || labels[i] >= loss.all_classes) {
           ++bad;
         }
       }
@@ -116,7 +117,7 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
               loss.ignore_index.value_or(-1),
               nullptr,
               nullptr,
-              widen(static_cast<double>(problem.classes)),
+              widen(static_cast<double>(loss.all_classes)),
               {},
               share_sums};
   if (padded_classes > 0) prepare_class_weights(problem, padded_classes, weight_table, job);
@@ -142,9 +143,10 @@ bool run_loss(const Problem& problem, const LossProblem& loss, const Context& co
   // Room for the last load of the widest register, wherever it starts.
   constexpr std::int64_t kPadding = 16;
   const std::int64_t padded_classes =
-      loss.class_weight.data != nullptr ? problem.classes + kPadding : 0;
+      loss.class_weight.data != nullptr ? loss.all_classes + kPadding : 0;
   const Launch launch(problem, context,
-                      2 * padded_classes * sizeof(double) + tuning::kShares * sizeof(LossSum));
+                      2 * padded_classes * sizeof(double) + tuning::kShares * sizeof(LossSum),
+                      loss.is_argmax.data != nullptr);
   const KernelFloatMode mode;
   return compute(problem, loss, launch, padded_classes);
 }

@@ -54,6 +54,7 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const P
   const Matrix& output = problem.output;
   // An output that overwrites an input is in the cache already.
   if (output.data == nullptr || is_in_place(problem)) return false;
+  if (problem.load.scaling.is_capped()) return false;
   const auto size = static_cast<std::int64_t>(size_of(output.dtype));
   static const std::int64_t cached = cached_bytes();
   if (problem.rows * problem.classes < cached / size / (traits.inputs + 1)) return false;
@@ -159,10 +160,11 @@ void plan_along(const Problem& problem, const core::OpTraits& traits, const Unit
   plan.buffer_bytes = plan.tile_rows * plan.pitch * units.real_bytes;
 
   const std::optional<DType> storage = native_storage(problem);
-  if (storage && all_direct(problem, traits.inputs, *storage)) {
+  if (storage && all_direct(problem, traits.inputs, *storage) && !problem.load.changes_values()) {
     plan.storage = *storage;
   } else {
-    // Each input for the reduce step and for the store step, and the output.
+    // Each input for the reduce step and for the store step, and the output. A mask uses the
+    // second, as an op that masks keeps its values.
     plan.buffers = 2 * traits.inputs + 1;
   }
   if (traits.keeps) {
@@ -183,7 +185,7 @@ void plan_along(const Problem& problem, const core::OpTraits& traits, const Unit
 }  // namespace
 
 Plan make_plan(const Problem& problem, const core::OpTraits& traits, int register_bytes,
-               int threads) {
+               int threads, bool must_be_along) {
   const int real_bytes = problem.is_double ? 8 : 4;
   const int lanes = register_bytes / real_bytes;
   const Units units{real_bytes, 4 * lanes, std::int64_t{4} * register_bytes,
@@ -195,7 +197,7 @@ Plan make_plan(const Problem& problem, const core::OpTraits& traits, int registe
   plan.storage = problem.is_double ? DType::kFloat64 : DType::kFloat32;
   plan.blocks = divide_up(problem.classes, kBlockClasses);
   plan.band_tiles = 1;
-  if (!is_short && !rows_interleave(problem)) {
+  if (must_be_along || problem.load.is_active() || (!is_short && !rows_interleave(problem))) {
     plan_along(problem, traits, units, plan);
   } else if (!plan_strips(problem, traits, units, plan)) {
     plan_across(problem, traits, units, plan);

@@ -62,9 +62,10 @@ struct Plan {
   }
 };
 
-/// For a problem with rows and classes.
+/// For a problem with rows and classes. Only Geometry::kAlong has a load step, and tells the reduce
+/// step of the labels.
 Plan make_plan(const core::Problem& problem, const core::OpTraits& traits, int register_bytes,
-               int threads);
+               int threads, bool must_be_along = false);
 
 /// Whether the inner loop can use the rows of `matrix` where they lie.
 SOFTLANE_INLINE bool is_direct(const core::Matrix& matrix, DType storage) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/load_step.h"
 #include "core/loss_settings.h"
 #include "core/loss_sum.h"
 #include "softlane/dtype.h"
@@ -60,6 +61,17 @@ struct Matrix {
   Access access;
   Axis rows;
   Axis classes;
+};
+
+/// As core::LoadStep. Only the float and double kernels for shared memory take one.
+struct LoadArguments {
+  bool changes_values;
+  core::Scaler<float> float_scaler;
+  core::Scaler<double> double_scaler;
+  /// Its classes are evenly spaced.
+  Matrix mask;
+  bool is_causal;
+  Axis positions;
 };
 
 /// How threads lie over the rows. A *team* of threads takes one *part* of a row, which is all of it
@@ -123,6 +135,9 @@ struct RowWeights {
 };
 
 struct LossArguments {
+  /// See core::LossProblem.
+  std::int64_t first_class;
+  std::int64_t all_classes;
   RowWeights weights;
   core::LossSettings<float> float_settings;
   core::LossSettings<double> double_settings;
@@ -135,6 +150,9 @@ struct LossArguments {
   double scalar_grad_output;
   Line row_max;
   Line row_rest;
+  Line entropy;
+  Line is_argmax;
+  Line entropy_grad;
   /// For a reduced loss: a Wide of the compute type for each row.
   std::byte* row_losses;
   Axis label_positions;
@@ -151,6 +169,7 @@ struct WalkArguments {
   /// For split rows, the statistics of each task.
   std::byte* part_statistics;
   Matrix inputs[2];
+  LoadArguments load;
   Matrix output;
   Line row_output;
   LossArguments loss;

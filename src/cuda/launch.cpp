@@ -15,6 +15,13 @@ Launch::Launch(const core::Problem& problem, Stream stream)
   arguments_.classes = problem.classes;
   arguments_.inputs[0] = matrix_for(problem.inputs[0]);
   arguments_.inputs[1] = matrix_for(problem.inputs[1]);
+  const core::LoadStep& load = problem.load;
+  arguments_.load = {load.changes_values(),
+                     core::Scaler<float>(load.scaling),
+                     core::Scaler<double>(load.scaling),
+                     matrix_for(load.mask),
+                     load.is_causal,
+                     translate(load.positions)};
   arguments_.output = matrix_for(problem.output);
   arguments_.row_output = translate(problem.row_output);
   if (plan_.geometry.parts > 1 && kernels_.traits.sums > 0) {

@@ -20,7 +20,7 @@ class LossSums {
  public:
   LossSums(Launch& launch, const Problem& problem, const LossProblem& loss) : launch_(launch) {
     sum_.is_double = problem.is_double;
-    sum_.classes = problem.classes;
+    sum_.classes = loss.all_classes;
     sum_.weights = {launch.translate(loss.labels),
                     {loss.ignore_index.has_value(), loss.ignore_index.value_or(0)},
                     launch.translate(loss.class_weight),
@@ -109,8 +109,8 @@ class LossSums {
 template <class Real>
 core::LossSettings<Real> settings_for(const Problem& problem, const LossProblem& loss,
                                       const LossArguments& walk) {
-  return core::loss_settings<Real>(loss, std::max<std::int64_t>(problem.classes, 1),
-                                   walk.total_weight.on_host, walk.weight_table != nullptr);
+  return core::loss_settings<Real>(problem, loss, walk.total_weight.on_host,
+                                   walk.weight_table != nullptr);
 }
 
 }  // namespace
@@ -123,10 +123,15 @@ void run_loss(const Problem& problem, const LossProblem& loss, double scalar_gra
   sums.connect(walk);
   walk.float_settings = settings_for<float>(problem, loss, walk);
   walk.double_settings = settings_for<double>(problem, loss, walk);
+  walk.first_class = loss.first_class;
+  walk.all_classes = loss.all_classes;
   walk.grad_output = launch.translate(loss.grad_output);
   walk.scalar_grad_output = scalar_grad_output;
   walk.row_max = launch.translate(loss.row_max);
   walk.row_rest = launch.translate(loss.row_rest);
+  walk.entropy = launch.translate(loss.entropy);
+  walk.is_argmax = launch.translate(loss.is_argmax);
+  walk.entropy_grad = launch.translate(loss.entropy_grad);
   walk.label_positions = launch.translate(loss.label_positions);
   walk.fault = &runtime().label_fault(stream.device);
 

@@ -60,7 +60,7 @@ class Planner {
         traits_(traits),
         limits_(limits),
         element_(element_type(problem)),
-        keeps_(traits.keeps && problem.output.data != nullptr),
+        keeps_(traits.keeps && problem.output.data != nullptr && !problem.load.scaling.is_capped()),
         full_threads_(int64_t{limits.multiprocessors} * tuning::kFullThreads) {
     const auto size = static_cast<int64_t>(size_of(element_));
     const bool starts_are_aligned = all_matrices(problem, [&](const core::Matrix& matrix) {
@@ -125,7 +125,8 @@ class Planner {
     const bool suits_registers = all_matrices(problem_, [&](const core::Matrix& matrix) {
       return moves_in_packs(matrix) && start_alike(matrix, problem_.inputs[0]);
     });
-    if (!suits_registers) return in_shared_memory(Tier::kBlock, team, 1, packs_, 1, 1);
+    if (!suits_registers || problem_.load.is_active())
+      return in_shared_memory(Tier::kBlock, team, 1, packs_, 1, 1);
     return {Tier::kRegisters,
             {team, 1, team * kRegisterPacks, 1, 1, 0, keeps_},
             tuning::kWarpTierThreads,
@@ -192,7 +193,7 @@ DType element_type(const Problem& problem) {
   const DType own = problem.inputs[0].dtype;
   const bool is_uniform =
       all_matrices(problem, [&](const core::Matrix& matrix) { return matrix.dtype == own; });
-  return is_uniform ? own : DType::kFloat32;
+  return is_uniform && !problem.load.is_active() ? own : DType::kFloat32;
 }
 
 Access access_for(const core::Matrix& matrix, int64_t classes, DType element) {

@@ -29,7 +29,8 @@ struct Plan {
   int shared_bytes;
 };
 
-/// The type that the kernel holds elements in: the arrays' own, unless they differ.
+/// The type that the kernel holds elements in: the arrays' own, unless they differ or the op
+/// has a load step.
 DType element_type(const core::Problem& problem);
 
 Access access_for(const core::Matrix& matrix, std::int64_t classes, DType element);

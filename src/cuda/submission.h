@@ -35,7 +35,7 @@ class Submission {
   DeviceScope scope_;
   const Limits& limits_;
   /// More than a call has axes and other uses for. Most use none.
-  std::array<Buffer, 24> scratch_;
+  std::array<Buffer, 32> scratch_;
   std::size_t buffers_ = 0;
 };
 

@@ -59,7 +59,8 @@ void check_shapes(const LossCall& call, core::DimSet class_dim, bool is_dense) {
     check_batch({names.target, &call.target},
                 ", as an integer target holds labels (class probabilities need a floating dtype)");
   }
-  check_shape(op, {names.weight, or_null(call.options.weight)}, shape[std::countr_zero(class_dim)],
+  check_shape(op, {names.weight, or_null(call.options.weight)},
+              call.extras.all_classes.value_or(shape[std::countr_zero(class_dim)]),
               "one weight for each class");
   check_batch({names.sample_weight, or_null(call.options.sample_weight)});
   check_shape(op, {names.grad, call.grad}, shape, "the shape of ", names.logits);
@@ -76,7 +77,7 @@ void check_shapes(const LossCall& call, core::DimSet class_dim, bool is_dense) {
   }
   if (call.statistics != nullptr) {
     Dims pairs = batch;
-    pairs.push_back(2);
+    pairs.push_back(call.extras.entropy ? 4 : 2);
     check_shape(op, {"statistics", call.statistics}, pairs, "two values for each row");
   }
 }
@@ -150,6 +151,18 @@ std::string subscript(const Dims& shape, std::int64_t flat) {
   fail<IndexError>(call.op, call.names.target, " changed while its labels were being checked");
 }
 
+void fold_statistics(const LossCall& call, const core::Folding& folding, core::LossProblem& loss) {
+  const View& statistics = *call.statistics;
+  const std::size_t last = statistics.rank() - 1;
+  const auto size = static_cast<std::int64_t>(size_of(statistics.dtype()));
+  core::Line* const columns[] = {&loss.row_max, &loss.row_rest, &loss.entropy,
+                                 call.loss != nullptr ? &loss.is_argmax : &loss.entropy_grad};
+  for (std::int64_t i = 0; i < statistics.shape()[last]; ++i) {
+    folding.fold(statistics, *columns[i]);
+    columns[i]->data += i * statistics.strides()[last] * size;
+  }
+}
+
 void run_on_gpu(const LossCall& call, const core::Folding& folding, const core::Problem& problem,
                 core::LossProblem& loss, const Context& context) {
   double scalar = 1;
@@ -189,8 +202,13 @@ void run(const LossCall& call, const Context& context) {
   core::Problem problem(
       call.loss != nullptr ? forward : backward, folding,
       any_double({&call.logits, &call.target, call.loss, call.grad, call.statistics}));
-  core::LossProblem loss(ignore_index_of(call), options.label_smoothing,
-                         options.reduction == Reduction::kMean);
+  core::LossProblem loss(call.extras.all_classes.value_or(problem.classes));
+  loss.first_class = call.extras.first_class;
+  loss.ignore_index = ignore_index_of(call);
+  loss.smoothing = options.label_smoothing;
+  loss.z_loss = call.extras.z_loss;
+  loss.is_mean = options.reduction == Reduction::kMean;
+  problem.load.scaling = call.extras.scaling;
   if (call.rules.empty_mean_is_zero) loss.empty_mean = 0;
   loss.log_probs = call.rules.log_probs;
   folding.fold(call.logits, problem.inputs[0]);
@@ -207,17 +225,11 @@ void run(const LossCall& call, const Context& context) {
     const bool per_row = options.reduction == Reduction::kNone;
     folding.fold(*call.loss, per_row ? problem.row_output : loss.reduced_loss);
   }
-  if (call.statistics != nullptr && problem.rows > 0) {
-    const View& pairs = *call.statistics;
-    folding.fold(pairs, loss.row_max);
-    folding.fold(pairs, loss.row_rest);
-    loss.row_rest.data +=
-        pairs.strides()[pairs.rank() - 1] * static_cast<std::int64_t>(size_of(pairs.dtype()));
-  }
+  if (call.statistics != nullptr && problem.rows > 0) fold_statistics(call, folding, loss);
   if (call.logits.device().type == DeviceType::kCuda) {
     run_on_gpu(call, folding, problem, loss, context);
   } else if (!cpu::run_loss(problem, loss, context)) {
-    report_bad_label(call, problem.classes);
+    report_bad_label(call, loss.all_classes);
   }
 }
 

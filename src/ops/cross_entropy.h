@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "core/layout.h"
+#include "core/load_step.h"
 #include "softlane/ops.h"
 
 namespace softlane::ops {
@@ -28,6 +28,19 @@ struct LossRules {
   bool log_probs = false;
 };
 
+/// What the heads of language models add. The front end has checked the numbers.
+struct LossExtras {
+  core::Scaling scaling;
+  double z_loss = 0;
+  /// For logits that are a shard (see core::LossProblem), with index labels.
+  std::int64_t first_class = 0;
+  std::optional<std::int64_t> all_classes = std::nullopt;
+  /// For index labels without smoothing or a z-loss. `statistics` then has two more values for each
+  /// row: its entropy, and then on the way out whether its label is its argmax, and on the way in
+  /// the entropy's gradient.
+  bool entropy = false;
+};
+
 /// The arguments of a cross-entropy. Those that a form does not have are null.
 struct LossCall {
   std::string_view op;
@@ -41,6 +54,7 @@ struct LossCall {
   const View* statistics = nullptr;
   LossNames names = {};
   LossRules rules = {};
+  LossExtras extras = {};
 };
 
 void run(const LossCall& call, const Context& context);

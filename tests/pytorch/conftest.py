@@ -27,3 +27,8 @@ def front(request, st, torch, place):
         return st
     st.enable(cuda=place == "cuda")
     return torch.nn.functional
+
+
+@pytest.fixture(scope="session")
+def reference(torch):  # noqa: ARG001 - it imports PyTorch
+    return importlib.import_module("head_reference")

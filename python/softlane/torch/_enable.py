@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from softlane import _native, cuda
-from softlane.torch._functions import loss_type, run_loss, takes_loss
+from softlane.torch._functions import run_loss
+from softlane.torch._takes import loss_type, takes_loss
 from softlane.torch._operators import is_direct
 
 _REDUCTIONS = ("none", "mean", "sum")

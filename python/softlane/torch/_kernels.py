@@ -19,7 +19,7 @@ _SCALARS = {
 }
 
 
-def _result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+def result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns what `empty_like` does, and so keeps the order of dims in memory."""
     if x.nbytes < _CACHED_FROM or not x.is_cpu:
         return torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
@@ -35,7 +35,7 @@ def _result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def softmax(x: Tensor, dim: Sequence[int], dtype: torch.dtype, is_log: bool) -> Tensor:
     """Returns the softmax, or its logarithm."""
-    result = _result_like(x, dtype)
+    result = result_like(x, dtype)
     (_native.torch_log_softmax if is_log else _native.torch_softmax)(x, result, dim)
     return result
 
@@ -44,7 +44,7 @@ def softmax_backward(
     grad: Tensor, output: Tensor, dim: Sequence[int], dtype: torch.dtype, is_log: bool
 ) -> Tensor:
     """Returns the gradient of the input of either."""
-    result = _result_like(output, dtype)
+    result = result_like(output, dtype)
     kernel = _native.torch_log_softmax_backward if is_log else _native.torch_softmax_backward
     kernel(grad, output, result, dim)
     return result
@@ -70,14 +70,14 @@ def batch_shape(x: Tensor) -> tuple[int, ...]:
 
 
 def loss_results(
-    x: Tensor, target: Tensor, reduction: str, dtype: torch.dtype
+    x: Tensor, target: Tensor, reduction: str, dtype: torch.dtype, values: int = 2
 ) -> tuple[Tensor, Tensor]:
-    """Returns room for the loss, and for the two values of each row that its gradient needs."""
+    """Returns room for the loss, and for the values of each row that its gradient needs."""
     batch = batch_shape(x)
     is_double = torch.float64 in (x.dtype, target.dtype, dtype)
     return (
         x.new_empty(batch if reduction == "none" else (), dtype=dtype),
-        x.new_empty((*batch, 2), dtype=torch.float64 if is_double else torch.float32),
+        x.new_empty((*batch, values), dtype=torch.float64 if is_double else torch.float32),
     )
 
 
@@ -93,7 +93,7 @@ def cross_entropy(
     """Returns the loss, and the rows' statistics."""
     loss, statistics = loss_results(x, target, reduction, dtype)
     _native.torch_loss_pass(
-        x, target, weight, ignore_index, reduction, smoothing, statistics, loss, None, None
+        x, target, weight, ignore_index, reduction, smoothing, statistics, loss, None, None, None
     )
     return loss, statistics
 
@@ -113,7 +113,7 @@ def cross_entropy_alone(
     else:
         loss = x.new_empty(batch_shape(x) if reduction == "none" else (), dtype=dtype)
     _native.torch_loss_pass(
-        x, target, weight, ignore_index, reduction, smoothing, None, loss, None, None
+        x, target, weight, ignore_index, reduction, smoothing, None, loss, None, None, None
     )
     return loss
 
@@ -129,8 +129,8 @@ def cross_entropy_backward(
     smoothing: float,
 ) -> Tensor:
     """Returns the gradient of the logits."""
-    result = _result_like(x, x.dtype)
+    result = result_like(x, x.dtype)
     _native.torch_loss_pass(
-        x, target, weight, ignore_index, reduction, smoothing, statistics, None, grad, result
+        x, target, weight, ignore_index, reduction, smoothing, statistics, None, grad, result, None
     )
     return result

@@ -79,6 +79,15 @@ def is_direct(*tensors: Tensor | None) -> bool:
     return True
 
 
+def is_eager(*tensors: Tensor | None) -> bool:
+    """The same, but a dispatch mode may watch, such as a counter of operations, if none traces."""
+    keys = torch._C._TorchDispatchModeKey
+    if any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)):
+        return False
+    with torch.utils._python_dispatch._disable_current_modes():
+        return is_direct(*tensors)
+
+
 def _batch_first(x: Tensor, batch_dim: int, dim: Sequence[int]) -> tuple[Tensor, list[int]]:
     """Returns `x` with its batch dim first and at least one more, and `dim` counted to suit."""
     x = x.movedim(batch_dim, 0)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/fold.h"
+#include "cpu/kernels/load_step.h"
 #include "cpu/kernels/sweep.h"
 #include "cpu/kernels/transfer.h"
 
@@ -24,6 +25,8 @@ class Along {
     const Plan& plan = job_.plan;
     const core::Matrix& output = job_.problem.output;
     Sweep<Op> sweep;
+    const core::LoadStep& load = job_.problem.load;
+    sweep.first_class = block.first;
     sweep.classes = block.classes;
     sweep.class_weights = class_weights_of<Real>(job_, block);
     sweep.kept = kept_ + (kTraits.keeps && plan.resident ? block.first : 0);
@@ -32,14 +35,24 @@ class Along {
     sweep.store = store;
     sweep.streaming = plan.streaming;
 
+    int visible[R::kSize];
+    if (kTraits.masks && load.hides() && reduce != nullptr) {
+      for (int lane = 0; lane < reduce->tile.rows; ++lane) {
+        visible[lane] = read_mask(load, reduce->tile.first + lane, block, mask_of(lane));
+      }
+      sweep.visible = visible;
+    }
+    const bool is_capped = load.scaling.is_capped();
     for (int i = 0; i < kTraits.inputs; ++i) {
       sweep.prefetch_bytes[i] = plan.prefetch_bytes[i];
-      if (reduce != nullptr) fetch(i, reduce->tile, block, i, sweep.reduce_rows.input[i]);
-      if (store != nullptr && (i > 0 || !kTraits.keeps)) {
-        fetch(i, store->tile, block, kTraits.inputs + i, sweep.store_rows.input[i]);
+      if (reduce != nullptr) {
+        fetch(i, reduce->tile, block, i, sweep.reduce_rows.input[i], sweep.visible);
+      }
+      if (store != nullptr && (i > 0 || !kTraits.keeps || is_capped)) {
+        fetch(i, store->tile, block, kTraits.inputs + i, sweep.store_rows.input[i], nullptr);
       }
     }
-    const bool stages_output = store != nullptr && stages(output);
+    const bool stages_output = store != nullptr && (stages(output) || is_capped);
     if (store != nullptr && !stages_output) locate(output, store->tile, block, sweep.output);
     for (int lane = 0; stages_output && lane < store->tile.rows; ++lane) {
       sweep.output[lane] = in_buffer(2 * kTraits.inputs, lane);
@@ -60,9 +73,12 @@ class Along {
       if (kTraits.counts) fold_tile<Real>(sweep.counts, rows, reduce->totals.count, JoinBySum());
     }
     for (int lane = 0; stages_output && lane < store->tile.rows; ++lane) {
+      Real* const line = line_in(2 * kTraits.inputs, lane);
+      if (is_capped && store->tile.is_live(lane)) {
+        back_through_cap(load.scaling, line_in(kTraits.inputs, lane), block.classes, line);
+      }
       write_line(output.data + output.rows.offset(store->tile.first + lane), output.dtype,
-                 output.classes, block.first, block.classes,
-                 reinterpret_cast<Real*>(sweep.output[lane]));
+                 output.classes, block.first, block.classes, line);
     }
   }
 
@@ -70,7 +86,8 @@ class Along {
   template <class T>
   static void find_shift(const Sweep<Op>& sweep, ReduceStep<Op>& reduce) {
     Vec<Real> lane_maxima[R::kSize];
-    find_lane_maxima<T>(reduce.tile, sweep.reduce_rows.input[0], sweep.classes, lane_maxima);
+    find_lane_maxima<T>(reduce.tile, sweep.reduce_rows.input[0], sweep.classes, sweep.visible,
+                        lane_maxima);
     R max;
     fold_tile<Real>(lane_maxima, reduce.tile.rows, max, JoinByMaximum());
     reduce.shift = core::shift_for(max);
@@ -82,6 +99,14 @@ class Along {
 
   std::byte* in_buffer(int buffer, int lane) const {
     return buffers_ + buffer * job_.plan.buffer_bytes + lane * job_.plan.pitch * sizeof(Real);
+  }
+
+  Real* line_in(int buffer, int lane) const {
+    return reinterpret_cast<Real*>(in_buffer(buffer, lane));
+  }
+
+  Real* mask_of(int lane) const {
+    return job_.problem.load.mask.data != nullptr ? line_in(kTraits.inputs, lane) : nullptr;
   }
 
   /// Where a block of each row of a tile starts in `matrix` itself.
@@ -99,19 +124,24 @@ class Along {
 
   /// Finds a block of each row of an input, after copying it to `buffer` if need be.
   SOFTLANE_INLINE void fetch(int input, const Tile& tile, const Block& block, int buffer,
-                             const std::byte** rows) const {
+                             const std::byte** rows, const int* visible) const {
     const core::Matrix& matrix = job_.problem.inputs[input];
-    if (stages(matrix)) return stage(matrix, tile, block, buffer, rows);
+    const bool changes = input == 0 && job_.problem.load.changes_values();
+    if (changes || stages(matrix))
+      return stage(matrix, changes, tile, block, buffer, rows, visible);
     locate(matrix, tile, block, rows);
   }
 
-  void stage(const core::Matrix& matrix, const Tile& tile, const Block& block, int buffer,
-             const std::byte** rows) const {
+  void stage(const core::Matrix& matrix, bool changes, const Tile& tile, const Block& block,
+             int buffer, const std::byte** rows, const int* visible) const {
     for (int lane = 0; lane < tile.rows; ++lane) {
       rows[lane] = in_buffer(buffer, lane);
       if (!tile.is_live(lane)) continue;
+      const int classes = visible != nullptr ? visible[lane] : block.classes;
+      Real* const line = line_in(buffer, lane);
       read_line(matrix.data + matrix.rows.offset(tile.first + lane), matrix.dtype, matrix.classes,
-                block.first, block.classes, reinterpret_cast<Real*>(in_buffer(buffer, lane)));
+                block.first, classes, line);
+      if (changes) scale_and_mask(job_.problem.load.scaling, mask_of(lane), classes, line);
     }
   }
 

@@ -18,7 +18,7 @@ SOFTLANE_INLINE void set_lane(Wide<Chunk<Real>>& rows, int lane, double value) {
 template <class Real>
 core::LossSettings<Real> LossRows<Real>::settings(const Job& job) {
   const LossJob& loss = *job.loss;
-  return core::loss_settings<Real>(loss.problem, job.problem.classes, loss.total_weight,
+  return core::loss_settings<Real>(job.problem, loss.problem, loss.total_weight,
                                    loss.padded_class_weight != nullptr);
 }
 
@@ -28,8 +28,8 @@ LossRows<Real>::LossRows(const Job& job)
     : problem_(job.problem),
       loss_(*job.loss),
       inverse_divisor_(core::splat<R>(core::split<Real>(core::widen(1.0) / loss_.divisor))),
-      inputs_{inverse_divisor_,  core::widen(R(1)),        R(0), R(0), R(0),
-              core::widen(R(1)), {R(0), core::widen(R(0))}} {}
+      inputs_{inverse_divisor_,  core::widen(R(1)),         R(0), R(0), R(0),
+              core::widen(R(1)), {R(0), core::widen(R(0))}, R(0), R(0)} {}
 
 template <class Real>
 const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
@@ -43,6 +43,10 @@ const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
   } else if (loss.row_max.data != nullptr) {
     read_rows(loss.row_max, tile, inputs_.saved.max);
     read_rows(loss.row_rest, tile, inputs_.saved.rest.hi);
+    if (loss.entropy.data != nullptr) {
+      read_rows(loss.entropy, tile, inputs_.entropy);
+      read_rows(loss.entropy_grad, tile, inputs_.entropy_grad);
+    }
   }
   return inputs_;
 }
@@ -74,10 +78,12 @@ void LossRows<Real>::read_weights(Tile& tile) {
 template <class Real>
 void LossRows<Real>::read_label_values(Tile& tile) {
   const core::Matrix& logits = problem_.inputs[0];
+  const core::LossProblem& loss = loss_.problem;
   const std::int64_t ignore_index = loss_.ignore_index;
+  const std::int64_t first_class = loss.first_class;
   const auto classes = static_cast<std::uint64_t>(problem_.classes);
-  std::int64_t labels[R::kSize];
-  read_labels(loss_.problem.labels, tile.first, tile.rows, labels);
+  const auto all_classes = static_cast<std::uint64_t>(loss.all_classes);
+  read_labels(loss.labels, tile.first, tile.rows, labels_);
   std::uint64_t live = tile.live;
   core::with_floating(logits.dtype, [&]<class T>(std::type_identity<T>) {
     const std::ptrdiff_t row_stride = logits.rows.stride();
@@ -86,43 +92,57 @@ void LossRows<Real>::read_label_values(Tile& tile) {
       const std::byte* const data = logits.data + offset;
       for (int i = first; i < first + rows; ++i) {
         // The range was checked before, but another thread of the caller's may have written since.
-        if (labels[i] == ignore_index || static_cast<std::uint64_t>(labels[i]) >= classes ||
+        if (labels_[i] == ignore_index || static_cast<std::uint64_t>(labels_[i]) >= all_classes ||
             !tile.is_live(i)) {
           live &= ~(std::uint64_t{1} << i);
-          labels[i] = 0;
+          labels_[i] = 0;
           continue;
         }
-        const std::byte* logit = data + (i - first) * row_stride + labels[i] * class_stride;
+        const std::int64_t label = labels_[i] -= first_class;
+        if (static_cast<std::uint64_t>(label) >= classes) [[unlikely]] {
+          inputs_.label_index.set_lane(i, -1);
+          continue;
+        }
+        const std::byte* logit = data + (i - first) * row_stride + label * class_stride;
         inputs_.label_logit.set_lane(i, core::convert<Real>(core::load_unaligned<T>(logit)));
-        inputs_.label_index.set_lane(i, static_cast<Real>(labels[i] & (kBlockClasses - 1)));
+        inputs_.label_index.set_lane(i, static_cast<Real>(label & (kBlockClasses - 1)));
       }
     });
   });
   tile.live = live;
+  if (loss.is_argmax.data != nullptr) tile.labels = labels_;
+  if (!problem_.load.scaling.is_identity()) {
+    inputs_.label_logit = core::Scaler<Real>(problem_.load.scaling)(inputs_.label_logit);
+  }
   for (int i = 0; problem_.classes > kBlockClasses && i < tile.rows; ++i) {
-    const std::int64_t block = labels[i] / kBlockClasses;
+    const std::int64_t block = labels_[i] / kBlockClasses;
     inputs_.label_block.set_lane(i, static_cast<Real>(block));
   }
-  for (int i = 0; loss_.class_weight != nullptr && i < tile.rows; ++i) {
-    set_lane(inputs_.label_weight, i, loss_.class_weight[labels[i]]);
+  const double* const weights = loss_.class_weight;
+  const bool is_partial = all_classes != classes && !core::is_loss_backward(problem_.op);
+  for (int i = 0; (weights != nullptr || is_partial) && i < tile.rows; ++i) {
+    const double weight = weights != nullptr ? weights[first_class + labels_[i]] : 1;
+    const bool is_elsewhere = static_cast<std::uint64_t>(labels_[i]) >= classes;
+    set_lane(inputs_.label_weight, i, is_partial && is_elsewhere ? 0 : weight);
   }
 }
 
 template <class Real>
-void LossRows<Real>::write(const Tile& tile, Wide<R> loss, const core::MaxRest<R>& statistics,
-                           int share) const {
+void LossRows<Real>::write_counted(const core::Line& line, const R& values) const {
+  const bool are_all = counted_.live == counted_.all();
+  write_rows(line, counted_, are_all ? values : select(counted_.live_lanes<R>(), values, R(0)));
+}
+
+template <class Real>
+void LossRows<Real>::write(Wide<R> loss, const core::MaxRest<R>& statistics, int share) const {
   const core::LossProblem& problem = loss_.problem;
-  R max = statistics.max;
-  R rest = core::rounded(statistics.rest);
+  const Tile& tile = counted_;
   if (tile.rows < R::kSize || tile.live != tile.all()) {
-    const auto live = tile.live_lanes<R>();
-    loss = select(live, loss, core::widen(R(0)));
-    max = select(live, max, R(0));
-    rest = select(live, rest, R(0));
+    loss = select(tile.live_lanes<R>(), loss, core::widen(R(0)));
   }
   if (problem.row_max.data != nullptr) {
-    write_rows(problem.row_max, tile, max);
-    write_rows(problem.row_rest, tile, rest);
+    write_counted(problem.row_max, statistics.max);
+    write_counted(problem.row_rest, core::rounded(statistics.rest));
   }
   if (problem_.row_output.data != nullptr) {
     return write_rows(problem_.row_output, tile, core::rounded(loss));

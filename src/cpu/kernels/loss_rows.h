@@ -24,14 +24,20 @@ class LossRows {
 
   template <class Row>
   void write(const Tile& /*tile*/, const Row& row, int share) const {
-    if constexpr (requires { row.loss; }) write(counted_, row.loss, row.statistics, share);
+    if constexpr (requires { row.loss; }) {
+      write(row.loss, row.statistics, share);
+      if (loss_.problem.entropy.data == nullptr) return;
+      write_counted(loss_.problem.entropy, row.entropy);
+      write_counted(loss_.problem.is_argmax, row.is_argmax);
+    }
   }
 
  private:
   static core::LossSettings<Real> settings(const Job& job);
   void read_weights(Tile& tile);
   void read_label_values(Tile& tile);
-  void write(const Tile& tile, Wide<R> loss, const core::MaxRest<R>& statistics, int share) const;
+  void write(Wide<R> loss, const core::MaxRest<R>& statistics, int share) const;
+  void write_counted(const core::Line& line, const R& values) const;
 
   const core::Problem& problem_;
   const LossJob& loss_;
@@ -39,6 +45,8 @@ class LossRows {
   core::LossInputs<R> inputs_;
   /// The tile that was read last. The rows that count towards the loss are live.
   Tile counted_;
+  /// Counted from the first class of the logits.
+  std::int64_t labels_[R::kSize];
 };
 
 extern template class LossRows<float>;

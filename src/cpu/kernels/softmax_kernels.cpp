@@ -11,8 +11,10 @@ class PlainRows {
   explicit PlainRows(const Job& job) : output_(job.problem.row_output) {}
 
   template <class Op>
-  static Op make(const Job& /*job*/) {
-    return {};
+  static Op make(const Job& job) {
+    Op op;
+    if constexpr (Op::kTraits.masks) op.is_masked = job.problem.load.hides();
+    return op;
   }
 
   static core::NoInputs read(Tile& /*tile*/) { return {}; }

@@ -23,7 +23,10 @@ struct Sweep {
   using Real = typename RowVector<Op>::Real;
   static constexpr int kRows = Chunk<Real>::kSize;
 
+  std::int64_t first_class;
   int classes;
+  /// Null, or for each row of the reduce step, how many of those come before the hidden rest.
+  const int* visible = nullptr;
   const Real* class_weights;
   /// Row i keeps its values at kept + i * pitch. The store step uses them up as the reduce step
   /// replaces them.
@@ -50,7 +53,7 @@ struct RowSource {
   Real* kept;
   const Real* class_weights;
   int lane;
-  /// The class of an index label, in the store step.
+  /// The class of an index label. In the reduce step it is set only if the tile has labels.
   int label = 0;
 };
 
@@ -77,6 +80,9 @@ struct AlongAccess {
   SOFTLANE_INLINE V kept() const { return load<Real, V>(source.kept + first); }
   SOFTLANE_INLINE V class_weight() const { return load<Real, V>(source.class_weights + first); }
   SOFTLANE_INLINE V class_index() const { return V::iota() + V(static_cast<Real>(first)); }
+  SOFTLANE_INLINE auto before_label() const {
+    return less(class_index(), V(static_cast<Real>(source.label)));
+  }
   SOFTLANE_INLINE bool may_hold_label() const {
     return static_cast<std::size_t>(source.label - first) < V::kSize;
   }
@@ -101,8 +107,8 @@ SOFTLANE_INLINE typename V::Mask first_lanes(int count) {
 
 /// For each live row, a vector whose largest lane is the row's maximum.
 template <class T>
-void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int classes,
-                      Vec<ComputeType<T>>* maxima) {
+void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int all_classes,
+                      const int* visible, Vec<ComputeType<T>>* maxima) {
   using V = Vec<ComputeType<T>>;
   using C = Chunk<ComputeType<T>>;
   const V lowest = -core::infinity<V>();
@@ -110,6 +116,7 @@ void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int classe
     maxima[lane] = V(0);
     if (!tile.is_live(lane)) continue;
     const std::byte* row = rows[lane];
+    const int classes = visible != nullptr ? visible[lane] : all_classes;
     C wide = -core::infinity<C>();
     int c = 0;
     for (; c + C::kSize <= classes; c += C::kSize) {
@@ -171,10 +178,18 @@ SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
                              sweep.class_weights,
                              lane};
     };
-    const RowSource<Real> current = source(sweep.reduce_rows);
+    RowSource<Real> current = source(sweep.reduce_rows);
     RowSource<Real> previous = source(sweep.store_rows);
     std::byte* const output = sweep.output[lane];
-    const int reduce_classes = lane < reduce_rows && reduce->tile.is_live(lane) ? classes : 0;
+    int reduce_classes = lane < reduce_rows && reduce->tile.is_live(lane) ? classes : 0;
+    const bool hides = kTraits.masks && sweep.visible != nullptr && lane < reduce_rows;
+    if (hides) reduce_classes = sweep.visible[lane];
+    if constexpr (requires { row->is_argmax; }) {
+      if (op.has_entropy() && lane < reduce_rows) {
+        const std::int64_t label = reduce->tile.labels[lane] - sweep.first_class;
+        current.label = static_cast<int>(label < 0 ? 0 : (label < classes ? label : classes));
+      }
+    }
     const std::ptrdiff_t reduce_end = reduce_classes & -kStep;
 
     // Streaming stores start `head` classes in, at a cache line. The edges go first, while the
@@ -216,10 +231,13 @@ SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
       }
     }
     for (int c = reduce_end; c < reduce_classes; c += V::kSize) {
-      const int count = classes - c < V::kSize ? classes - c : V::kSize;
+      const int count = reduce_classes - c < V::kSize ? reduce_classes - c : V::kSize;
       PartialSums<Op> partial{sums, first_lanes<V>(count)};
       op.gather(AlongAccess<T, V>{current, c, count}, reduce->shift, partial);
       prefetch<1>(current.input[0], c * sizeof(T) + prefetch_bytes[0]);
+    }
+    if (hides) {
+      std::memset(current.kept + reduce_classes, 0, (classes - reduce_classes) * sizeof(Real));
     }
 
     for_each_sum(op, [&](int i) SOFTLANE_INLINE_LAMBDA { sweep.sums[i][lane] = sums.sum(i); });

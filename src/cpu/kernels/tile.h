@@ -21,6 +21,8 @@ struct Tile {
   int rows = 0;
   /// Bit i is clear if row i is ignored: its logits play no part and its results are 0.
   std::uint64_t live = 0;
+  /// The rows' labels, if the reduce step needs them.
+  const std::int64_t* labels = nullptr;
 
   SOFTLANE_INLINE std::uint64_t all() const { return ~std::uint64_t{0} >> (64 - rows); }
   SOFTLANE_INLINE bool is_live(int row) const { return ((live >> row) & 1U) != 0; }

@@ -8,7 +8,8 @@ namespace softlane::cuda {
 
 /// What a chunk's classes mean to a loss.
 struct ClassValues {
-  /// The position of the row's label. It is outside the span if the chunk does not hold it.
+  /// The position of the row's label. It lies before or after the span if the chunk does not hold
+  /// it.
   int label;
   /// The weight of the class at position 0.
   const std::byte* weights;
@@ -42,6 +43,11 @@ class Accessor {
   SOFTLANE_INLINE Value class_index() const {
     return Value::generate(
         [&](int i) { return position_ + i == classes_.label ? Real{0} : Real{1}; });
+  }
+
+  SOFTLANE_INLINE auto before_label() const {
+    const Value index = Value::generate([](int i) { return static_cast<Real>(i); });
+    return less(index, Value(static_cast<Real>(classes_.label - position_)));
   }
 
   SOFTLANE_INLINE bool may_hold_label() const {

@@ -9,6 +9,7 @@
 //   load(i, memory, padding)       starts to fetch the chunk of input i
 //   await()                        ends the fetches
 //   for_each_pack(f)               calls f(slot, position) for this thread's packs
+//   replace(slot, values)          in shared memory only: new values for input 0
 //   input(i, slot), keep(slot, values), kept(slot)
 //   store(memory, position, values)
 #pragma once
@@ -127,6 +128,10 @@ class InSharedMemory {
 
   SOFTLANE_INLINE Raw input(int i, int slot) const {
     return device::load_shared<Raw>(i * plane_bytes_ + slot);
+  }
+
+  SOFTLANE_INLINE static void replace(int slot, const V& values) {
+    device::store_shared(slot, encode<T>(values));
   }
 
   SOFTLANE_INLINE void keep(int slot, const V& values) const {

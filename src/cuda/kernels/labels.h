@@ -38,7 +38,7 @@ SOFTLANE_INLINE void report_bad_label(const WalkArguments& a, std::int64_t row,
   device::store_global(&fault->is_unsigned, a.loss.weights.labels.dtype >= DType::kUInt8);
   device::store_global(&fault->label, label);
   device::store_global(&fault->position, offset_of(a.loss.label_positions, row));
-  device::store_global(&fault->classes, a.classes);
+  device::store_global(&fault->classes, a.loss.all_classes);
   device::store_global(&fault->ignored, a.loss.weights.ignored);
   device::publish(&fault->state, LabelFault::kWritten);
 }

@@ -14,8 +14,10 @@ class PlainValues {
   static constexpr bool kReadsLogits = false;
 
   template <class Op>
-  SOFTLANE_INLINE static Op make(const WalkArguments& /*a*/) {
-    return {};
+  SOFTLANE_INLINE static Op make([[maybe_unused]] const WalkArguments& a) {
+    Op op;
+    if constexpr (Op::kTraits.masks) op.is_masked = a.load.is_causal || a.load.mask.data != nullptr;
+    return op;
   }
 
   SOFTLANE_INLINE PlainValues(const WalkArguments& a, const Part& part) : a_(a), row_(part.row) {}
@@ -70,16 +72,16 @@ class LossValues {
       sample_weight_ = narrowed(core::widen(weight));
     }
     if constexpr (kHasLabels) {
-      label_ = read_label(weights, row_, a.classes);
+      label_ = read_label(weights, row_, a.loss.all_classes);
       is_live_ = is_live_ && label_.kind == Label::Kind::kClass;
     }
     // Only the part that has the label reads its logit, which the gradient may come to replace.
     // So only that part knows the loss.
-    is_writer_ = part.has(kHasLabels && is_live_ ? label_.value : 0);
-    if (kHasLabels && is_live_ && is_writer_) {
+    is_writer_ = part.has(holds_label() ? own_label() : 0);
+    if (holds_label() && is_writer_) {
       const Matrix& logits = a.inputs[0];
       label_logit_ =
-          load_real<Real>(part.logits + offset_of(logits.classes, label_.value), logits.dtype);
+          load_real<Real>(part.logits + offset_of(logits.classes, own_label()), logits.dtype);
     }
   }
 
@@ -95,10 +97,16 @@ class LossValues {
     in.sample_weight = sample_weight_;
     if (loss.weights.sample_weight.data != nullptr) in.upstream = in.upstream * sample_weight_;
     in.label_logit = R(label_logit_);
+    if (kHasLabels && a_.load.changes_values) in.label_logit = scaler<Real>(a_)(in.label_logit);
     in.label_weight = core::widen(R(1));
     if (kHasLabels && is_live_ && loss.weights.class_weight.data != nullptr) {
       in.label_weight =
           narrowed(core::widen(read<double>(loss.weights.class_weight, label_.value)));
+    }
+    if (kHasLabels && !kIsBackward && !holds_label()) in.label_weight = core::widen(R(0));
+    if (kHasLabels && kIsBackward && loss.entropy.data != nullptr) {
+      in.entropy = R(read<Real>(loss.entropy, row_));
+      in.entropy_grad = R(read<Real>(loss.entropy_grad, row_));
     }
     if (kIsBackward && loss.row_max.data != nullptr) {
       in.saved = {R(read<Real>(loss.row_max, row_)),
@@ -108,9 +116,11 @@ class LossValues {
   }
 
   SOFTLANE_INLINE ClassValues class_values(const Span& span) const {
-    const std::int64_t label = label_.value - span.origin;
-    return {kHasLabels && is_live_ && label >= 0 && label < span.end ? static_cast<int>(label) : -1,
-            a_.loss.weight_table + (kWeightPadding + span.origin) * std::int64_t{sizeof(Real)}};
+    constexpr int kBeyond = 1 << 30;
+    const std::int64_t label = kHasLabels && is_live_ ? own_label() - span.origin : -1;
+    const std::int64_t first_weight = kWeightPadding + a_.loss.first_class + span.origin;
+    return {label < 0 ? -1 : (label < span.end ? static_cast<int>(label) : kBeyond),
+            a_.loss.weight_table + first_weight * std::int64_t{sizeof(Real)}};
   }
 
   /// A row with a bad label is treated as an ignored one, but its loss is NaN.
@@ -132,10 +142,20 @@ class LossValues {
       cuda::write(a_.loss.row_max, row_, is_live_ ? row.statistics.max.lane[0] : 0);
       cuda::write(a_.loss.row_rest, row_,
                   is_live_ ? core::rounded(row.statistics.rest).lane[0] : 0);
+      if (!kHasLabels || a_.loss.entropy.data == nullptr) return;
+      cuda::write(a_.loss.entropy, row_, is_live_ ? row.entropy.lane[0] : 0);
+      cuda::write(a_.loss.is_argmax, row_, is_live_ ? row.is_argmax.lane[0] : 0);
     }
   }
 
  private:
+  /// Counted from the first class of the logits.
+  SOFTLANE_INLINE std::int64_t own_label() const { return label_.value - a_.loss.first_class; }
+
+  SOFTLANE_INLINE bool holds_label() const {
+    return kHasLabels && is_live_ && own_label() >= 0 && own_label() < a_.classes;
+  }
+
   SOFTLANE_INLINE static core::Wide<R> narrowed(const core::Wide<double>& x) {
     return core::splat<R>(core::split<Real>(x));
   }

@@ -14,6 +14,7 @@
 
 #include "cuda/kernels/accessor.h"
 #include "cuda/kernels/holders.h"
+#include "cuda/kernels/load_step.h"
 
 namespace softlane::cuda {
 
@@ -42,6 +43,9 @@ class Walk {
   static constexpr int kInputs = Op::kTraits.inputs;
   static constexpr bool kReduces = Op::kTraits.sums > 0;
   static constexpr bool kWhole = Holder::kHoldsWholeRows;
+  static constexpr bool kHasLoadStep = !kWhole && !core::Half<T>;
+  static constexpr bool kMasks = kHasLoadStep && Op::kTraits.masks;
+  static constexpr bool kCaps = kHasLoadStep && RowValues::kIgnoresRows;
   static constexpr Accuracy kAccuracy = kAccuracyFor<Op, T>;
   using At = Accessor<T, kInputs, kAccuracy>;
 
@@ -129,6 +133,7 @@ class Walk {
 
   SOFTLANE_INLINE void load(std::int64_t chunk, bool is_live) {
     enter(chunk, is_live);
+    if constexpr (kMasks) visible_end_ = holder_.span.end = visible_end(a_, row_, holder_.span);
     Holder::for_each_input([&](int i) SOFTLANE_INLINE_LAMBDA {
       const Matrix& input = a_.inputs[i];
       const Real padding = i == 0 && Op::kTraits.shifts ? -core::infinity<Real>() : 0;
@@ -136,6 +141,9 @@ class Walk {
                    padding);
     });
     Holder::await();
+    if constexpr (kHasLoadStep) {
+      if (a_.load.changes_values) scale_and_mask<kMasks>(a_, row_, holder_);
+    }
   }
 
   /// The part's statistics, kept running from chunk to chunk.
@@ -165,10 +173,16 @@ class Walk {
 
   template <class F>
   SOFTLANE_INLINE void for_each_pack(F&& f) const {
-    core::specialize(op_, [&](const Op& op) SOFTLANE_INLINE_LAMBDA {
+    const auto loop = [&](const Op& op) SOFTLANE_INLINE_LAMBDA {
       holder_.for_each_pack([&](int slot, int position)
                                 SOFTLANE_INLINE_LAMBDA { f(op, slot, position); });
-    });
+    };
+    // With a second copy of its loops, a dense loss would spill.
+    if constexpr (kInputs == 1) {
+      core::specialize(op_, loop);
+    } else {
+      loop(op_);
+    }
   }
 
   SOFTLANE_INLINE R find_maximum() {
@@ -208,13 +222,18 @@ class Walk {
       V result(0);
       if (!RowValues::kIgnoresRows || is_live) {
         const At at(holder_, slot, position, classes);
-        if (keeps()) {
+        if (kMasks && position >= visible_end_) {
+          at.keep(typename At::Value(0));
+        } else if (keeps()) {
           at.keep(typename At::Value(holder_.kept(slot)));
         } else if constexpr (Op::kTraits.keeps) {
           NoSums none;
           op.gather(at, shift, none);
         }
         result = V(op.output(at, row));
+        if (kCaps && scaler<Real>(a_).is_capped()) {
+          result = scaler<Real>(a_).through_cap(result, V(at.input(0)));
+        }
       }
       holder_.store(output, position, result);
     });
@@ -228,6 +247,8 @@ class Walk {
   std::byte* output_;
   /// That of this block's first chunk.
   std::int64_t origin_;
+  /// Where a causal row's loads have stopped in the chunk at hand.
+  int visible_end_ = 0;
   Holder holder_;
 };
 

@@ -1,0 +1,56 @@
+// Sums of how far a row's logits lie below its maximum. Losses and entropies are made of them.
+#pragma once
+
+#include "core/statistics.h"
+
+namespace softlane::core {
+
+/// Masses, and how far below the maximum they lie.
+template <class R>
+struct Spread {
+  Wide<R> mass;
+  /// sum(mass (max - x)) / 4. The quarter leaves room for logits near the ends of the type's range;
+  /// a smaller share would flush terms above 1e-307 to zero.
+  Wide<R> quarter_gap;
+};
+
+/// mass * value, where no mass gives 0 even at an infinite value.
+template <class R>
+SOFTLANE_INLINE Wide<R> weigh(const Wide<R>& mass, const Wide<R>& value) {
+  return select(equal(mass.hi, R(0)), widen(R(0)), mass * value);
+}
+
+/// (max - x) / 4 exactly.
+template <class R>
+SOFTLANE_INLINE Wide<R> quarter_distance(const R& max, const R& x) {
+  return two_sum(max * R(0.25), x * R(-0.25));
+}
+
+/// Two blocks' spreads together, each measured from its own maximum.
+template <class R>
+SOFTLANE_PER_ROW Spread<R> merge_spread(const Spread<R>& a, const R& a_max, const Spread<R>& b,
+                                        const R& b_max) {
+  const Wide<R> rise = quarter_distance(saturate(b_max), saturate(a_max));
+  const auto b_wins = less(a_max, b_max);
+  const Wide<R> lift = select(b_wins, a.mass, scaled(b.mass, R(-1))) * rise;
+  return {a.mass + b.mass, a.quarter_gap + b.quarter_gap + lift};
+}
+
+/// The Spread of a row's own exponentials, relative to that of its maximum. Their mass is known,
+/// as 1 + rest. In its place stands the number of maximal entries that come before the label.
+template <class R>
+SOFTLANE_PER_ROW Spread<R> merge_own_spread(const Spread<R>& a, const MaxRest<R>& of_a,
+                                            const Spread<R>& b, const MaxRest<R>& of_b) {
+  const auto b_wins = less(of_a.max, of_b.max);
+  const R max = select(b_wins, of_b.max, of_a.max);
+  const R lower = select(b_wins, of_a.max, of_b.max);
+  const Wide<R> lift = (select(b_wins, of_a.rest, of_b.rest) + R(1)) *
+                       quarter_distance(saturate(max), saturate(lower));
+  const Wide<R> from_loser =
+      weigh(exp_of_difference(lower, max), select(b_wins, a.quarter_gap, b.quarter_gap) + lift);
+  return {widen(select(equal(of_a.max, max), a.mass.hi, R(0)) +
+                select(equal(of_b.max, max), b.mass.hi, R(0))),
+          select(b_wins, b.quarter_gap, a.quarter_gap) + from_loser};
+}
+
+}  // namespace softlane::core

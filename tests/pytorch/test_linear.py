@@ -1,0 +1,225 @@
+"""The fused head on one process."""
+
+import contextlib
+import copy
+import itertools
+
+import pytest
+
+TOKENS, FEATURES, CLASSES = (3, 11), 16, 75
+# Room for seven tokens' logits in float32.
+BUDGET = 7 * 4 * CLASSES
+
+
+def layer(torch, dtype, place="cpu", has_bias=True):
+    shapes = (*TOKENS, FEATURES), (CLASSES, FEATURES), (CLASSES,)
+    hidden, weight, bias = (torch.randn(shape).to(place, dtype) for shape in shapes)
+    return [hidden, weight / 2, bias if has_bias else None]
+
+
+def both_outcomes(st, torch, reference, inputs, labels, options):
+    def fused(hidden, weight, bias):
+        own = {"linear_bias": bias, "memory_budget": BUDGET}
+        return st.linear_cross_entropy(hidden, weight, labels, **own, **options)
+
+    def unfused(*inputs):
+        return reference.loss(torch.nn.functional.linear(*inputs).movedim(-1, 1), labels, **options)
+
+    return reference.outcome(fused, inputs), reference.outcome(unfused, inputs, wide=True)
+
+
+def margin_for(torch, dtype, place):
+    """On a GPU, half-precision logits and their gradients are rounded before the products."""
+    eps = torch.finfo(dtype).eps
+    return eps * (30 if dtype.itemsize > 2 else 8 if place == "cuda" else 1)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
+def test_each_pair_of_options(st, torch, reference, place, dtype):
+    dtype = getattr(torch, dtype)
+    names = [*reference.OPTIONS, "bias", "all_count"]
+    for own, reduction in itertools.product(reference.pairs(names), ["none", "sum", "mean"]):
+        inputs = layer(torch, dtype, place, "bias" in own)
+        options = reference.options_for(own, CLASSES, inputs[0]) | {"reduction": reduction}
+        labels = reference.labels_for(TOKENS, CLASSES, options).to(place)
+        labels = labels.clamp(min=4) if "all_count" in own else labels
+        got, expected = both_outcomes(st, torch, reference, inputs, labels, options)
+        assert [y.dtype for y in got[:3]] == [
+            torch.promote_types(dtype, torch.float32),
+            dtype,
+            dtype,
+        ]
+        reference.assert_same(got, expected, margin_for(torch, dtype, place), (own, reduction))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_token_logprobs_from_hidden_states(st, torch, reference, place, dtype):
+    dtype = getattr(torch, dtype)
+    for own in reference.pairs(reference.TOKEN_OPTIONS):
+        inputs = layer(torch, dtype, place)
+        options = reference.options_for(own, CLASSES, inputs[0])
+        labels = reference.labels_for(TOKENS, CLASSES, options).to(place)
+        labels[0] = torch.nn.functional.linear(*inputs).argmax(-1)[0]
+
+        def fused(hidden, weight, bias):
+            head = {"linear_weight": weight, "linear_bias": bias, "memory_budget": BUDGET}
+            return st.token_logprobs(hidden, labels, **head, **options)
+
+        def unfused(*inputs):
+            return reference.token_logprobs(torch.nn.functional.linear(*inputs), labels, **options)
+
+        got, expected = reference.outcome(fused, inputs), reference.outcome(unfused, inputs, True)
+        reference.assert_same(got, expected, margin_for(torch, dtype, place), own)
+
+
+@contextlib.contextmanager
+def counting_products(torch):
+    """Yields a list that gains the multiplications of each product, and the size of its result."""
+    found = []
+
+    class Counter(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, _types, arguments=(), options=None):
+            if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+                a, b = arguments[-2:]
+                found.append((a.numel() * b.shape[1], a.shape[0] * b.shape[1]))
+            return function(*arguments, **options or {})
+
+    with Counter():
+        yield found
+
+
+@pytest.mark.parametrize(
+    ("reduction", "learners", "products"),
+    [
+        ("mean", (0, 1), 3),
+        ("sum", (0,), 2),
+        ("mean", (1,), 2),
+        ("mean", (), 1),
+        ("none", (0, 1), 4),
+    ],
+)
+def test_only_what_counts_is_multiplied(st, torch, reduction, learners, products):
+    inputs = layer(torch, torch.float32, has_bias=False)[:2]
+    for i in learners:
+        inputs[i].requires_grad_()
+    labels = torch.randint(CLASSES, TOKENS)
+    labels[1] = -100
+    with counting_products(torch) as found:
+        loss = st.linear_cross_entropy(*inputs, labels, reduction=reduction, memory_budget=BUDGET)
+        if learners:
+            loss.sum().backward()
+    assert sum(work for work, _ in found) == products * 22 * FEATURES * CLASSES
+    assert all(4 * size <= BUDGET or size == CLASSES * FEATURES for _, size in found)
+
+
+@pytest.fixture
+def half_products(st, torch, place, monkeypatch):
+    """Has the CPU keep half-precision operands as a GPU does, and gives it the products for that."""
+    if place == "cpu":
+        monkeypatch.setattr(st._from_hidden, "operand_type", lambda dtype, _device: dtype)
+        for name in ("mm", "addmm"):
+
+            def product(*operands, out, out_dtype=None, original=getattr(torch, name)):
+                assert out.dtype == (out_dtype or operands[-1].dtype)
+                return out.copy_(original(*(x.float() for x in operands)))
+
+            monkeypatch.setattr(torch, name, product)
+
+
+@pytest.mark.usefixtures("half_products")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_float16_does_not_underflow(st, torch, reference, place, reduction):
+    """Most of the logits' gradients are near 1e-7 before the norm, and 1e-9 after it."""
+    hidden = (torch.randn(200, 8, device=place) / 4 + 1).requires_grad_()
+    head = st.LinearCrossEntropyLoss(8, 500, bias=True, reduction=reduction, device=place)
+    with torch.no_grad():
+        head.linear.weight /= 4
+        head.linear.bias[:2] = 15
+    labels = torch.randint(2, (200,), device=place)
+    exact = [x.half().double().detach().requires_grad_() for x in (hidden, *head.parameters())]
+    reference.loss(torch.nn.functional.linear(*exact), labels).backward()
+
+    optimizer = torch.optim.SGD(head.parameters())
+    scaler = torch.amp.GradScaler(place)
+    with torch.autocast(place, torch.float16):
+        loss = head(hidden, labels).mean()
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    assert loss.dtype == torch.float32
+    for got, expected in zip(head.parameters(), exact[1:], strict=True):
+        torch.testing.assert_close(got.grad[2:].double(), expected.grad[2:], rtol=5e-3, atol=0)
+
+
+def test_a_mean_over_nothing_has_no_gradient(st, torch, place):
+    hidden, weight, _ = layer(torch, torch.float32, place)
+    labels = torch.full(TOKENS, -100, device=place)
+    for rows, options in (
+        (labels, {}),
+        (labels[:0], {}),
+        (labels + 100, {"weight": torch.zeros(CLASSES, device=place)}),
+    ):
+        leaves = hidden[: len(rows)].requires_grad_(), weight.requires_grad_()
+        loss = st.linear_cross_entropy(*leaves, rows, **options)
+        assert loss.isnan()
+        assert not any(grad.any() for grad in torch.autograd.grad(loss, leaves))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_way_into_autograd(st, torch, reduction):
+    labels = torch.tensor([1, -100, 2])
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in ((3, 2), (5, 2), (5,))]
+
+    def head(hidden, weight, bias):
+        options = {"reduction": reduction, "z_loss": 0.1, "memory_budget": 1, "num_classes": 4}
+        return st.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, **options)
+
+    # gradcheck goes back through one graph many times.
+    assert torch.autograd.gradcheck(head, inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(head, inputs)
+    expected = torch.autograd.grad(head(*inputs).sum(), inputs)
+    assert not expected[1][4].any()
+    torch.testing.assert_close(
+        torch.func.grad(lambda *x: head(*x).sum(), (0, 1, 2))(*inputs), expected
+    )
+    for wrapped in (
+        torch.compile(head, backend="aot_eager"),
+        lambda *x: torch.utils.checkpoint.checkpoint(head, *x, use_reentrant=False),
+    ):
+        torch.testing.assert_close(torch.autograd.grad(wrapped(*inputs).sum(), inputs), expected)
+
+
+def test_the_module_has_a_linear_layer(st, torch, reference):
+    options = {"weight": torch.rand(9), "softcap": 3.0, "z_loss": 0.1, "temperature": 2.0}
+    head = copy.deepcopy(st.LinearCrossEntropyLoss(4, 9, bias=True, **options)).double()
+    assert list(head.state_dict()) == ["weight", "linear.weight", "linear.bias"]
+    hidden, labels = torch.randn(6, 4).double(), torch.randint(9, (6,))
+    torch.testing.assert_close(
+        head(hidden, labels), reference.loss(head.linear(hidden), labels, **options)
+    )
+    assert head.to("meta")(hidden.to("meta"), labels.to("meta")).shape == ()
+
+
+def test_bad_arguments_are_named(st, torch):
+    hidden, weight, bias = layer(torch, torch.float32)
+    labels = torch.zeros(TOKENS, dtype=torch.int64)
+    bad = labels.index_put((torch.tensor(2), torch.tensor(7)), torch.tensor(CLASSES))
+    for error, message, change in [
+        (IndexError, r"target\[2, 7\] is 75, but there are 75 classes", {"target": bad}),
+        (IndexError, r"target\[0, 0\] is -1, but", {"target": labels - 1}),
+        (ValueError, r"target has shape \(3,\), but must be \(3, 11\)", {"target": labels[:, 0]}),
+        (ValueError, r"shape \(16, 75\), but must be \(16, 16\)", {"linear_weight": weight.T}),
+        (TypeError, "linear_weight has dtype torch.float64", {"linear_weight": weight.double()}),
+        (TypeError, "linear_weight is a NoneType", {"linear_weight": None}),
+        (ValueError, r"linear_bias has shape \(74,\)", {"linear_bias": bias[1:]}),
+        (ValueError, r"weight has shape \(74,\), but must be \(75,\)", {"weight": bias[1:]}),
+        (RuntimeError, "target is on meta, but", {"target": labels.to("meta")}),
+        (ValueError, "reduction is 'max'", {"reduction": "max"}),
+        (ValueError, "label_smoothing is 2, but must be from 0 to 1", {"label_smoothing": 2}),
+        (ValueError, "memory_budget is 0, but must be from 1", {"memory_budget": 0}),
+        (ValueError, "num_classes is 76, but must be from 1 to the 75", {"num_classes": 76}),
+        (TypeError, "group is a int", {"group": 2}),
+    ]:
+        with pytest.raises(error, match=message):
+            st.linear_cross_entropy(
+                **{"input": hidden, "linear_weight": weight, "target": labels} | change
+            )
