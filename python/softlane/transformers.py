@@ -177,7 +177,7 @@ def _probe(model: Any, tokens: Tensor) -> str | None:
 
 def _try_patch(model: Any) -> str | None:
     """Patches the model, unless it returns why not."""
-    base = type(model)
+    base: Any = type(model)
     if (
         model.config.is_encoder_decoder
         or "labels" not in inspect.signature(base.forward).parameters

@@ -156,7 +156,8 @@ def test_registering_twice_leaves_other_models_as_they_were(onnx, ort):
     options = softlane.onnx.register(softlane.onnx.register(ort.SessionOptions()))
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 18, "com.microsoft": 1]>
-        g (float[2, 1, 3] x) => (float[2, 1, 3] y) { p = Softmax<axis=1>(x) y = com.microsoft.Gelu(p) }
+        g (float[2, 1, 3] x) => (float[2, 1, 3] y)
+        { p = Softmax<axis=1>(x) y = com.microsoft.Gelu(p) }
     """)
     session = ort.InferenceSession(model.SerializeToString(), options)
     (y,) = session.run(None, {"x": np.zeros((2, 1, 3), np.float32)})

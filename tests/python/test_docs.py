@@ -83,3 +83,12 @@ def test_the_drop_in_benchmark_times_each_case(tmp_path):
 def test_the_onnxruntime_benchmark_times_each_case():
     flags = ["--shapes", "3x50x2", "--loss-shapes", "--rounds", "1", "--threads", "1"]
     assert run("-m", "benchmarks.in_onnxruntime", *flags).count("Geometric mean") == 2
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_heads_benchmark_times_each_case():
+    sizes = ["--head", "9", "4", "50", "--logits", "3", "50", "--attention", "2", "9"]
+    assert (
+        run("-m", "benchmarks.heads", *sizes, "--rounds", "1", "--no-memory").count("x pytorch")
+        == 3
+    )

@@ -114,7 +114,7 @@ def test_only_what_counts_is_multiplied(st, torch, reduction, learners, products
 
 @pytest.fixture
 def half_products(st, torch, place, monkeypatch):
-    """Has the CPU keep half-precision operands as a GPU does, and gives it the products for that."""
+    """Has the CPU keep half-precision operands, and gives it a GPU's products for them."""
     if place == "cpu":
         monkeypatch.setattr(st._from_hidden, "operand_type", lambda dtype, _device: dtype)
         for name in ("mm", "addmm"):

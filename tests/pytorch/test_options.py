@@ -114,9 +114,9 @@ def test_each_set_of_softmaxs_options(st, torch, reference, place, dtype, kind):
         case = scale, causal, shape
         reference.assert_same(got[:1], expected[:1], MARGINS[dtype], case)
         # The backward pass starts from the rounded result, and its terms cancel.
-        terms = (scale or 1) * expected[0].max().item()
-        torch.testing.assert_close(got[1].double(), expected[1], rtol=0, atol=2 * terms * MARGINS[dtype])
-        reference.assert_same(got[2:], expected[2:], 4 * MARGINS[dtype], case)
+        for grad, exact, factor in zip(got[1:], expected[1:], (scale or 1, 2), strict=False):
+            terms = 2 * factor * expected[0].max().item()
+            torch.testing.assert_close(grad.double(), exact, rtol=0, atol=terms * MARGINS[dtype])
 
 
 def test_what_is_hidden_plays_no_part(st, torch, place):

@@ -19,8 +19,8 @@ _log = logging.getLogger("softlane.onnx")
 def convert(model: Any) -> Any:
     """Returns a copy of an `onnx.ModelProto` whose nodes use softlane's ops.
 
-    That covers subgraphs, and functions, which it inlines. What has changed is logged at level INFO,
-    and stands in the result's `metadata_props` under "softlane.converted".
+    That covers subgraphs, and functions, which it inlines. What has changed is logged at level
+    INFO, and stands in the result's `metadata_props` under "softlane.converted".
     """
     if type(model).__name__ != "ModelProto":
         raise TypeError(

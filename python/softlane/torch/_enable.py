@@ -15,8 +15,8 @@ from torch import Tensor
 
 from softlane import _native, cuda
 from softlane.torch._functions import run_loss
-from softlane.torch._takes import loss_type, takes_loss
 from softlane.torch._operators import is_direct
+from softlane.torch._takes import loss_type, takes_loss
 
 _REDUCTIONS = ("none", "mean", "sum")
 # Where PyTorch has kernels of its own, whose calls are counted on their way there.

@@ -16,6 +16,8 @@ Gradients = list[Tensor | None]
 # The largest float16 gradient of a logit is put near this. That leaves a factor of 32 for a z-loss
 # or an entropy, and probabilities down to 3e-8 their full precision.
 _FLOAT16_PEAK = 2.0**11
+# Matrix products work in tiles of up to this many rows.
+_TILE_ROWS = 64
 
 
 def operand_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -43,10 +45,10 @@ class _Chunks:
         self.input_type = dtype
 
         self.kept = (labels != scoring.ignore_index).nonzero()[:, 0]
-        row_bytes = scoring.vocabulary.widest * self.dtype.itemsize
-        chunks = -(-len(self.kept) // max(scoring.vocabulary.budget // row_bytes, 1))
-        self.size = -(-len(self.kept) // max(chunks, 1))
+        rows = scoring.vocabulary.budget // (scoring.vocabulary.widest * self.dtype.itemsize)
+        self.size = min(rows - rows % _TILE_ROWS or max(rows, 1), len(self.kept))
         self.gradients: Gradients = [None, None, None]
+        self.is_started = False
 
     def __iter__(self) -> Iterator[tuple[Any, Tensor, Tensor]]:
         """Yields each chunk's rows, hidden states and logits. All logits lie in one buffer."""
@@ -82,7 +84,6 @@ class _Chunks:
             torch.empty(x.shape, dtype=self.wide, device=x.device) if is_on else None
             for x, is_on in zip(self.inputs, needed, strict=False)
         ]
-        self.is_started = False
         of_hidden, of_weight, of_bias = self.gradients
         if of_hidden is not None and len(self.kept) < len(self.labels):
             of_hidden.zero_()

@@ -11,7 +11,7 @@ from softlane.torch._scoring import Scoring
 
 
 def results_of(ctx: Any, loss: Tensor, statistics: Tensor, scoring: Scoring) -> tuple[Tensor, ...]:
-    """Returns a Function's outputs: the loss, and the entropy and the hits if they are asked for."""
+    """Returns a Function's outputs: the loss, and if asked for, the entropy and the hits."""
     if not scoring.extras.entropy:
         return (loss,)
     correct = statistics[..., 3] == 1

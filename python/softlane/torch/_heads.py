@@ -77,7 +77,8 @@ class Call:
         op, x = self.op, self.input
         if x.dtype not in FLOATS:
             raise TypeError(
-                f"{op}: input has dtype {x.dtype}, but must be float16, bfloat16, float32 or float64"
+                f"{op}: input has dtype {x.dtype}, but must be float16, bfloat16, float32 or "
+                "float64"
             )
         if x.ndim == 0:
             raise IndexError(f"{op}: input is 0-D, but needs a dim for its classes or features")

@@ -17,8 +17,8 @@ from softlane.torch._vocabulary import Vocabulary, gather
 class Scoring:
     """A call's options. The logits' classes are dim 1, or dim 0 if there is no other.
 
-    The *statistics* of a row are its maximum and its rest. With `extras.entropy` they go on with its
-    entropy and whether its label is its argmax.
+    The *statistics* of a row are its maximum and its rest. With `extras.entropy` they go on with
+    its entropy and whether its label is its argmax.
     """
 
     weight: Tensor | None
@@ -57,7 +57,7 @@ class Scoring:
         grads: tuple[Tensor, Tensor | None],
         out: Tensor,
     ) -> None:
-        """Writes the logits' gradient, given those of the loss and the entropy. `out` may be `x`."""
+        """Writes the logits' gradient, from the loss's and the entropy's. `out` may be `x`."""
         loss_grad, entropy_grad = grads
         if entropy_grad is None:
             statistics = statistics[..., :2]
@@ -83,9 +83,8 @@ class Scoring:
         if self.vocabulary is not None:
             first, classes = self.vocabulary.first, self.vocabulary.bounds[-1]
             extras = extras._replace(first_class=first, all_classes=classes)
-        _native.torch_loss_pass(
-            x, target, self.weight, self.ignore_index, self.reduction, self.smoothing, *arrays, extras
-        )  # fmt: skip
+        options = self.weight, self.ignore_index, self.reduction, self.smoothing
+        _native.torch_loss_pass(x, target, *options, *arrays, extras)
 
     def _merge(self, own: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Joins each shard's loss and statistics, in float64.

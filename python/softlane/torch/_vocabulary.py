@@ -116,7 +116,7 @@ def terms_for(
         places = torch.arange(1, len(flat) + 1, device=flat.device)
         lowest, highest = flat.where(counts, 0).min(0), flat.where(counts, -1).max(0)
         summary = torch.stack([*lowest, *highest, counts.sum(), (flat * places).sum()]).tolist()
-    return Terms(0, columns, budget, *summary, classes, options)
+    return Terms._make([0, columns, budget, *summary, classes, options])
 
 
 def agree(
@@ -128,8 +128,8 @@ def agree(
     """
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(
-            f"{op}: group is a {type(group).__name__}, but must be a ProcessGroup that this process "
-            "belongs to, such as torch.distributed.group.WORLD"
+            f"{op}: group is a {type(group).__name__}, but must be a ProcessGroup that this "
+            "process belongs to, such as torch.distributed.group.WORLD"
         )
     own = Terms()
     try:
@@ -167,7 +167,7 @@ def _check_labels(op: str, terms: Terms, classes: int, shape: Any, where: str) -
     if terms.lowest >= 0 and terms.highest < classes:
         return
     label, at = terms[3:5] if terms.lowest < 0 else terms[5:7]
-    index = []
+    index: list[int] = []
     for size in reversed(shape):
         at, place = divmod(at, max(size, 1))
         index.insert(0, place)

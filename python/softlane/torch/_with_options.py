@@ -54,8 +54,9 @@ def cross_entropy(
     *,
     dtype: torch.dtype | None = None,
     softcap: float | None = None,
-    z_loss: float = 0.0,
-    temperature: float = 1.0,
+    # Not 0.0 and 1.0, for which torch.compile(dynamic=True) would trace twice.
+    z_loss: float = 0,
+    temperature: float = 1,
     group: Any = None,
     num_classes: int | None = None,
 ) -> Tensor:

@@ -1,9 +1,9 @@
 # The contract's cases and reference, which need nothing but the library.
 add_library(test_support STATIC
-  array.cpp clauses.cpp contract.cpp formats.cpp inputs.cpp run.cpp)
+  array.cpp clauses.cpp contract.cpp formats.cpp heads.cpp inputs.cpp run.cpp)
 softlane_compile_settings(test_support)
 target_include_directories(test_support PUBLIC ..)
-softlane_batch(test_support 6)
+softlane_batch(test_support 7)
 set_source_files_properties(clauses.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 if(SOFTLANE_BUILD_ONNXRUNTIME AND SOFTLANE_USES_CUDA)

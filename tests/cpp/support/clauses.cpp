@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "support/formats.h"
+#include "support/heads.h"
 #include "support/plan_shapes.h"
 
 namespace softlane::test {
@@ -265,7 +266,7 @@ void holds_for_deeply_nested_rows(const Case& base) {
   expect_contract(c);
 }
 
-enum class Scope { kEveryOp, kLosses, kIndexLoss, kOnGpu };
+enum class Scope { kEveryOp, kSoftmax, kLosses, kIndexLoss, kOnGpu };
 
 struct Row {
   const char* name;
@@ -291,6 +292,8 @@ constexpr Row kTable[] = {
     {"MeanOverNoWeightIsNanWithZeroGradient", mean_over_no_weight_is_nan_with_zero_gradient,
      Scope::kLosses},
     {"HoldsForTheTrainingOps", holds_for_the_training_ops, Scope::kLosses},
+    {"HoldsWithMasks", holds_with_masks, Scope::kSoftmax},
+    {"HoldsWithExtras", holds_with_extras, Scope::kLosses},
     {"TakesLabelsOfAnyIntegerType", takes_labels_of_any_integer_type, Scope::kIndexLoss},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
     {"HoldsForDeeplyNestedRows", holds_for_deeply_nested_rows, Scope::kEveryOp},
@@ -298,6 +301,7 @@ constexpr Row kTable[] = {
 
 bool applies(Scope scope, Op op) {
   if (scope == Scope::kOnGpu) return tests_run_on_gpu();
+  if (scope == Scope::kSoftmax) return op == Op::kSoftmax;
   if (scope == Scope::kIndexLoss) return op == Op::kIndexLoss;
   return scope == Scope::kEveryOp || is_loss(op);
 }

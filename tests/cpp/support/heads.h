@@ -1,0 +1,15 @@
+// The clauses on what attention and the heads of language models add: masks, scales, soft caps,
+// z-losses, entropies and shards.
+#pragma once
+
+#include "support/case.h"
+
+namespace softlane::test {
+
+/// For Op::kSoftmax.
+void holds_with_masks(const Case& base);
+
+/// For the losses.
+void holds_with_extras(const Case& base);
+
+}  // namespace softlane::test
