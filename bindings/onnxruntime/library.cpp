@@ -71,16 +71,25 @@ class Catalog {
  public:
   explicit Catalog(const Api& api) {
     for (const Operator& op : operators()) {
-      OrtCustomOpDomain*& domain = domains_[op.domain];
-      if (domain == nullptr) api.check(abi::CreateCustomOpDomain, op.domain, &domain);
-      add(api, op, DeviceType::kCpu, domain);
-      // Without these, a session for CUDA runs the nodes on the CPU.
-      if (SOFTLANE_WITH_CUDA) add(api, op, DeviceType::kCuda, domain);
+      for (const char* name : {kOwnDomain, op.original_domain}) {
+        if (name == nullptr) continue;
+        OrtCustomOpDomain*& domain = domains_[name];
+        if (domain == nullptr) api.check(abi::CreateCustomOpDomain, name, &domain);
+        add(api, op, DeviceType::kCpu, domain);
+        // Without these, a session for CUDA runs the nodes on the CPU.
+        if (SOFTLANE_WITH_CUDA) add(api, op, DeviceType::kCuda, domain);
+      }
     }
   }
 
   void add_to(const Api& api, OrtSessionOptions* options) const {
-    for (const auto& [name, domain] : domains_) api.check(abi::AddCustomOpDomain, options, domain);
+    // A custom op in Microsoft's domain raises that domain's default version to 1000. ONNX Runtime
+    // then cannot find the ops that it fuses others into, unless the model names version 1.
+    const bool is_asked =
+        api.get<int>(abi::HasSessionConfigEntry, options, "softlane.microsoft_domain") != 0;
+    for (const auto& [name, domain] : domains_) {
+      if (name != kMicrosoftDomain || is_asked) api.check(abi::AddCustomOpDomain, options, domain);
+    }
   }
 
  private:

@@ -151,21 +151,17 @@ void sparse_gradient(const Run& run) {
                                          run.attributes().reduction, run.context());
 }
 
-// Nothing is in ONNX's default domain: with a custom op there, ONNX Runtime would look up each
-// standard op of a model as of opset 1.
-constexpr const char* kOwn = "softlane";
-constexpr const char* kMicrosoft = "com.microsoft";
 constexpr std::size_t kNone = Operator::kNoLabels;
 using enum Result;
 
 constexpr Operator kOperators[] = {
-    {kOwn, "Softmax", 1, 1, 0, kNone, kElements, of_softmax, along_axis<ops::softmax>},
-    {kOwn, "LogSoftmax", 1, 1, 0, kNone, kElements, of_softmax, along_axis<ops::log_softmax>},
-    {kOwn, "SoftmaxCrossEntropyLoss", 2, 3, 0, 1, kLoss, of_standard_loss, standard_loss},
-    {kOwn, "SparseSoftmaxCrossEntropy", 2, 3, 0, 1, kLoss, of_training_op, sparse_loss},
-    {kOwn, "SparseSoftmaxCrossEntropyGrad", 3, 4, 1, 2, kElements, of_training_op, sparse_gradient},
-    {kMicrosoft, "SoftmaxCrossEntropy", 2, 2, 0, kNone, kLoss, of_training_op, dense_loss},
-    {kMicrosoft, "SoftmaxCrossEntropyGrad", 3, 3, 1, kNone, kElements, of_training_op,
+    {nullptr, "Softmax", 1, 1, 0, kNone, kElements, of_softmax, along_axis<ops::softmax>},
+    {nullptr, "LogSoftmax", 1, 1, 0, kNone, kElements, of_softmax, along_axis<ops::log_softmax>},
+    {nullptr, "SoftmaxCrossEntropyLoss", 2, 3, 0, 1, kLoss, of_standard_loss, standard_loss},
+    {"", "SparseSoftmaxCrossEntropy", 2, 3, 0, 1, kLoss, of_training_op, sparse_loss},
+    {"", "SparseSoftmaxCrossEntropyGrad", 3, 4, 1, 2, kElements, of_training_op, sparse_gradient},
+    {kMicrosoftDomain, "SoftmaxCrossEntropy", 2, 2, 0, kNone, kLoss, of_training_op, dense_loss},
+    {kMicrosoftDomain, "SoftmaxCrossEntropyGrad", 3, 3, 1, kNone, kElements, of_training_op,
      dense_gradient},
 };
 

@@ -11,6 +11,9 @@ namespace softlane::ort {
 
 class Run;
 
+inline constexpr const char* kOwnDomain = "softlane";
+inline constexpr const char* kMicrosoftDomain = "com.microsoft";
+
 /// A node's attributes. Each op reads its own.
 struct Attributes {
   std::int64_t axis = -1;
@@ -30,7 +33,8 @@ enum class Result : std::uint8_t {
 struct Operator {
   static constexpr std::size_t kNoLabels = ~std::size_t{0};
 
-  const char* domain;
+  /// Where the training build has it, if at all. Every op is in kOwnDomain too.
+  const char* original_domain;
   const char* name;
   std::size_t required_inputs;
   std::size_t inputs;

@@ -42,6 +42,13 @@ SOFTLANE_INLINE float to_float(BFloat16 x) {
   return bits_as<float>(static_cast<std::uint32_t>(x.bits) << 16U);
 }
 
+/// A subnormal float is an ordinary double, but a cast would flush it.
+SOFTLANE_INLINE double to_double(float x) {
+  const auto bits = bits_as<std::int32_t>(x);
+  const double subnormal = (bits & 0x7fffff) * (bits < 0 ? -0x1p-149 : 0x1p-149);
+  return (bits & 0x7f800000) == 0 ? subnormal : static_cast<double>(x);
+}
+
 /// To nearest, ties to even.
 SOFTLANE_INLINE Float16 to_float16(float x) {
   constexpr std::uint32_t kRebias = (127U - 15U) << 23U;
@@ -83,6 +90,8 @@ SOFTLANE_INLINE To convert(From x) {
     return to_float16(static_cast<float>(x));
   } else if constexpr (std::same_as<To, BFloat16>) {
     return to_bfloat16(static_cast<float>(x));
+  } else if constexpr (std::same_as<From, float> && std::same_as<To, double>) {
+    return to_double(x);
   } else {
     return static_cast<To>(x);
   }

@@ -1,7 +1,7 @@
 // Matrix products.
 #include <climits>
 
-#include "softlane/nn.h"
+#include "softlane/functional.h"
 #include "tensor/promotion.h"
 
 namespace softlane {

@@ -1,7 +1,7 @@
 // The softmax family on tensors.
 #include "ops/checks.h"
 #include "ops/cross_entropy.h"
-#include "softlane/nn.h"
+#include "softlane/functional.h"
 #include "tensor/promotion.h"
 
 namespace softlane {

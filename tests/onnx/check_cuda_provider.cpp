@@ -59,6 +59,7 @@ void fill_table() {
   offer(CreateStatus, [](int, const char* text) { return new OrtStatus{text}; });
   offer(ReleaseStatus, [](OrtStatus* status) { delete status; });
   offer(CreateCustomOpDomain, [](auto, auto) -> Status { return nullptr; });
+  offer(HasSessionConfigEntry, [](auto, auto, auto out) { return give(out, 0); });
   offer(AddCustomOpDomain, [](auto, auto) -> Status { return nullptr; });
   offer(CustomOpDomain_Add, [](auto, auto op) -> Status {
     registered.push_back(reinterpret_cast<const CustomOp*>(op));

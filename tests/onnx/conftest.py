@@ -11,8 +11,8 @@ def session_for(ort, request):
     """Makes a session with softlane's ops. With a provider for CUDA, no node may leave it."""
     provider = request.config.getoption("--provider")
 
-    def session_for(model, threads=0):
-        options = softlane.onnx.register(ort.SessionOptions())
+    def session_for(model, threads=0, **choices):
+        options = softlane.onnx.register(ort.SessionOptions(), **choices)
         options.log_severity_level = 4
         options.intra_op_num_threads = threads
         if provider != "CPUExecutionProvider":

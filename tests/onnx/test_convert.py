@@ -153,15 +153,16 @@ def test_wrong_arguments_are_named(ort):
 
 
 def test_registering_twice_leaves_other_models_as_they_were(onnx, ort):
+    """This Softmax needs its opset, and ONNX Runtime fuses the last two into an op of its own."""
     options = softlane.onnx.register(softlane.onnx.register(ort.SessionOptions()))
-    model = onnx.parser.parse_model("""
-        <ir_version: 8, opset_import: ["": 18, "com.microsoft": 1]>
-        g (float[2, 1, 3] x) => (float[2, 1, 3] y)
-        { p = Softmax<axis=1>(x) y = com.microsoft.Gelu(p) }
-    """)
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+        g (float[2, 3] x, float[3, 1] w) => (float[2, 1] y)
+        { p = Softmax<axis=0>(x) z = Gemm(p, w) y = Tanh(z) }""")
     session = ort.InferenceSession(model.SerializeToString(), options)
-    (y,) = session.run(None, {"x": np.zeros((2, 1, 3), np.float32)})
-    np.testing.assert_allclose(y, scipy.special.ndtr(1), rtol=1e-6)
+    (y,) = session.run(None, {"x": np.zeros((2, 3), np.float32), "w": np.ones((3, 1), np.float32)})
+    np.testing.assert_allclose(y, np.tanh(1.5), rtol=1e-6)
+    with pytest.raises(ValueError, match="have been registered without it"):
+        softlane.onnx.register(options, microsoft_domain=True)
 
 
 @pytest.fixture(scope="module")

@@ -16,8 +16,8 @@ DTYPES = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
 LABELS = ["dense", "int32", "int64", "weighted"]
 
 
-def training_model(onnx, model_of, feeds, **attributes):
-    """The loss and its gradient, under their original domains."""
+def training_model(onnx, model_of, feeds, converts=True, **attributes):
+    """The loss and its gradient."""
     is_dense = feeds["label"].dtype.kind != "i"
     name = "SoftmaxCrossEntropy" if is_dense else "SparseSoftmaxCrossEntropy"
     rest = [key for key in ("label", "weight") if key in feeds]
@@ -27,7 +27,7 @@ def training_model(onnx, model_of, feeds, **attributes):
         onnx.helper.make_node(f"{name}Grad", ["dY", "log_prob", *rest], ["grad"], **attributes),
     ]
     model = model_of(nodes, feeds, ["loss", "log_prob", "grad"], opset=9)
-    return model if is_dense else convert(model)
+    return convert(model) if converts else model
 
 
 def training_feeds(shape, labels, dtype):
@@ -86,6 +86,14 @@ def test_the_training_ops_match_at_berts_size(onnx, model_of, session_for, label
     feeds = training_feeds((2, 512, 30528), labels, np.float32)
     session = session_for(training_model(onnx, model_of, feeds, reduction=reduction))
     check_training_ops(feeds, session.run(None, feeds), reduction)
+
+
+@pytest.mark.parametrize("labels", ["dense", "weighted"])
+def test_the_training_ops_load_under_their_own_domains(onnx, model_of, session_for, labels):
+    feeds = training_feeds((4, 5), labels, np.float32)
+    model = training_model(onnx, model_of, feeds, converts=False)
+    session = session_for(model, microsoft_domain=labels == "dense")
+    check_training_ops(feeds, session.run(None, feeds), "mean")
 
 
 @pytest.mark.parametrize("shape", [(4, 5), (0, 5)])

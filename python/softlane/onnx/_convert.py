@@ -11,7 +11,11 @@ _REPORT = "softlane.converted"
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _LOSSES = ("SoftmaxCrossEntropy", "SoftmaxCrossEntropyLoss", "SparseSoftmaxCrossEntropy")
-_MOVED = (*_SOFTMAXES, *_LOSSES[1:], "SparseSoftmaxCrossEntropyGrad")
+_STANDARD_AND_SPARSE = (*_SOFTMAXES, *_LOSSES[1:], "SparseSoftmaxCrossEntropyGrad")
+_MOVED = {(domain, op) for domain in _DEFAULT_DOMAINS for op in _STANDARD_AND_SPARSE} | {
+    ("com.microsoft", "SoftmaxCrossEntropy"),
+    ("com.microsoft", "SoftmaxCrossEntropyGrad"),
+}
 
 _log = logging.getLogger("softlane.onnx")
 
@@ -40,16 +44,14 @@ def convert_in_place(model: Any) -> str:
     opset = max((entry.version for entry in imports if entry.domain in _DEFAULT_DOMAINS), default=1)
     used = {name for node in _nodes_in(model.graph) for name in node.input}
     used |= {output.name for graph in _graphs_in(model.graph) for output in graph.output}
-    for node in _nodes_in(model.graph):
-        is_loss = node.op_type in _LOSSES and node.domain in (*_DEFAULT_DOMAINS, "com.microsoft")
-        if is_loss and node.output[1:] and node.output[1] not in used - {""}:
+    for node in filter(_is_movable, _nodes_in(model.graph)):
+        if node.op_type in _LOSSES and node.output[1:] and node.output[1] not in used - {""}:
             del node.output[1:]
             changes["unused log_prob dropped"] += 1
-        if _is_movable(node):
-            _move(node, opset)
-            changes[f"{node.op_type} moved to the domain {_DOMAIN}"] += 1
-            if all(entry.domain != _DOMAIN for entry in imports):
-                imports.add(domain=_DOMAIN, version=1)
+        _move(node, opset)
+        changes[f"{node.op_type} moved to the domain {_DOMAIN}"] += 1
+        if all(entry.domain != _DOMAIN for entry in imports):
+            imports.add(domain=_DOMAIN, version=1)
     if not changes:
         return "Changed nothing: no node is left that softlane has an op for"
     summary = "; ".join(f"{change}: {count}" for change, count in sorted(changes.items()))
@@ -72,7 +74,7 @@ def _nodes_in(scope: Any) -> Iterator[Any]:
 
 
 def _is_movable(node: Any) -> bool:
-    return node.domain in _DEFAULT_DOMAINS and node.op_type in _MOVED
+    return (node.domain, node.op_type) in _MOVED
 
 
 def _inline_functions(model: Any) -> Counter[str]:

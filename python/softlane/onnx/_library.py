@@ -6,6 +6,7 @@ from typing import Any
 
 import softlane
 
+_MICROSOFT_DOMAIN = "softlane.microsoft_domain"
 _REGISTERED = "softlane.registered"
 
 
@@ -19,16 +20,34 @@ def library_path() -> str:
     return str(path)
 
 
-def register(options: Any) -> Any:
-    """Adds softlane's ops to an `onnxruntime.SessionOptions`, if it lacks them, and returns it."""
+def register(options: Any, *, microsoft_domain: bool = False) -> Any:
+    """Adds softlane's ops to an `onnxruntime.SessionOptions`, if it lacks them, and returns it.
+
+    Args:
+        microsoft_domain: Whether SoftmaxCrossEntropy and its gradient load under com.microsoft too,
+            without `convert`. Use such options only for models that import that domain: in others,
+            ONNX Runtime can no longer find its own fused ops.
+    """
     if not hasattr(options, "register_custom_ops_library"):
         raise TypeError(
             f"register: options is a {type(options).__name__}, but must be an "
             "onnxruntime.SessionOptions"
         )
-    with contextlib.suppress(RuntimeError):
-        options.get_session_config_entry(_REGISTERED)
-        return options
-    options.register_custom_ops_library(library_path())
-    options.add_session_config_entry(_REGISTERED, "1")
+    if not _has(options, _REGISTERED):
+        if microsoft_domain:
+            options.add_session_config_entry(_MICROSOFT_DOMAIN, "1")
+        options.register_custom_ops_library(library_path())
+        options.add_session_config_entry(_REGISTERED, "1")
+    elif microsoft_domain and not _has(options, _MICROSOFT_DOMAIN):
+        raise ValueError(
+            "register: microsoft_domain is True, but these options have been registered without "
+            "it; start from new ones"
+        )
     return options
+
+
+def _has(options: Any, key: str) -> bool:
+    with contextlib.suppress(RuntimeError):
+        options.get_session_config_entry(key)
+        return True
+    return False

@@ -1,9 +1,10 @@
 # The contract's cases and reference, which need nothing but the library.
 add_library(test_support STATIC
-  array.cpp clauses.cpp contract.cpp formats.cpp heads.cpp inputs.cpp run.cpp)
+  array.cpp clauses.cpp contract.cpp formats.cpp heads.cpp inputs.cpp random_cases.cpp
+  run.cpp)
 softlane_compile_settings(test_support)
 target_include_directories(test_support PUBLIC ..)
-softlane_batch(test_support 7)
+softlane_batch(test_support 8)
 set_source_files_properties(clauses.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 if(SOFTLANE_BUILD_ONNXRUNTIME AND SOFTLANE_USES_CUDA)

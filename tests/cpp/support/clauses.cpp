@@ -6,6 +6,7 @@
 #include "support/formats.h"
 #include "support/heads.h"
 #include "support/plan_shapes.h"
+#include "support/random_cases.h"
 
 namespace softlane::test {
 namespace {
@@ -93,6 +94,8 @@ void holds_for_mixed_types(const Case& base) {
         Case c = with_shape(base, shape);
         c.result_type = result;
         c.second_type = second;
+        // These give a saved softmax entries that are subnormal in float32.
+        if (result == DType::kFloat64 && shape[0] == 5) c.logits = Logits::kSpread;
         expect_contract(c);
       }
     }
@@ -295,6 +298,7 @@ constexpr Row kTable[] = {
     {"HoldsWithMasks", holds_with_masks, Scope::kSoftmax},
     {"HoldsWithExtras", holds_with_extras, Scope::kLosses},
     {"TakesLabelsOfAnyIntegerType", takes_labels_of_any_integer_type, Scope::kIndexLoss},
+    {"HoldsForRandomCases", holds_for_random_cases, Scope::kEveryOp},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
     {"HoldsForDeeplyNestedRows", holds_for_deeply_nested_rows, Scope::kEveryOp},
 };

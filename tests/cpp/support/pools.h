@@ -1,10 +1,14 @@
 #pragma once
 
+#include <thread>
+#include <vector>
+
 #include "softlane/context.h"
 
 namespace softlane::test {
 
 /// Stands for any number of threads, by running the tasks on the caller's from last to first.
+/// Under ThreadSanitizer, each task has a real thread.
 class BackwardsPool final : public ThreadPool {
  public:
   explicit BackwardsPool(int size) : size_(size) {}
@@ -13,7 +17,12 @@ class BackwardsPool final : public ThreadPool {
 
   void run(int count, Task task, void* state) override {
     tasks_ += count;
+#ifdef __SANITIZE_THREAD__
+    std::vector<std::jthread> threads;
+    while (count > 0) threads.emplace_back(task, state, --count);
+#else
     while (count > 0) task(state, --count);
+#endif
   }
 
   /// How many it has run.
