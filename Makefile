@@ -14,24 +14,26 @@ SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.c
 # The kernels take minutes to compile, so only the tests build them where there is no GPU.
 CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
 HAS_NVCC = $(or $(filter true,$(CI)),$(shell command -v nvcc))
-CONFIGURE = cmake --preset release --log-level=WARNING -DSOFTLANE_BUILD_PYTHON=ON \
-	-DSOFTLANE_CUDA=$(CUDA) \
-	-DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python"
+WITH_PYTHON = -DSOFTLANE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python"
+CONFIGURE = cmake --preset release --log-level=WARNING $(WITH_PYTHON) -DSOFTLANE_CUDA=$(CUDA)
 # Side by side, where spinning threads would hold each other up.
 PYTEST = OMP_WAIT_POLICY=passive pytest --numprocesses=2
 
 .NOTPARALLEL:
 .PHONY: demo test bench build format clean lint test-cpp test-python test-cuda test-sanitize test-neon \
-	test-package configure-tests
+	test-threads test-package configure-tests
 
 demo: build $(VENV)/.has-demo
 	python examples/digits.py
 	python examples/beside_scipy.py
 
-# The Python packages are installed while the C++ builds.
+# Makes two lists of targets side by side, so that each uses the time that the other leaves.
+beside = +$(MAKE) $(1) & $(MAKE) $(2); status=$$?; wait $$! && exit $$status
+
 test: $(VENV)/.has-build
-	$(MAKE) $(VENV)/.has-test & $(MAKE) test-cpp; status=$$?; wait $$! && exit $$status
-	$(MAKE) lint test-python test-cuda test-sanitize test-neon test-package
+	$(call beside,$(VENV)/.has-test,test-cpp)
+	$(MAKE) lint
+	$(call beside,test-sanitize test-threads test-neon,test-python test-cuda test-package)
 	@echo "All checks passed."
 
 # Flags go in ARGS: make bench ARGS="--quick"
@@ -84,12 +86,25 @@ else
 endif
 
 # The kernels are one source, so the best instruction set that this CPU has stands for all.
-test-sanitize: $(VENV)/.has-build
+test-sanitize: $(VENV)/.has-build $(VENV)/.has-test
 	@scripts/need compiler gtest openblas
-	cmake --preset sanitize --log-level=WARNING \
+	cmake --preset sanitize --log-level=WARNING $(WITH_PYTHON) \
 		-DSOFTLANE_ISAS=$$(grep -qw avx512bw /proc/cpuinfo && echo avx512 || echo avx2)
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize
+	scripts/stage-python build/sanitize
+	PYTHONPATH=build/sanitize/python ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" \
+		pytest -p no:cacheprovider tests/python/test_front_ends.py
+
+# Some kernels lay memory out more randomly than ThreadSanitizer can take.
+test-threads: $(VENV)/.has-build
+	@scripts/need compiler
+	cmake --preset threads --log-level=WARNING
+	cmake --build build/threads --target check_contract
+	setarch -R build/threads/tests/cpp/support/check_contract RandomCases \
+		OutputIsTheInput/{softmax,softmax_backward,dense_loss}_float32 WithMasks/softmax_float32 \
+		{EveryPlanAndForm,TrainingOps,WithExtras}/index_loss_float32
 
 test-neon: $(VENV)/.has-build
 	@scripts/need aarch64

@@ -26,8 +26,8 @@ HELD_TO_AVX2 = {
 
 
 def _shape(text: str) -> str:
-    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)+", text):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a shape such as 256x1000")
+    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)+(\+\d+)?", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a shape such as 256x1000 or 9x50+14")
     return text
 
 
@@ -41,7 +41,8 @@ def _parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="fewer shapes and peers, in float32")
     parser.add_argument("--ops", nargs="+", choices=cases.OPS, default=list(cases.OPS))
-    parser.add_argument("--shapes", nargs="+", type=_shape, help="the classes are dim 1")
+    parser.add_argument("--shapes", nargs="*", type=_shape, help="the classes are dim 1")
+    parser.add_argument("--seed", type=int, help="adds 30 shapes drawn from it")
     parser.add_argument("--dtypes", nargs="+", choices=cases.DTYPES)
     parser.add_argument("--inputs", nargs="+", choices=cases.INPUTS)
     parser.add_argument("--peers", nargs="*", choices=contenders.NAMES[1:])
@@ -49,7 +50,12 @@ def _parse_flags() -> argparse.Namespace:
     parser.add_argument("--rounds", type=_count, default=15)
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
     flags = parser.parse_args()
-    flags.shapes = flags.shapes or (QUICK_SHAPES if flags.quick else cases.SHAPES)
+    if flags.shapes is None:
+        flags.shapes = QUICK_SHAPES if flags.quick else cases.SHAPES
+    if flags.seed is not None:
+        flags.shapes = [*flags.shapes, *cases.drawn_shapes(flags.seed)]
+    if not flags.shapes:
+        parser.error("--shapes is empty, but must have a shape unless --seed is given")
     flags.dtypes = flags.dtypes or (["float32"] if flags.quick else list(cases.DTYPES))
     if flags.peers is None:
         flags.peers = QUICK_PEERS if flags.quick else contenders.NAMES[1:]
@@ -61,7 +67,7 @@ def _cases(flags: argparse.Namespace, threads: int) -> list[cases.Case]:
     for op, shape, dtype in itertools.product(flags.ops, flags.shapes, flags.dtypes):
         is_attention = op in ATTENTION_OPS and shape in ATTENTION_SHAPES
         for inputs in flags.inputs or (cases.INPUTS if is_attention else ["normal"]):
-            chosen.append(cases.Case(op, tuple(map(int, shape.split("x"))), dtype, inputs, threads))
+            chosen.append(cases.Case.of(op, shape, dtype, inputs, threads))
     return chosen
 
 

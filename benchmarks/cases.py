@@ -38,6 +38,23 @@ DTYPES: dict[str, Any] = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
 INPUTS = ("normal", "causal", "spread")
 
 
+def drawn_shapes(seed: int, count: int = 30) -> list[str]:
+    """Returns shapes of up to 2**24 elements: a fifth with an inner dim, a fifth with padding."""
+    rng = np.random.default_rng(seed)
+
+    def between(least: int, most: int) -> int:
+        return int(least * ((most + 1) / least) ** rng.random())
+
+    shapes = []
+    for i in range(count):
+        width = between(2, 300_000)
+        most_rows = min(100_000, 2**24 // width)
+        inner = between(2, most_rows) if i % 5 == 3 else 1
+        shape = f"{between(1, most_rows // inner)}x{width}" + (f"x{inner}" if inner > 1 else "")
+        shapes.append(shape + (f"+{between(1, 64)}" if i % 5 == 4 else ""))
+    return shapes
+
+
 @dataclass(frozen=True)
 class Case:
     """One row of the table."""
@@ -47,6 +64,28 @@ class Case:
     dtype: str
     inputs: str
     threads: int
+    # The unused elements after each row, for the contenders that take strides.
+    padding: int = 0
+
+    @staticmethod
+    def of(op: str, shape: str, dtype: str, inputs: str, threads: int) -> "Case":
+        """For a shape such as 256x1000, or with padding 256x1000+24."""
+        sizes, _, padding = shape.partition("+")
+        return Case(
+            op, tuple(map(int, sizes.split("x"))), dtype, inputs, threads, int(padding or 0)
+        )
+
+    @property
+    def shape_name(self) -> str:
+        """The inverse."""
+        return "x".join(map(str, self.shape)) + (f"+{self.padding}" if self.padding else "")
+
+    def padded(self, array: Array) -> Array:
+        """Returns an argument with the padding in its memory, unless it holds labels."""
+        if not self.padding or array.shape != self.shape:
+            return array
+        widths = [(0, self.padding * (d == 1)) for d in range(array.ndim)]
+        return np.pad(array, widths)[:, : self.shape[1]]
 
     @property
     def bytes_moved(self) -> int:

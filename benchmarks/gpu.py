@@ -129,7 +129,7 @@ def measure(case: Case, device: str, rounds: int, compiles: bool) -> dict[str, A
     seconds = {name: statistics.median(turn[name] for turn in turns) for name in timers}
     return {
         "op": case.op,
-        "shape": "x".join(map(str, case.shape)),
+        "shape": case.shape_name,
         "dtype": case.dtype,
         "is_large": is_large,
         "error": error,
@@ -172,7 +172,7 @@ def main() -> None:
     for op in sorted(options.ops, key=lambda op: op not in {"softmax", "cross_entropy_index"}):
         for shape in options.shapes:
             for dtype in options.dtypes:
-                case = Case(op, tuple(map(int, shape.split("x"))), dtype, "normal", 1)
+                case = Case.of(op, shape, dtype, "normal", 1)
                 compiles = time.monotonic() - start < options.compile_seconds
                 results.append(measure(case, options.device, options.rounds, compiles))
                 ratios = results[-1]["speedup"].items()

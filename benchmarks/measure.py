@@ -51,10 +51,11 @@ def measure(case: Case, rounds: int) -> Result:
     arguments = case.arguments()
     head = max(1, CHECKED_ELEMENTS * case.shape[0] // arguments[0].size)
     exact, size = reference.expected(case.op, tuple(a[:head] for a in arguments), case.rows)
+    padded = tuple(map(case.padded, arguments))
     result = Result(case)
     calls: dict[tuple[str, str], Callable[[], object]] = {}
     for name, contender in _loaded.items():
-        entry = contender.prepare(case, arguments)
+        entry = contender.prepare(case, padded if name in contenders.TAKE_STRIDES else arguments)
         if entry is None:
             continue
         ways = {k: f for k, f in (("call", entry.call), ("kernel", entry.kernel)) if f is not None}

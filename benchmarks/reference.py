@@ -45,15 +45,17 @@ def expected(op: str, arguments: tuple[Array, ...], rows: int) -> tuple[Array, A
     return result, abs(result)
 
 
-def errors(result: Array, exact: Array, size: Array, dtype: Any) -> tuple[float, bool]:
+def errors(
+    result: Array, exact: Array, size: Array, dtype: Any, terms: int = 1
+) -> tuple[float, bool]:
     """Returns the largest error in ULP, and whether `result` is at all the right answer."""
     result = result.astype(np.float64)
     finite = np.isfinite(exact)
     if not np.array_equal(result[~finite], exact[~finite]):
         return np.inf, False
     error, size = abs(result[finite] - exact[finite]), size[finite]
-    # Results below 1e-37 may be flushed to zero.
-    error[error < 1e-37] = 0
+    # Each of the `terms` that make up a result may be flushed to zero below 1e-37.
+    error[error < terms * 1e-37] = 0
     ulp = 2.0 ** (np.floor(np.log2(np.maximum(size, 1e-38))) - ml_dtypes.finfo(dtype).nmant)
     tolerance = 1e-3 if np.dtype(dtype).itemsize == 4 else 0.25
     return float((error / ulp).max()), bool(error.max() <= tolerance * size.max())

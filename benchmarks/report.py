@@ -3,11 +3,14 @@
 import math
 import statistics
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from benchmarks.contenders import PEERS
 from benchmarks.measure import Result
 
 Ratio = Callable[[Result], float]
+
+BEYOND_CACHE = 64e6
 
 HEADER = (
     f"{'':50}|{'call':^44}|{'kernel':^36}| largest error\n"
@@ -44,7 +47,7 @@ def _times(ratio: float) -> str:
 
 def _name(result: Result) -> str:
     case = result.case
-    return f"{case.op:21}{'x'.join(map(str, case.shape)):13}{case.dtype:9}{case.inputs:7}"
+    return f"{case.op:21}{case.shape_name:13}{case.dtype:9}{case.inputs:7}"
 
 
 def row(result: Result) -> str:
@@ -89,4 +92,24 @@ def summary(results: list[Result]) -> str:
                 f"lost; the worst is {_times(ratio(worst))}, "
                 f"{' '.join(_name(worst).split())}, {worst.case.threads} thr"
             )
-    return "\n".join(lines)
+    return "\n".join(lines + _against_itself(results))
+
+
+def _against_itself(results: list[Result]) -> list[str]:
+    """Returns the worst of the ratios that need no peer, by the kernel figure."""
+    seconds = {r.case: r.kernel["softlane"] for r in results}
+    times: dict[str, list[tuple[float, Result]]] = {}
+    for r in results:
+        own, usual = r.kernel["softlane"], seconds.get(replace(r.case, inputs="normal"))
+        if "copy" in r.kernel and r.case.bytes_moved >= BEYOND_CACHE:
+            times.setdefault("Large inputs, a copy's", []).append((own / r.kernel["copy"], r))
+        if r.case.inputs != "normal" and usual is not None:
+            times.setdefault("Masked or spread logits, ordinary ones'", []).append((own / usual, r))
+    lines = []
+    for title, found in times.items():
+        ratio, worst = max(found, key=lambda pair: pair[0])
+        lines.append(
+            f"{title} time: {_times(statistics.geometric_mean(x for x, _ in found))}; the worst is "
+            f"{_times(ratio)}, {' '.join(_name(worst).split())}, {worst.case.threads} thr"
+        )
+    return lines

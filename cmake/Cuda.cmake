@@ -29,12 +29,14 @@ endif()
 
 if(SOFTLANE_USES_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # The last one comes with PTX, which the driver compiles for any later card.
+    # Most of nvcc's time goes into making PTX. That for sm_90 serves every later card, and is kept
+    # for the driver to compile for those that are not named here.
+    set(CMAKE_CUDA_ARCHITECTURES 80-real)
+    set(later_cards compute_90,sm_90)
     if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-      set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
-    else()
-      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+      string(APPEND later_cards ,sm_100)
     endif()
+    set(SOFTLANE_LATER_CARDS "--generate-code=arch=compute_90,code=[${later_cards}]")
   endif()
   enable_language(CUDA)
 endif()
@@ -62,6 +64,7 @@ function(softlane_nvcc_settings target)
   # No fused arithmetic but what the formulas ask for, as on the CPU. A spill is a warning.
   target_compile_options(${target} PRIVATE --fmad=false --expt-relaxed-constexpr
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage -Xfatbin=-compress-all
+    ${SOFTLANE_LATER_CARDS}
     $<$<BOOL:${SOFTLANE_WERROR}>:-Werror=all-warnings>)
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)

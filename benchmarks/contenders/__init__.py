@@ -12,6 +12,8 @@ from benchmarks.cases import Array, Case
 NAMES = ("softlane", "pytorch", "compile", "onnxruntime", "onednn", "jax", "scipy", "copy")
 # The fastest of these on a case is its best peer.
 PEERS = ("compile", "onnxruntime", "onednn", "jax")
+# The others get dense arrays where a case has padding.
+TAKE_STRIDES = ("softlane", "pytorch", "compile", "scipy")
 
 
 @dataclass

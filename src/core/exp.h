@@ -84,7 +84,7 @@ SOFTLANE_INLINE SplitExp<V> split_exp(const V& x, const V& rounder, const V& flo
   return {power, mul_add(C::exp_tail(r), r * r, r)};
 }
 
-/// exp(x) 2^-N to within 1.3 u, or 0 from `floor` down. NaN gives NaN.
+/// exp(x) 2^-N to within 1.43 u, or 0 from `floor` down. NaN gives NaN.
 template <class V>
 SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder, const V& floor) {
   const auto [power, above_one] = split_exp(x, rounder, floor);

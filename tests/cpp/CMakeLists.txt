@@ -2,7 +2,15 @@
 
 set(SOFTLANE_TEST_FILTER "*" CACHE STRING "The GoogleTest filter that ctest passes")
 
+# Emulation is slow, so it takes all of the contract in float32 alone. For the other dtypes it takes
+# the clauses that reach each of an instruction set's operations.
+string(JOIN ":" emulated_filter Contract.*float32 Contract.*EveryWidth/softmax_*16
+  Contract.*SpecialValues/* Contract.*Misalignment/* Contract.*PairOfLayouts/* Contract.*MixedTypes/*
+  Contract.*RandomCases/* Contract.*WithMasks/* Contract.*WithExtras/*16 Determinism.ForAnyLayout*
+  LargeBatches.*Streaming* Isa.* FloatMode.* Conver* Shapes.* Values.* Tensors.* Threads.*)
+
 if(CMAKE_CROSSCOMPILING)
+  set(SOFTLANE_TEST_FILTER ${emulated_filter})
   # Debian's googletest package has the sources.
   set(INSTALL_GTEST OFF)
   set(CMAKE_POLICY_VERSION_MINIMUM 3.10)
@@ -57,6 +65,10 @@ endif()
 foreach(isa IN LISTS SOFTLANE_ISAS)
   if(NOT isa STREQUAL "avx512" OR HOST_HAS_AVX512)
     add_suite(${isa} softlane_tests ${isa} "${SOFTLANE_TEST_FILTER}")
+    add_executable(every_exp_${isa} $<TARGET_OBJECTS:every_exp_${isa}_${isa}>)
+    softlane_add_for_isa(every_exp_${isa} ${isa} "${SOFTLANE_FLAGS_${isa}}" every_exp.cpp)
+    target_link_libraries(every_exp_${isa} PRIVATE softlane::ops)
+    add_test(NAME exp_${isa} COMMAND every_exp_${isa} 1009)
   else()
     add_executable(softlane_tests_emulated avx512_emulation/cpu_features.cpp
       ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp ${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp
@@ -65,7 +77,7 @@ foreach(isa IN LISTS SOFTLANE_ISAS)
     softlane_add_kernels(softlane_tests_emulated avx512
       "${SOFTLANE_FLAGS_avx2};-O1;-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
     target_link_libraries(softlane_tests_emulated PRIVATE test_suite ${SOFTLANE_RUNTIME_LIBRARIES})
-    add_suite(avx512_emulated softlane_tests_emulated avx512 "*-BeyondFourBillion.*")
+    add_suite(avx512_emulated softlane_tests_emulated avx512 ${emulated_filter})
   endif()
 endforeach()
 

@@ -33,9 +33,10 @@ def test_a_wheel_built_from_git_works_with_only_a_compiler(tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | {"PATH": str(tools)}
     options = {"cwd": tmp_path, "env": environment}
 
-    # One instruction set, for the time: the other builds compile them all.
-    quicker = "--config-settings=cmake.define.SOFTLANE_ISAS=portable"
-    run(python, "-m", "pip", "wheel", "--no-deps", quicker, f"git+file://{ROOT}", **options)
+    # For the time: the other builds compile all instruction sets, and optimise them fully.
+    settings = "ISAS=portable", "KERNEL_OPTIMIZATION=-O1"
+    quicker = [f"--config-settings=cmake.define.SOFTLANE_{setting}" for setting in settings]
+    run(python, "-m", "pip", "wheel", "--no-deps", *quicker, f"git+file://{ROOT}", **options)
     (wheel,) = tmp_path.glob("softlane-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"softlane/py.typed", "softlane/_native.pyi"} <= set(names)

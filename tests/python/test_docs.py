@@ -44,7 +44,7 @@ def test_the_demo_is_closer_to_exact_than_scipy():
 @pytest.mark.usefixtures("torch", "jnp")
 def test_the_benchmark_checks_and_times_each_contender(tmp_path):
     peers = ["pytorch", "onnxruntime", "jax"]
-    flags = ["--shapes", "3x50x2", "--rounds", "1", "--threads", "1", "--output", str(tmp_path)]
+    flags = ["--shapes", "3x50x2+1", "--rounds", "1", "--threads", "1", "--output", str(tmp_path)]
     assert "Geometric mean" in run("-m", "benchmarks", *flags, "--peers", "scipy", "copy", *peers)
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     assert len(results) == 14
@@ -92,3 +92,10 @@ def test_the_heads_benchmark_times_each_case():
         run("-m", "benchmarks.heads", *sizes, "--rounds", "1", "--no-memory").count("x pytorch")
         == 3
     )
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_search_for_errors_finds_none_beyond_the_bounds():
+    output = run("-m", "benchmarks.worst_errors", "--elements", "3000", "--widths", "3", "100")
+    errors = [float(error) for error in re.findall(r"softlane +(\S+)", output)]
+    assert (len(errors), max(errors) <= 8) == (8, True)

@@ -114,11 +114,11 @@ MEMORY_PROBE = """
 def test_the_fused_loss_needs_no_memory_but_its_gradient(run_python, out, gradient_mebibytes):
     code = f"""{MEMORY_PROBE}
         x, labels = np.ones((512, 50257), np.float32), np.arange(512)
-        before = mebibytes("VmRSS")
+        before = mebibytes("VmRSS") - mebibytes("RssFile")
         sl.cross_entropy_with_grad(x, labels, out={out})
-        print(mebibytes("VmHWM") - before)
+        print(mebibytes("VmHWM") - mebibytes("RssFile") - before)
     """
-    # The margin is for a last huge page, the library's code and the threads' stacks.
+    # The library's code is left out. The margin is for a last huge page and the threads' stacks.
     assert float(run_python(code, SOFTLANE_NUM_THREADS="2")) < gradient_mebibytes + 4
 
 

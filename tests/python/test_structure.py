@@ -21,6 +21,7 @@ LAYERS = {
     "python": ("", "nn"),
 }
 OWNERS = {f"{name}.h": layer for layer, (names, _) in LAYERS.items() for name in names.split()}
+DECLARATION = r"(?m)^(?:  )?(?!return|throw|for|if)\w[\w:<>,&* ]*[ &*](\w+)(?:\(| = |;)"
 MODULES = """softlane softlane.amp softlane.autograd softlane.cuda softlane.cuda.amp softlane.nn
     softlane.nn.functional softlane.onnx softlane.optim softlane.special softlane.torch
     softlane.transformers"""
@@ -66,7 +67,8 @@ def python_names():
             is_own = not is_class or any({"__init__", "__new__"} & set(vars(c)) for c in owners)
             yield f"{module.__name__}.{name}{signature_of(value) if is_own else ''}"
             for member in {key for c in owners if is_class for key in vars(c) if key[0] != "_"}:
-                yield f"{module.__name__}.{name}.{member}{signature_of(getattr(value, member, None))}"
+                signature = signature_of(getattr(value, member, None))
+                yield f"{module.__name__}.{name}.{member}{signature}"
 
 
 def cpp_names():
@@ -75,9 +77,7 @@ def cpp_names():
         text = re.sub(r"//.*", "", header.read_text())
         text = re.sub(r"(?ms)^ private:.*?^};", "", text)
         names = re.findall(r"\b(?:class|struct|concept|using) (\w\w+)", text)
-        names += re.findall(
-            r"(?m)^(?:  )?(?!return|throw|for|if)\w[\w:<>,&* ]*[ &*](\w+)(?:\(| = |;)", text
-        )
+        names += re.findall(DECLARATION, text)
         names += re.findall(r"\bk[A-Z]\w+", text)
         yield from (f"<softlane/{header.name}> {name}" for name in names)
 

@@ -223,3 +223,42 @@ def test_bad_arguments_are_named(st, torch):
             st.linear_cross_entropy(
                 **{"input": hidden, "linear_weight": weight, "target": labels} | change
             )
+
+
+@pytest.mark.usefixtures("torch")
+def test_an_interrupt_or_a_lack_of_memory_leaves_the_head_usable(run_python):
+    """Uninterrupted, the first call would take hours. The cap leaves no room for the second."""
+    output = run_python("""
+        import os, resource, signal
+        import torch, softlane.torch as st
+        hidden = torch.ones(1, 256).expand(10**7, 256)
+        weight = torch.zeros(50000, 256, requires_grad=True)
+        labels = torch.zeros(10**7, dtype=torch.int64)
+
+        def size():
+            return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+
+        def works():
+            loss = st.linear_cross_entropy(hidden[:9], weight, labels[:9])
+            return f"{loss:.3f}", torch.autograd.grad(loss, weight)[0][0, 0].round().item()
+
+        works()
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sizes = []
+        for _ in range(2):
+            signal.setitimer(signal.ITIMER_REAL, 1)
+            try:
+                st.linear_cross_entropy(hidden, weight, labels)
+            except KeyboardInterrupt:
+                pass
+            sizes.append(size())
+        print(sizes[1] - sizes[0] < 100 << 20, weight.grad, *works())
+
+        resource.setrlimit(resource.RLIMIT_AS, (size() + (1 << 30), -1))
+        try:
+            st.linear_cross_entropy(hidden[:10**5], weight, labels[:10**5], memory_budget=1 << 32)
+        except RuntimeError as error:
+            print("memory" in str(error), *works())
+    """)
+    assert output.splitlines() == ["True None 10.820 -1.0", "True 10.820 -1.0"]

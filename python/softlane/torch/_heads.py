@@ -10,7 +10,6 @@ from torch import Tensor
 from softlane.torch import _from_hidden, _from_logits, _kernels, _unfused
 from softlane.torch._operators import is_eager
 from softlane.torch._options import (
-    Extras,
     check_integer,
     check_number,
     check_shape,
@@ -107,7 +106,7 @@ class Call:
             self.weight,
             check_integer(op, "ignore_index", ignored),
             check_number(op, "label_smoothing", self.smoothing, 0, 1),
-            Extras(*extras_for(op, *self.options)[:3], entropy=self.with_entropy),
+            extras_for(op, *self.options)._replace(entropy=self.with_entropy),
         )
 
     def _check_floating(self, name: str, x: Any) -> None:

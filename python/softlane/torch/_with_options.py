@@ -76,11 +76,8 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
     rest = ignore_index, reduction, label_smoothing
-    if (
-        group is not None
-        or num_classes is not None
-        or (type(input) is not Tensor and is_split(input))
-    ):
+    is_sharded = type(input) is not Tensor and is_split(input) and not target.is_floating_point()
+    if is_sharded or group is not None or num_classes is not None:
         (loss,) = _heads.Call(
             "cross_entropy", input, target, (softcap, z_loss, temperature), ignore_index, group,
             num_classes, weight=weight, reduction=reduction, smoothing=label_smoothing,
