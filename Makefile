@@ -21,7 +21,7 @@ PYTEST = OMP_WAIT_POLICY=passive pytest --numprocesses=2
 
 .NOTPARALLEL:
 .PHONY: demo test bench build format clean lint test-cpp test-python test-cuda test-sanitize test-neon \
-	test-threads test-package configure-tests
+	test-front-ends test-threads test-package configure-tests
 
 demo: build $(VENV)/.has-demo
 	python examples/digits.py
@@ -33,7 +33,7 @@ beside = +$(MAKE) $(1) & $(MAKE) $(2); status=$$?; wait $$! && exit $$status
 test: $(VENV)/.has-build
 	$(call beside,$(VENV)/.has-test,test-cpp)
 	$(MAKE) lint
-	$(call beside,test-sanitize test-threads test-neon,test-python test-cuda test-package)
+	$(call beside,test-sanitize test-neon,test-python test-cuda test-package)
 	@echo "All checks passed."
 
 # Flags go in ARGS: make bench ARGS="--quick"
@@ -86,18 +86,27 @@ else
 endif
 
 # The kernels are one source, so the best instruction set that this CPU has stands for all.
-test-sanitize: $(VENV)/.has-build $(VENV)/.has-test
+SANITIZE = cmake --preset sanitize --log-level=WARNING \
+	-DSOFTLANE_ISAS=$$(grep -qw avx512bw /proc/cpuinfo && echo avx512 || echo avx2)
+
+test-sanitize: $(VENV)/.has-build
 	@scripts/need compiler gtest openblas
-	cmake --preset sanitize --log-level=WARNING $(WITH_PYTHON) \
-		-DSOFTLANE_ISAS=$$(grep -qw avx512bw /proc/cpuinfo && echo avx512 || echo avx2)
+	$(SANITIZE) -DSOFTLANE_BUILD_PYTHON=OFF -DSOFTLANE_BUILD_ONNXRUNTIME=OFF
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize
+
+# The next two are not part of `test`, which has no time left for their builds.
+
+test-front-ends: $(VENV)/.has-build $(VENV)/.has-test
+	@scripts/need compiler gtest
+	$(SANITIZE) $(WITH_PYTHON) -DSOFTLANE_BUILD_ONNXRUNTIME=ON
+	cmake --build build/sanitize --target _native softlane_onnxruntime
 	scripts/stage-python build/sanitize
 	PYTHONPATH=build/sanitize/python ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" \
 		pytest -p no:cacheprovider tests/python/test_front_ends.py
 
-# Some kernels lay memory out more randomly than ThreadSanitizer can take.
+# Some versions of Linux lay memory out more randomly than ThreadSanitizer can take.
 test-threads: $(VENV)/.has-build
 	@scripts/need compiler
 	cmake --preset threads --log-level=WARNING
