@@ -56,12 +56,14 @@ abi::CustomOp callbacks() {
   c.GetInputMemoryType = [](Op, size_t) { return abi::kDefaultMemory; };
   c.GetOutputTypeCount = [](Op op) { return of(op).op.outputs(); };
   c.GetOutputType = [](Op op, size_t) { return element_code(of(op).real); };
-  c.GetOutputCharacteristic = [](Op, size_t i) { return i == 0 ? abi::kRequired : abi::kOptional; };
+  c.GetOutputCharacteristic = [](Op op, size_t i) {
+    return i < of(op).required_outputs ? abi::kRequired : abi::kOptional;
+  };
   c.CreateKernelV2 = create_kernel;
   c.KernelComputeV2 = compute;
   c.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
   c.InferOutputShapeFn = [](Op op, OrtShapeInferContext* node) {
-    return of(op).api.guard([&] { infer_shapes(of(op).api, of(op).op, node); });
+    return of(op).api.guard([&] { infer_shapes(of(op), node); });
   };
   return c;
 }
@@ -71,13 +73,15 @@ class Catalog {
  public:
   explicit Catalog(const Api& api) {
     for (const Operator& op : operators()) {
-      for (const char* name : {kOwnDomain, op.original_domain}) {
+      const char* const with_log_prob = op.result == Result::kLoss ? kLogProbDomain : nullptr;
+      for (const char* name : {kOwnDomain, with_log_prob, op.original_domain}) {
         if (name == nullptr) continue;
         OrtCustomOpDomain*& domain = domains_[name];
         if (domain == nullptr) api.check(abi::CreateCustomOpDomain, name, &domain);
-        add(api, op, DeviceType::kCpu, domain);
+        const std::size_t outputs = name == with_log_prob ? 2 : 1;
+        add(api, op, DeviceType::kCpu, outputs, domain);
         // Without these, a session for CUDA runs the nodes on the CPU.
-        if (SOFTLANE_WITH_CUDA) add(api, op, DeviceType::kCuda, domain);
+        if (SOFTLANE_WITH_CUDA) add(api, op, DeviceType::kCuda, outputs, domain);
       }
     }
   }
@@ -93,12 +97,13 @@ class Catalog {
   }
 
  private:
-  void add(const Api& api, const Operator& op, DeviceType device, OrtCustomOpDomain* domain) {
+  void add(const Api& api, const Operator& op, DeviceType device, std::size_t required_outputs,
+           OrtCustomOpDomain* domain) {
     using enum DType;
     for (const DType real : {kFloat32, kFloat64, kFloat16, kBFloat16}) {
       for (const DType label : {kInt64, kInt32}) {
-        const abi::CustomOp& added =
-            registrations_.emplace_back(Registration{callbacks(), {api, op, device, real, label}});
+        const abi::CustomOp& added = registrations_.emplace_back(
+            Registration{callbacks(), {api, op, device, real, label, required_outputs}});
         api.check(abi::CustomOpDomain_Add, domain, reinterpret_cast<const OrtCustomOp*>(&added));
         if (op.labels == Operator::kNoLabels) break;
       }

@@ -12,6 +12,9 @@ namespace softlane::ort {
 class Run;
 
 inline constexpr const char* kOwnDomain = "softlane";
+/// The losses again, with log_prob a required output. Shape inference is not told which outputs a
+/// node has, and ONNX Runtime writes out of bounds if it is given the shape of one that is missing.
+inline constexpr const char* kLogProbDomain = "softlane.log_prob";
 inline constexpr const char* kMicrosoftDomain = "com.microsoft";
 
 /// A node's attributes. Each op reads its own.
@@ -58,6 +61,7 @@ struct Variant {
   DeviceType device;
   DType real;
   DType label;
+  std::size_t required_outputs;
 
   DType input_type(std::size_t i) const { return i == op.labels ? label : real; }
 };

@@ -28,7 +28,6 @@ std::vector<Dim> dims_of(const Api& api, const Operator& op, const abi::TensorIn
   return dims;
 }
 
-/// Does nothing if the node lacks that output.
 void set_output(const Api& api, const OrtShapeInferContext* node, std::size_t output, int element,
                 const std::vector<Dim>& dims) {
   std::vector<std::int64_t> sizes;
@@ -41,7 +40,7 @@ void set_output(const Api& api, const OrtShapeInferContext* node, std::size_t ou
   api.check(abi::SetTensorElementType, info.get(), element);
   api.check(abi::SetDimensions, info.get(), sizes.data(), sizes.size());
   api.check(abi::SetSymbolicDimensions, info.get(), symbols.data(), symbols.size());
-  api.succeeds(abi::ShapeInferContext_SetOutputTypeShape, node, output, info.get());
+  api.check(abi::ShapeInferContext_SetOutputTypeShape, node, output, info.get());
 }
 
 bool is_unreduced(const Api& api, const OrtShapeInferContext* node) {
@@ -73,13 +72,17 @@ int element_code(DType dtype) {
   }
 }
 
-void infer_shapes(const Api& api, const Operator& op, const OrtShapeInferContext* node) {
+void infer_shapes(const Variant& variant, const OrtShapeInferContext* node) {
+  const Api& api = variant.api;
+  const Operator& op = variant.op;
   const auto* const logits =
       api.get<abi::TensorInfo*>(abi::ShapeInferContext_GetInputTypeShape, node, op.logits);
   const int element = api.get<int>(abi::GetTensorElementType, logits);
   std::vector<Dim> dims = dims_of(api, op, logits);
   // Logits of unknown rank appear to have none.
-  if (!dims.empty()) set_output(api, node, op.outputs() - 1, element, dims);
+  if (!dims.empty() && variant.required_outputs == op.outputs()) {
+    set_output(api, node, op.outputs() - 1, element, dims);
+  }
   if (op.result != Result::kLoss) return;
   if (!is_unreduced(api, node)) {
     set_output(api, node, 0, element, {});

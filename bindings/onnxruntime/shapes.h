@@ -8,6 +8,6 @@ namespace softlane::ort {
 /// ONNX Runtime's code for the type.
 int element_code(DType dtype);
 
-void infer_shapes(const Api& api, const Operator& op, const OrtShapeInferContext* node);
+void infer_shapes(const Variant& variant, const OrtShapeInferContext* node);
 
 }  // namespace softlane::ort

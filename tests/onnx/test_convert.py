@@ -47,7 +47,7 @@ def test_subgraphs_and_functions_are_converted(onnx, ort, session_for, caplog):
     assert model.SerializeToString() == before
     onnx.checker.check_model(converted)
     assert re.findall(r"= (\S*)Softmax", onnx.printer.to_text(converted)) == [
-        "softlane.",
+        "softlane.log_prob.",
         "softlane.Log",
         "softlane.",
         "softlane.",
@@ -57,7 +57,8 @@ def test_subgraphs_and_functions_are_converted(onnx, ort, session_for, caplog):
         == [converted.metadata_props[0].value]
         == [
             "LogSoftmax moved to the domain softlane: 1; Softmax moved to the domain softlane: 1; "
-            "SoftmaxCrossEntropyLoss moved to the domain softlane: 2; functions inlined: 1; "
+            "SoftmaxCrossEntropyLoss moved to the domain softlane: 1; "
+            "SoftmaxCrossEntropyLoss moved to the domain softlane.log_prob: 1; functions inlined: 1; "
             "unused log_prob dropped: 1"
         ]
     )

@@ -126,7 +126,7 @@ def test_the_standard_node_tests_pass(onnx, session_for):
         model = convert(case.model)
         onnx.checker.check_model(model)
         (node,) = model.graph.node
-        assert node.domain == "softlane"
+        assert node.domain.startswith("softlane")
         model.ir_version = min(model.ir_version, 8)
         ((inputs, expected),) = case.data_sets
         feeds = {x.name: value for x, value in zip(model.graph.input, inputs, strict=True)}
@@ -171,6 +171,13 @@ def test_shapes_and_types_are_inferred(onnx, session_for, node, shapes):
         model.graph.output.add(name=name)
     outputs = session_for(convert(model)).get_outputs()
     assert [(y.shape, y.type) for y in outputs] == [(shape, "tensor(double)") for shape in shapes]
+
+
+def test_a_log_prob_that_is_taken_away_is_an_error(onnx, model_of, session_for):
+    model = training_model(onnx, model_of, training_feeds((2, 3), "int64", np.float32))
+    del model.graph.node[1], model.graph.node[0].output[1], model.graph.output[1:]
+    with pytest.raises(Exception, match="output size 1 not in range"):
+        session_for(model)
 
 
 @pytest.mark.parametrize(

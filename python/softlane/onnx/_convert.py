@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-_DOMAIN = "softlane"
 _REPORT = "softlane.converted"
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _SOFTMAXES = ("Softmax", "LogSoftmax")
@@ -49,9 +48,9 @@ def convert_in_place(model: Any) -> str:
             del node.output[1:]
             changes["unused log_prob dropped"] += 1
         _move(node, opset)
-        changes[f"{node.op_type} moved to the domain {_DOMAIN}"] += 1
-        if all(entry.domain != _DOMAIN for entry in imports):
-            imports.add(domain=_DOMAIN, version=1)
+        changes[f"{node.op_type} moved to the domain {node.domain}"] += 1
+        if all(entry.domain != node.domain for entry in imports):
+            imports.add(domain=node.domain, version=1)
     if not changes:
         return "Changed nothing: no node is left that softlane has an op for"
     summary = "; ".join(f"{change}: {count}" for change, count in sorted(changes.items()))
@@ -87,7 +86,7 @@ def _inline_functions(model: Any) -> Counter[str]:
 
 
 def _move(node: Any, opset: int) -> None:
-    node.domain = _DOMAIN
+    node.domain = "softlane.log_prob" if len(node.output) > 1 else "softlane"
     if node.op_type in _SOFTMAXES and opset < 13:
         attribute = node.attribute.add(name="flatten", i=1)
         attribute.type = attribute.INT
