@@ -40,7 +40,7 @@ test: $(VENV)/.has-build
 bench: build $(VENV)/.has-bench
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
-	$(if $(ARGS),,for part in drop_in tensors in_onnxruntime heads; do python -m benchmarks.$$part || exit; done)
+	$(if $(ARGS),,for part in drop_in tensors heads in_onnxruntime; do python -m benchmarks.$$part || exit; done)
 
 # Builds the library, and makes `import softlane` work in .venv.
 build: $(VENV)/.has-build

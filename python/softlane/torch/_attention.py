@@ -9,7 +9,7 @@ from softlane import _native
 from softlane.torch import _kernels, _unfused
 from softlane.torch._operators import is_direct
 from softlane.torch._options import check_integer, check_number, check_tensor
-from softlane.torch._takes import FLOATS, is_dense
+from softlane.torch._takes import FLOATS, is_dense, widened
 
 
 class _MaskedSoftmax(torch.autograd.Function):  # type: ignore[misc]
@@ -31,7 +31,7 @@ class _MaskedSoftmax(torch.autograd.Function):  # type: ignore[misc]
             result = _kernels.result_like(output, dtype)
             _native.torch_scaled_softmax_backward(grad, output, result, dim, scale)
             return result, *[None] * 5
-        grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        grad = widened(grad)
         unscaled = output * (grad - (grad * output).sum(dim, keepdim=True))
         for_mask = unscaled.sum_to_size(mask_shape) if ctx.needs_input_grad[1] else None
         return unscaled * scale, for_mask, *[None] * 4

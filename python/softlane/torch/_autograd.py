@@ -11,10 +11,7 @@ from torch import Tensor
 
 from softlane.torch import _kernels, _operators
 from softlane.torch._operators import is_direct, is_transformed, label_weights, ops
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from softlane.torch._takes import widened
 
 
 def _is_one_kernel() -> bool:
@@ -98,7 +95,7 @@ class _Softmax(_Rule):
         if _is_one_kernel():
             kernel = _kernels.softmax_backward if is_direct(grad, output) else ops.softmax_backward
             return kernel(grad, output, ctx.dim, ctx.dtype, ctx.is_log), None, None, None
-        grad, output = _wide(grad), _wide(output)
+        grad, output = widened(grad), widened(output)
         if ctx.is_log:
             result = grad - output.exp() * grad.sum(ctx.dim, keepdim=True)
         else:
@@ -107,7 +104,7 @@ class _Softmax(_Rule):
 
     def jvp(self, ctx: Any, *tangents: Any) -> Any:
         (output,) = ctx.saved_tensors
-        p = _wide(output).exp() if ctx.is_log else _wide(output)
+        p = widened(output).exp() if ctx.is_log else widened(output)
         centred = tangents[0] - (p * tangents[0]).sum(ctx.dim, keepdim=True)
         return (centred if ctx.is_log else p * centred).to(output.dtype)
 
@@ -132,7 +129,7 @@ class _LogSumExp(_Rule):
 
     def jvp(self, ctx: Any, *tangents: Any) -> Any:
         (x,) = ctx.saved_tensors
-        p = softmax.apply(x, ctx.dim, _wide(x).dtype, False)
+        p = softmax.apply(x, ctx.dim, widened(x).dtype, False)
         return (p * tangents[0]).sum(ctx.dim, keepdim=ctx.keepdim).to(ctx.dtype)
 
 

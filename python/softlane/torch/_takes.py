@@ -75,3 +75,8 @@ def takes_loss(
 def loss_type(own: torch.dtype, target: Tensor) -> torch.dtype:
     """Returns the dtype of PyTorch's loss, for logits of dtype `own`."""
     return torch.promote_types(own, target.dtype) if target.is_floating_point() else own
+
+
+def widened(x: Tensor) -> Tensor:
+    """Returns `x` in the dtype that it is computed in."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -14,7 +14,7 @@ from torch import Tensor
 from softlane.torch import _functions
 from softlane.torch._operators import is_direct
 from softlane.torch._options import Extras
-from softlane.torch._takes import takes_logits
+from softlane.torch._takes import takes_logits, widened
 
 
 def is_needed(x: Tensor, *others: Tensor | None) -> bool:
@@ -46,13 +46,9 @@ def gradients(
     return [next(found) if is_on else None for is_on in needed[: len(inputs)]]
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _loaded(x: Tensor, counts: Tensor | None, extras: Extras) -> Tensor:
     """Returns the logits as the loss sees them, with 0 in the rows that do not count."""
-    z = _widened(x if counts is None else x.where(counts.unsqueeze(min(x.ndim - 1, 1)), 0))
+    z = widened(x if counts is None else x.where(counts.unsqueeze(min(x.ndim - 1, 1)), 0))
     if extras.softcap:
         z = extras.softcap * (z / extras.softcap).tanh()
     return z / extras.temperature
@@ -60,7 +56,7 @@ def _loaded(x: Tensor, counts: Tensor | None, extras: Extras) -> Tensor:
 
 def softmax(x: Tensor, dim: int, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
     """Returns the softmax with attention's options, in float32 at least."""
-    z = _widened(x) * scale
+    z = widened(x) * scale
     if mask is None and not causal:
         return _functions.normalise("softmax", z, dim)
     if mask is not None and mask.dtype == torch.bool:
