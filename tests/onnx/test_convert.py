@@ -58,8 +58,8 @@ def test_subgraphs_and_functions_are_converted(onnx, ort, session_for, caplog):
         == [
             "LogSoftmax moved to the domain softlane: 1; Softmax moved to the domain softlane: 1; "
             "SoftmaxCrossEntropyLoss moved to the domain softlane: 1; "
-            "SoftmaxCrossEntropyLoss moved to the domain softlane.log_prob: 1; functions inlined: 1; "
-            "unused log_prob dropped: 1"
+            "SoftmaxCrossEntropyLoss moved to the domain softlane.log_prob: 1; "
+            "functions inlined: 1; unused log_prob dropped: 1"
         ]
     )
     assert convert(converted) == converted
