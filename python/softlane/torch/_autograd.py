@@ -176,7 +176,7 @@ class _CrossEntropy(_Rule):
         """Returns the loss's derivatives by the logits and by a dense target, and the class dim."""
         statistics, x, target, weight = ctx.saved_tensors
         ignore_index, reduction, smoothing = ctx.options
-        dim, is_dense = min(x.ndim - 1, 1), target.is_floating_point()
+        dim, is_dense = _kernels.class_dim(x), target.is_floating_point()
         classes = x.shape[dim]
         along_classes = (classes, *[1] * (x.ndim - dim - 1))
         if is_dense:

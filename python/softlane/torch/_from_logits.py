@@ -40,7 +40,9 @@ def is_one_kernel(grads: Any, scoring: Scoring) -> bool:
 
 def _real_classes(x: Tensor, scoring: Scoring) -> Tensor:
     return (
-        x if scoring.vocabulary is None else x.narrow(min(x.ndim - 1, 1), 0, scoring.vocabulary.own)
+        x
+        if scoring.vocabulary is None
+        else x.narrow(_kernels.class_dim(x), 0, scoring.vocabulary.own)
     )
 
 
@@ -77,7 +79,7 @@ class FromLogits(torch.autograd.Function):  # type: ignore[misc]
         result = _kernels.result_like(x, x.dtype)
         real = _real_classes(result, scoring)
         if real.shape != x.shape:
-            dim = min(x.ndim - 1, 1)
+            dim = _kernels.class_dim(x)
             result.narrow(dim, real.shape[dim], x.shape[dim] - real.shape[dim]).zero_()
         scoring.backward(_real_classes(x, scoring), target, statistics, upstream, real)
         return result, None, None, None

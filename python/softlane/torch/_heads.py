@@ -179,7 +179,7 @@ class Call:
         return self._on_logits(scoring) if layer[0] is None else self._on_hidden(scoring, can_fuse)
 
     def _on_logits(self, scoring: Scoring) -> tuple[Tensor, ...]:
-        x = self.input.movedim(self.class_dim, min(self.input.ndim - 1, 1))
+        x = self.input.movedim(self.class_dim, _kernels.class_dim(self.input))
         if _unfused.is_needed(x, self.target, self.weight) and not scoring.is_shared:
             return _from_logits.unfused(x, self.target, replace(scoring, reduction=self.reduction))
         wide = torch.promote_types(x.dtype, torch.float32)

@@ -63,6 +63,11 @@ def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool, dtype: torch.dtype) 
     return result
 
 
+def class_dim(x: Tensor) -> int:
+    """Returns the dim of a loss's classes: 1, or 0 if there is no other."""
+    return min(len(x.shape) - 1, 1)
+
+
 def batch_shape(x: Tensor) -> tuple[int, ...]:
     """Returns the shape of logits without their classes."""
     shape = tuple(x.shape)

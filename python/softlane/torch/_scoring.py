@@ -42,7 +42,7 @@ class Scoring:
         if not self.is_shared:
             self._run(self.extras, x, target, statistics, loss, None, None)
             return loss, statistics
-        if x.shape[min(x.ndim - 1, 1)] > 0:
+        if x.shape[_kernels.class_dim(x)] > 0:
             self._run(self.extras._replace(z_loss=0.0), x, target, statistics, loss, None, None)
         else:
             statistics.fill_(-math.inf)

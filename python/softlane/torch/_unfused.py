@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softlane.torch import _functions
-from softlane.torch._operators import is_direct
+from softlane.torch import _functions, _kernels
+from softlane.torch._operators import is_direct, label_weights
 from softlane.torch._options import Extras
 from softlane.torch._takes import takes_logits, widened
 
@@ -48,7 +48,7 @@ def gradients(
 
 def _loaded(x: Tensor, counts: Tensor | None, extras: Extras) -> Tensor:
     """Returns the logits as the loss sees them, with 0 in the rows that do not count."""
-    z = widened(x if counts is None else x.where(counts.unsqueeze(min(x.ndim - 1, 1)), 0))
+    z = widened(x if counts is None else x.where(counts.unsqueeze(_kernels.class_dim(x)), 0))
     if extras.softcap:
         z = extras.softcap * (z / extras.softcap).tanh()
     return z / extras.temperature
@@ -87,10 +87,8 @@ def cross_entropy(
     loss = _functions.cross_entropy(z, target, weight, ignore_index, reduction, smoothing)
     if not extras.z_loss:
         return loss
-    squares = _functions.logsumexp(z, min(x.ndim - 1, 1)).square()
-    own = torch.ones_like(squares) if counts is None else counts.to(z.dtype)
-    if counts is not None and weight is not None:
-        own = own * weight[target.where(counts, 0)]
+    squares = _functions.logsumexp(z, _kernels.class_dim(x)).square()
+    own = torch.ones_like(squares) if is_dense else label_weights(target, weight, ignore_index)
     squares = own * squares
     if reduction != "none":
         squares = squares.sum()
@@ -103,7 +101,7 @@ def token_scores(
     x: Tensor, labels: Tensor, ignore_index: int, extras: Extras
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each row's loss and entropy, and whether its label is its argmax."""
-    dim, counts = min(x.ndim - 1, 1), labels != ignore_index
+    dim, counts = _kernels.class_dim(x), labels != ignore_index
     z = _loaded(x, counts, extras)
     log_p = _functions.log_softmax(z, dim)
     loss = -log_p.gather(dim, labels.long().where(counts, 0).unsqueeze(dim)).squeeze(dim)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from softlane.torch import _kernels
 from softlane.torch._options import check_integer
 
 
@@ -58,8 +59,6 @@ class Vocabulary:
 
 def gather(group: Any, own: Tensor) -> Tensor:
     """Returns every process's tensor, along a new first dim."""
-    if group is None:
-        return own[None]
     everyone = own.new_empty(dist.get_world_size(group), *own.shape)
     dist.all_gather(list(everyone.unbind()), own.contiguous(), group)
     return everyone
@@ -74,7 +73,7 @@ def is_dtensor(x: Any) -> bool:
 def is_split(logits: Any) -> bool:
     """Returns whether these are a DTensor that is split by the classes of `cross_entropy`."""
     return is_dtensor(logits) and any(
-        p.is_shard(min(logits.ndim - 1, 1)) for p in logits.placements
+        p.is_shard(_kernels.class_dim(logits)) for p in logits.placements
     )
 
 
