@@ -28,14 +28,17 @@ void Axis::nest(std::int64_t size, std::int64_t byte_stride) {
   }
 }
 
-std::int64_t Axis::nested_offset(std::int64_t index) const {
-  std::int64_t offset = index % inner_.size * inner_.stride;
+Axis::Place Axis::nested_place(std::int64_t index) const {
+  const std::int64_t within = index % inner_.size;
+  std::int64_t offset = within * inner_.stride;
   index /= inner_.size;
+  const std::int64_t runs = outer_[outer_dims_ - 1].size;
+  const std::int64_t more_runs = runs - 1 - (outer_dims_ > 1 ? index % runs : index);
   for (int d = outer_dims_ - 1; d > 0; --d) {
     offset += index % outer_[d].size * outer_[d].stride;
     index /= outer_[d].size;
   }
-  return offset + index * outer_[0].stride;
+  return {offset + index * outer_[0].stride, inner_.size - within, more_runs};
 }
 
 Dims memory_order(const View& view) {

@@ -35,23 +35,37 @@ class Axis {
   Dim dim(int d) const { return d == 0 ? inner_ : outer_[outer_dims_ - d]; }
 
   SOFTLANE_INLINE std::int64_t offset(std::int64_t index) const {
-    return is_uniform() ? index * inner_.stride : nested_offset(index);
+    return is_uniform() ? index * inner_.stride : nested_place(index).offset;
   }
 
   /// Cuts [first, first + count) into runs that step by stride(), and calls
   /// `f(position, length, offset)` for each. `position` counts from `first`.
   template <class F>
   SOFTLANE_INLINE void for_each_run(std::int64_t first, int count, F&& f) const {
+    Place place = is_uniform() ? Place{first * stride(), count, 0} : nested_place(first);
     for (int done = 0; done < count;) {
-      const std::int64_t room = is_uniform() ? count : run() - (first + done) % run();
-      const int length = room < count - done ? static_cast<int>(room) : count - done;
-      f(done, length, offset(first + done));
+      const int length = place.room < count - done ? static_cast<int>(place.room) : count - done;
+      f(done, length, place.offset);
       done += length;
+      if (done == count) break;
+      if (place.more_runs == 0) {
+        place = nested_place(first + done);
+      } else {
+        const std::int64_t start = place.offset - (run() - place.room) * stride();
+        place = {start + outer_[outer_dims_ - 1].stride, run(), place.more_runs - 1};
+      }
     }
   }
 
  private:
-  std::int64_t nested_offset(std::int64_t index) const;
+  struct Place {
+    std::int64_t offset;
+    /// The elements from there to the end of the run.
+    std::int64_t room;
+    /// The runs that follow in the next dim out, which take no division to find.
+    std::int64_t more_runs;
+  };
+  Place nested_place(std::int64_t index) const;
 
   Dim inner_{1, 0};
   int outer_dims_ = 0;

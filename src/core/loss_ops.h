@@ -169,8 +169,11 @@ struct CrossEntropy : LossGradient<R, kLabels> {
   // Sum 0 is the rest. Each Spread takes two more: the target's if dense, then the smoothing's.
   static constexpr int kTargetSum = 1;
   static constexpr int kSmoothingSum = kDense ? 3 : 1;
-  static constexpr OpTraits kTraits{
-      .inputs = kDense ? 2 : 1, .sums = kSmoothingSum + 2, .counts = true, .keeps = true};
+  static constexpr OpTraits kTraits{.inputs = kDense ? 2 : 1,
+                                    .sums = kSmoothingSum + 2,
+                                    .counts = true,
+                                    .keeps = true,
+                                    .has_target = true};
 
   struct Stats : MaxRest<R> {
     /// peak_of(shift_for(max))
@@ -315,7 +318,7 @@ template <class R, Labels kLabels>
 struct CrossEntropyBackward : LossGradient<R, kLabels> {
   using LossGradient<R, kLabels>::kDense;
   static constexpr OpTraits kTraits{
-      .inputs = kDense ? 2 : 1, .sums = kDense ? 1 : 0, .shifts = false};
+      .inputs = kDense ? 2 : 1, .sums = kDense ? 1 : 0, .shifts = false, .has_target = true};
 
   /// sum(w_c t_c)
   using Stats = Wide<R>;

@@ -20,6 +20,8 @@ struct Problem {
   std::int64_t classes;
   /// Whether to compute in float64 rather than float32.
   bool is_double;
+  /// Whether the reduce step has to know which classes come before each row's label.
+  bool finds_argmax = false;
   /// In the order that the op's formula numbers them.
   Matrix inputs[2];
   LoadStep load;

@@ -50,6 +50,8 @@ struct OpTraits {
   bool keeps = false;
   /// Whether there is a store step.
   bool stores = true;
+  /// Whether it is a loss: it has per-row arguments, and looks at its classes' indices or weights.
+  bool has_target = false;
   /// Whether the op has no per-row arguments or results.
   bool self_contained = false;
   /// Whether a half-precision result stays within its bound if exponentials and sums are off by

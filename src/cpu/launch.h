@@ -26,8 +26,7 @@ class ThreadWorkspace {
 class Launch {
  public:
   /// Reserves `extra_bytes` for the caller too. Throws MemoryError.
-  Launch(const core::Problem& problem, const Context& context, std::size_t extra_bytes = 0,
-         bool must_be_along = false);
+  Launch(const core::Problem& problem, const Context& context, std::size_t extra_bytes = 0);
 
   /// The extra bytes, aligned to a cache line.
   std::byte* extra() const { return extra_; }

@@ -62,6 +62,16 @@ void prepare_class_weights(const Problem& problem, std::int64_t padded, double* 
                                                                    table + padded);
 }
 
+/// Whether all lie in [0, end), by their sign bits: the baseline x86 cannot compare such vectors.
+bool are_all_below(const std::int64_t* labels, int count, std::int64_t end) {
+  std::uint64_t signs = 0;
+  for (int i = 0; i < count; ++i) {
+    const auto label = static_cast<std::uint64_t>(labels[i]);
+    signs |= label | (end - 1 - label);
+  }
+  return signs >> 63U == 0;
+}
+
 /// Checks the labels, and sums the weights of the rows that count. Returns false at a bad label.
 bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weight_sum) {
   const LossProblem& loss = job.problem;
@@ -69,6 +79,7 @@ bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weigh
   const bool by_class = has_labels && job.class_weight != nullptr;
   const bool by_sample = loss.sample_weight.data != nullptr;
   const bool is_weighted = loss.is_mean && (by_class || by_sample);
+  const bool ignores_a_class = job.ignore_index >= 0 && job.ignore_index < loss.all_classes;
   std::array<std::int64_t, kBatch> labels;
   std::array<double, kBatch> weights;
   std::int64_t ignored = 0;
@@ -77,7 +88,9 @@ bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weigh
   for_each_batch(has_labels || is_weighted ? problem.rows : 0, [&](std::int64_t first, int count) {
     if (has_labels) {
       read_labels(loss.labels, first, count, labels.data());
-      for (int i = 0; i < count; ++i) {
+      const bool are_ordinary =
+          !ignores_a_class && are_all_below(labels.data(), count, loss.all_classes);
+      for (int i = 0; !are_ordinary && i < count; ++i) {
         if (loss.ignore_index && labels[i] == job.ignore_index) {
           ++ignored;
         } else if (labels[i] < 0 || labels[i] >= loss.all_classes) {
@@ -145,8 +158,7 @@ bool run_loss(const Problem& problem, const LossProblem& loss, const Context& co
   const std::int64_t padded_classes =
       loss.class_weight.data != nullptr ? loss.all_classes + kPadding : 0;
   const Launch launch(problem, context,
-                      2 * padded_classes * sizeof(double) + tuning::kShares * sizeof(LossSum),
-                      loss.is_argmax.data != nullptr);
+                      2 * padded_classes * sizeof(double) + tuning::kShares * sizeof(LossSum));
   const KernelFloatMode mode;
   return compute(problem, loss, launch, padded_classes);
 }

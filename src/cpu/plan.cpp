@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <optional>
 
@@ -30,9 +31,15 @@ bool rows_interleave(const Problem& problem) {
          !is_direct(lead, lead.dtype);
 }
 
-bool all_direct(const Problem& problem, int inputs, DType storage) {
-  const auto direct = [&](const Matrix& m) { return m.data == nullptr || is_direct(m, storage); };
-  return std::all_of(problem.inputs, problem.inputs + inputs, direct) && direct(problem.output);
+/// The inputs and the output. The first input stands in for those that the call lacks.
+std::array<const Matrix*, 3> operands(const Problem& problem, const core::OpTraits& traits) {
+  return {&problem.inputs[0], &problem.inputs[traits.inputs - 1],
+          problem.output.data != nullptr ? &problem.output : &problem.inputs[0]};
+}
+
+bool all_direct(const Problem& problem, const core::OpTraits& traits, DType storage) {
+  return std::ranges::all_of(operands(problem, traits),
+                             [&](const Matrix* matrix) { return is_direct(*matrix, storage); });
 }
 
 bool is_in_place(const Problem& problem) {
@@ -59,7 +66,10 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const P
   static const std::int64_t cached = cached_bytes();
   if (problem.rows * problem.classes < cached / size / (traits.inputs + 1)) return false;
   // Stores across rows check their own alignment.
-  if (plan.geometry != Geometry::kAlong) return output.rows.stride() == size;
+  if (plan.geometry == Geometry::kSlabs) return false;
+  if (plan.geometry == Geometry::kAcross || plan.geometry == Geometry::kStrips) {
+    return output.rows.stride() == size;
+  }
 
   const auto address = reinterpret_cast<std::intptr_t>(output.data);
   if (!is_direct(output, plan.storage) || address % size != 0) return false;
@@ -74,7 +84,7 @@ void assign_workers(const Problem& problem, int threads, Plan& plan) {
   // In blocks of time. Splitting a row costs about two more, for joining the threads twice.
   const std::int64_t by_tiles = divide_up(plan.tiles, workers) * plan.blocks;
   const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + 2);
-  plan.split_rows = by_blocks < by_tiles;
+  plan.split_rows = by_blocks < by_tiles && plan.geometry != Geometry::kGroups;
   const std::int64_t fewest = tuning::kShareElements / (plan.tile_rows * problem.classes);
   plan.tiles_per_share =
       round_up(std::max(divide_up(plan.tiles, tuning::kShares), fewest), plan.band_tiles);
@@ -107,8 +117,7 @@ bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Uni
   if (!traits.self_contained || plan.blocks > 1 || !storage || is_in_place(problem)) return false;
   const auto size = static_cast<std::int64_t>(size_of(*storage));
   std::int64_t run = problem.rows;
-  for (const Matrix* matrix :
-       {&problem.inputs[0], &problem.inputs[traits.inputs - 1], &problem.output}) {
+  for (const Matrix* matrix : operands(problem, traits)) {
     if (matrix->dtype != storage || matrix->rows.stride() != size ||
         !matrix->classes.is_uniform()) {
       return false;
@@ -129,6 +138,34 @@ bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Uni
   return true;
 }
 
+bool can_group(const Problem& problem, const core::OpTraits& traits, const Plan& plan,
+               int threads) {
+  const std::optional<DType> storage = native_storage(problem);
+  if (!traits.self_contained || !storage) return false;
+  // Threads cannot share the rows of a group.
+  if (plan.blocks > 1 && threads > 1 && problem.rows < tuning::kLongRowsPerThread * threads) {
+    return false;
+  }
+  const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(*storage));
+  return std::ranges::all_of(operands(problem, traits), [&](const Matrix* matrix) {
+    const bool has_gaps = problem.rows > 1 && matrix->rows.stride() != row_bytes;
+    return is_direct(*matrix, *storage) && matrix->rows.is_uniform() &&
+           (plan.ways > 1 || !has_gaps);
+  });
+}
+
+void plan_groups(const Problem& problem, const Units& units, Plan& plan) {
+  plan.geometry = Geometry::kGroups;
+  plan.storage = problem.output.dtype;
+  const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
+  const std::int64_t lanes = units.chunk / 4;
+  const std::int64_t fitting = tuning::kGroupBytes / row_bytes;
+  plan.tile_rows =
+      static_cast<int>(plan.ways == 1 ? std::clamp<std::int64_t>(fitting / lanes, 1, 4) * lanes
+                                      : std::clamp<std::int64_t>(fitting, 1, lanes));
+  plan.tiles = divide_up(problem.rows, plan.tile_rows);
+}
+
 void plan_across(const Problem& problem, const core::OpTraits& traits, const Units& units,
                  Plan& plan) {
   plan.geometry = Geometry::kAcross;
@@ -146,6 +183,48 @@ void plan_across(const Problem& problem, const core::OpTraits& traits, const Uni
   plan.buffer_bytes = units.block * plan.pitch * units.real_bytes;
 }
 
+/// For a tile that takes `bytes` to keep one block of its rows.
+void plan_kept(std::size_t bytes, const Units& units, Plan& plan) {
+  // One more register, for the last load of a row whose stores are shifted into alignment.
+  plan.kept_bytes = (plan.resident ? plan.blocks : 1) * bytes + kCacheLine;
+  if (plan.resident && plan.blocks > 1) plan.maxima_bytes = plan.blocks * units.chunk_bytes;
+}
+
+/// Returns false unless the op and every operand allow slabs.
+bool plan_slabs(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                Plan& plan) {
+  const std::optional<DType> storage = native_storage(problem);
+  const std::int64_t run = problem.inputs[0].rows.run();
+  if (traits.has_target || !storage || run < 2 || run >= units.chunk) return false;
+  if (traits.shifts ? problem.classes < tuning::kSlabClasses
+                    : problem.classes * run < tuning::kLightSlabElements)
+    return false;
+  const auto size = static_cast<std::int64_t>(size_of(*storage));
+  const auto is_slabs = [&](const Matrix* matrix) {
+    return matrix->dtype == storage && matrix->rows.run() == run && matrix->rows.stride() == size &&
+           matrix->classes.is_uniform() && matrix->classes.stride() == run * size;
+  };
+  if (!std::ranges::all_of(operands(problem, traits), is_slabs)) return false;
+
+  plan.geometry = Geometry::kSlabs;
+  plan.storage = *storage;
+  plan.run_rows = run;
+  const std::int64_t lanes = units.chunk / 4;
+  const std::int64_t period = round_up(plan.ways * run, lanes);
+  plan.pitch = divide_up(units.block, plan.ways) * period;
+  const std::int64_t slab_bytes = plan.pitch * units.real_bytes;
+  const std::int64_t slabs =
+      std::clamp<std::int64_t>(tuning::kLightTileBytes / slab_bytes, 1, units.chunk / run);
+  plan.tile_rows = static_cast<int>(slabs * run);
+  plan.tiles = divide_up(problem.rows, plan.tile_rows);
+  plan.resident = problem.output.data != nullptr &&
+                  (!traits.keeps || plan.blocks * slab_bytes <= tuning::kKeptBytes);
+  plan.buffers = 1;
+  plan.buffer_bytes = period * units.real_bytes * kColumnRegisters;
+  if (traits.keeps) plan_kept(slabs * slab_bytes, units, plan);
+  return true;
+}
+
 void plan_along(const Problem& problem, const core::OpTraits& traits, const Units& units,
                 Plan& plan) {
   plan.geometry = Geometry::kAlong;
@@ -160,18 +239,14 @@ void plan_along(const Problem& problem, const core::OpTraits& traits, const Unit
   plan.buffer_bytes = plan.tile_rows * plan.pitch * units.real_bytes;
 
   const std::optional<DType> storage = native_storage(problem);
-  if (storage && all_direct(problem, traits.inputs, *storage) && !problem.load.changes_values()) {
+  if (storage && all_direct(problem, traits, *storage) && !problem.load.changes_values()) {
     plan.storage = *storage;
   } else {
     // Each input for the reduce step and for the store step, and the output. A mask uses the
     // second, as an op that masks keeps its values.
     plan.buffers = 2 * traits.inputs + 1;
   }
-  if (traits.keeps) {
-    // One more register, for the last load of a row whose stores are shifted into alignment.
-    plan.kept_bytes = (plan.resident ? plan.blocks : 1) * plan.buffer_bytes + kCacheLine;
-    if (plan.resident && plan.blocks > 1) plan.maxima_bytes = plan.blocks * units.chunk_bytes;
-  }
+  if (traits.keeps) plan_kept(plan.buffer_bytes, units, plan);
 
   plan.prefetch_bytes[0] = plan.prefetch_bytes[1] = tuning::kPrefetchBytes;
   if (traits.shifts) {
@@ -182,10 +257,21 @@ void plan_along(const Problem& problem, const core::OpTraits& traits, const Unit
   }
 }
 
+void plan_geometry(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                   int threads, Plan& plan) {
+  // No other geometry has a load step, or tells the reduce step of the labels.
+  if (problem.load.is_active() || problem.finds_argmax)
+    return plan_along(problem, traits, units, plan);
+  if (can_group(problem, traits, plan, threads)) return plan_groups(problem, units, plan);
+  if (plan_slabs(problem, traits, units, plan)) return;
+  if (plan.ways > 1 && !rows_interleave(problem)) return plan_along(problem, traits, units, plan);
+  if (!plan_strips(problem, traits, units, plan)) plan_across(problem, traits, units, plan);
+}
+
 }  // namespace
 
 Plan make_plan(const Problem& problem, const core::OpTraits& traits, int register_bytes,
-               int threads, bool must_be_along) {
+               int threads) {
   const int real_bytes = problem.is_double ? 8 : 4;
   const int lanes = register_bytes / real_bytes;
   const Units units{real_bytes, 4 * lanes, std::int64_t{4} * register_bytes,
@@ -197,11 +283,7 @@ Plan make_plan(const Problem& problem, const core::OpTraits& traits, int registe
   plan.storage = problem.is_double ? DType::kFloat64 : DType::kFloat32;
   plan.blocks = divide_up(problem.classes, kBlockClasses);
   plan.band_tiles = 1;
-  if (must_be_along || problem.load.is_active() || (!is_short && !rows_interleave(problem))) {
-    plan_along(problem, traits, units, plan);
-  } else if (!plan_strips(problem, traits, units, plan)) {
-    plan_across(problem, traits, units, plan);
-  }
+  plan_geometry(problem, traits, units, threads, plan);
   plan.streaming = should_stream(problem, traits, plan);
   assign_workers(problem, threads, plan);
   return plan;

@@ -17,7 +17,14 @@ enum class Geometry {
   kAcross,
   /// Each lane holds a different row, straight from memory. A tile is then a strip.
   kStrips,
+  /// Vectors lie over a few interleaved rows as memory has them. A tile is then one or more slabs.
+  kSlabs,
+  /// As kAlong, but each tile, then called a group, is stored as soon as it is reduced.
+  kGroups,
 };
+
+/// The registers of scratch memory that each column of a slab may use.
+inline constexpr int kColumnRegisters = 10;
 
 struct Plan {
   Geometry geometry;
@@ -32,7 +39,7 @@ struct Plan {
   /// Across: this many tiles, a power of two, move to and from memory together.
   int band_tiles;
   /// Strips: the rows that are adjacent in every operand. The last strip of such a run takes what
-  /// is left of it.
+  /// is left of it. Slabs: the rows of each.
   std::int64_t run_rows;
   std::int64_t blocks;
   /// Whether all of a tile's blocks are still at hand when its store step comes.
@@ -49,7 +56,8 @@ struct Plan {
   std::int64_t tiles_per_share;
   int shares;
 
-  /// The elements in scratch memory from one row to the next, or across, from one class.
+  /// The elements in scratch memory from one row to the next, or from one slab; across, from one
+  /// class.
   std::int64_t pitch;
   /// Scratch bytes: each worker has the first, then `buffers` of the second, then the third.
   std::size_t kept_bytes;
@@ -62,10 +70,9 @@ struct Plan {
   }
 };
 
-/// For a problem with rows and classes. Only Geometry::kAlong has a load step, and tells the reduce
-/// step of the labels.
+/// For a problem with rows and classes.
 Plan make_plan(const core::Problem& problem, const core::OpTraits& traits, int register_bytes,
-               int threads, bool must_be_along = false);
+               int threads);
 
 /// Whether the inner loop can use the rows of `matrix` where they lie.
 SOFTLANE_INLINE bool is_direct(const core::Matrix& matrix, DType storage) {

@@ -23,6 +23,12 @@ inline constexpr int kTileBytes = 64 << 10;
 /// counts is that the store step finds the inputs still close by.
 inline constexpr int kLightTileBytes = 16 << 10;
 
+/// The bytes of each operand in a group of rows, so that all three stay in L1 between the steps.
+inline constexpr int kGroupBytes = 8 << 10;
+
+/// With this many rows of several blocks each, threads are even enough without sharing any.
+inline constexpr std::int64_t kLongRowsPerThread = 4;
+
 /// The most exponentials, in bytes, that a thread keeps between the reduce and the store step.
 /// They cover vocabularies of 512k floats. Longer rows compute theirs twice.
 inline constexpr std::int64_t kKeptBytes = 2 << 20;
@@ -48,16 +54,27 @@ inline constexpr std::int64_t kLeastCachedBytes = 8 << 20;
 inline constexpr std::int64_t kMostCachedBytes = 20 << 20;
 
 /// Rows that do not start and end on cache lines stream only from this size, because their edges
-/// are cached stores that nothing prefetches.
-inline constexpr std::int64_t kStreamingRowBytes = 16 << 10;
+/// are cached stores.
+inline constexpr std::int64_t kStreamingRowBytes = 2 << 10;
 
 /// How far a prefetch runs ahead of a sequential load or store: about a memory latency's worth.
 inline constexpr int kPrefetchBytes = 2048;
+
+/// The same from L2 to L1, in the short runs that a band takes from each class.
+inline constexpr int kPrefetchClasses = 4;
 
 /// The most tiles, and bytes, in a band. One tile of interleaved rows takes only two cache lines
 /// from each class, and memory is slow to serve runs so short.
 inline constexpr int kBandTiles = 4;
 inline constexpr std::int64_t kBandBytes = 256 << 10;
+
+/// A slab has a fixed cost for each of its rows, which this many classes repay. An op that finds no
+/// maximum has less of that cost, and needs only so many elements.
+inline constexpr int kSlabClasses = 192;
+inline constexpr int kLightSlabElements = 32;
+
+/// The bytes of a slab whose columns are taken one after another: half of L1.
+inline constexpr int kSegmentBytes = 16 << 10;
 
 /// The bytes that a strip takes from each class: a run that the hardware's prefetcher can follow,
 /// with sums that fit L1.

@@ -226,6 +226,7 @@ void run(const LossCall& call, const Context& context) {
     folding.fold(*call.loss, per_row ? problem.row_output : loss.reduced_loss);
   }
   if (call.statistics != nullptr && problem.rows > 0) fold_statistics(call, folding, loss);
+  problem.finds_argmax = loss.is_argmax.data != nullptr;
   if (call.logits.device().type == DeviceType::kCuda) {
     run_on_gpu(call, folding, problem, loss, context);
   } else if (!cpu::run_loss(problem, loss, context)) {

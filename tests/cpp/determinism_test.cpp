@@ -23,7 +23,8 @@ void expect_same(const Case& c, Inputs inputs, const Outputs& expected) {
 }
 
 TEST_P(Determinism, ForAnyNumberOfThreads) {
-  for (const Dims& shape : {Dims{12000, 7}, Dims{700, 130}, Dims{1, 100003}, Dims{2, 21, 2100}}) {
+  for (const Dims& shape :
+       {Dims{12000, 7}, Dims{700, 130}, Dims{1, 100003}, Dims{2, 21, 2100}, Dims{1, 30011, 3}}) {
     Case c = with_shape(shape);
     c.loss.reduction = ops::Reduction::kMean;
     c.workers = 1;
@@ -37,8 +38,8 @@ TEST_P(Determinism, ForAnyNumberOfThreads) {
 }
 
 TEST_P(Determinism, ForAnyLayoutAndAlignment) {
-  for (const Dims& shape :
-       {Dims{70, 11}, Dims{70, 151}, Dims{2, 51, 67}, Dims{17, core::kBlockClasses + 9}}) {
+  for (const Dims& shape : {Dims{70, 11}, Dims{70, 151}, Dims{2, 51, 67}, Dims{9, 11, 5},
+                            Dims{3, 211, 7}, Dims{17, core::kBlockClasses + 9}}) {
     Case c = with_shape(shape);
     c.loss = all_options(Form::kFused, ops::Reduction::kNone);
     Inputs inputs = make_inputs(c);

@@ -24,6 +24,15 @@ TEST(LongRows, HoldOnBothSidesOfWhatIsKept) {
   }
 }
 
+TEST(LongRows, HoldWhenASlabIsTooLargeToKeep) {
+  for (const int workers : {1, 3}) {
+    expect_contract({.op = Op::kSoftmax,
+                     .shape = {2, tuning::kKeptBytes / sizeof(float) / 3 + 1, 3},
+                     .logits = Logits::kAscending,
+                     .workers = workers});
+  }
+}
+
 TEST(LongRows, HoldWhenThreadsJoinMoreThanOnce) {
   constexpr std::int64_t kClasses = std::int64_t{tuning::kSharedBlocks} * core::kBlockClasses + 5;
   expect_contract(
@@ -39,6 +48,7 @@ TEST(LargeBatches, HoldWithStreamingStores) {
       {.op = Op::kDenseLoss, .dtype = DType::kBFloat16, .shape = {kFloats / 3 / 4099 + 1, 8197}},
       {.op = Op::kLogSoftmax, .shape = {kFloats / 2 / 3120 + 1, 3, 1040}},
       {.op = Op::kSoftmaxBackward, .shape = {kFloats / 3 / 3003 + 1, 3, 1001}},
+      {.op = Op::kLogSoftmaxBackward, .shape = {kFloats / 3 / 601 + 1, 601}},
   };
   for (const Case& c : cases) expect_contract(c);
 }

@@ -30,17 +30,19 @@ cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& st
 TEST(Plans, AreAllReachedByTheContractsShapes) {
   std::set<std::string> seen;
   for (const Dims& shape : one_of_each_plan()) {
-    for (const OpKind op : {OpKind::kSoftmax, OpKind::kSoftmaxBackward}) {
-      const cpu::Plan plan = plan_for(op, shape, 4);
-      constexpr std::array<const char*, 3> kNames = {"along", "across", "strips"};
+    for (const OpKind op : {OpKind::kSoftmax, OpKind::kSoftmaxBackward, OpKind::kIndexLoss}) {
+      const cpu::Plan plan = plan_for(op, shape, 2);
+      constexpr std::array<const char*, 5> kNames = {"along", "across", "strips", "slabs",
+                                                     "groups"};
       seen.insert(std::string(kNames.at(static_cast<int>(plan.geometry))) +
                   (plan.ways == 1 ? " short" : "") + (plan.blocks > 1 ? " blocks" : "") +
                   (plan.geometry == Geometry::kAlong && plan.buffers > 0 ? " staged" : ""));
     }
   }
-  EXPECT_EQ(seen,
-            (std::set<std::string>{"along", "along blocks", "along staged", "across",
-                                   "across short", "across blocks", "strips", "strips short"}));
+  EXPECT_EQ(seen, (std::set<std::string>{"along", "along blocks", "along staged", "across",
+                                         "across short", "across blocks", "strips", "strips short",
+                                         "slabs", "slabs short", "slabs blocks", "groups",
+                                         "groups short", "groups blocks"}));
 }
 
 TEST(Plans, ThreadsSplitRowsOnlyWhenThoseAreFewAndLong) {
@@ -76,6 +78,7 @@ TEST(Plans, ScratchIsBoundedForAnySize) {
     EXPECT_LE(plan.shares, cpu::tuning::kShares);
     EXPECT_GE(plan.shares * plan.tiles_per_share, plan.tiles);
   }
+  EXPECT_LE(plan_for(OpKind::kSoftmax, {2, kHuge, 7}, 64).worker_bytes(), 4U << 20U);
 }
 
 }  // namespace

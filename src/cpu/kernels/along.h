@@ -34,6 +34,7 @@ class Along {
     sweep.reduce = reduce;
     sweep.store = store;
     sweep.streaming = plan.streaming;
+    sweep.next_output = plan.tile_rows * output.rows.stride();
 
     int visible[R::kSize];
     if (kTraits.masks && load.hides() && reduce != nullptr) {

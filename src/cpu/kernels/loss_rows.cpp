@@ -85,12 +85,24 @@ void LossRows<Real>::read_label_values(Tile& tile) {
   const auto all_classes = static_cast<std::uint64_t>(loss.all_classes);
   read_labels(loss.labels, tile.first, tile.rows, labels_);
   std::uint64_t live = tile.live;
+  // Labels below this need no further look.
+  const std::uint64_t plain_end = first_class == 0 && live == tile.all() ? classes : 0;
   core::with_floating(logits.dtype, [&]<class T>(std::type_identity<T>) {
     const std::ptrdiff_t row_stride = logits.rows.stride();
     const std::ptrdiff_t class_stride = logits.classes.stride();
     logits.rows.for_each_run(tile.first, tile.rows, [&](int first, int rows, std::int64_t offset) {
       const std::byte* const data = logits.data + offset;
+      const auto take = [&](int i, std::int64_t label) SOFTLANE_INLINE_LAMBDA {
+        const std::byte* logit = data + (i - first) * row_stride + label * class_stride;
+        inputs_.label_logit.set_lane(i, core::convert<Real>(core::load_unaligned<T>(logit)));
+        inputs_.label_index.set_lane(i, static_cast<Real>(label & (kBlockClasses - 1)));
+      };
       for (int i = first; i < first + rows; ++i) {
+        const std::int64_t given = labels_[i];
+        if (static_cast<std::uint64_t>(given) < plain_end && given != ignore_index) [[likely]] {
+          take(i, given);
+          continue;
+        }
         // The range was checked before, but another thread of the caller's may have written since.
         if (labels_[i] == ignore_index || static_cast<std::uint64_t>(labels_[i]) >= all_classes ||
             !tile.is_live(i)) {
@@ -103,9 +115,7 @@ void LossRows<Real>::read_label_values(Tile& tile) {
           inputs_.label_index.set_lane(i, -1);
           continue;
         }
-        const std::byte* logit = data + (i - first) * row_stride + label * class_stride;
-        inputs_.label_logit.set_lane(i, core::convert<Real>(core::load_unaligned<T>(logit)));
-        inputs_.label_index.set_lane(i, static_cast<Real>(label & (kBlockClasses - 1)));
+        take(i, label);
       }
     });
   });

@@ -30,6 +30,10 @@ class Sums {
     add(i, V(terms.part[2] + terms.part[3]));
   }
 
+  SOFTLANE_INLINE void add(int i, const Registers<Real, 0, 1>& pair) requires(V::kRegisters == 1) {
+    add(i, V(pair.part[0] + pair.part[1]));
+  }
+
   template <class Mask>
   SOFTLANE_INLINE void count(const Mask& mask) {
     tally_.add(mask);

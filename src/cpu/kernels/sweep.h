@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "cpu/kernels/sums.h"
+#include "cpu/kernels/row_access.h"
 #include "cpu/tuning.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
@@ -44,66 +44,9 @@ struct Sweep {
   RowPointers<Real> store_rows;
   std::byte* output[kRows];
   bool streaming;
+  /// The bytes from there to the same in the next tile.
+  std::ptrdiff_t next_output;
 };
-
-/// One row of a sweep.
-template <class Real>
-struct RowSource {
-  const std::byte* input[2];
-  Real* kept;
-  const Real* class_weights;
-  int lane;
-  /// The class of an index label. In the reduce step it is set only if the tile has labels.
-  int label = 0;
-};
-
-/// The accessor of core/row_op.h for classes [first, first + count) of a row with elements of type
-/// T. A Chunk is always full.
-template <class T, class V>
-struct AlongAccess {
-  using Value = V;
-  using Real = typename V::Real;
-
-  const RowSource<Real>& source;
-  std::ptrdiff_t first;
-  int count = V::kSize;
-
-  SOFTLANE_INLINE V input(int i) const {
-    if constexpr (V::kRegisters == 1) {
-      return load_first<T>(source.input[i] + first * sizeof(T), count);
-    } else {
-      return load<T, V>(source.input[i] + first * sizeof(T));
-    }
-  }
-  SOFTLANE_INLINE V row(const Chunk<Real>& values) const { return V(values.lane(source.lane)); }
-  SOFTLANE_INLINE void keep(const V& x) const { store<Real>(source.kept + first, x); }
-  SOFTLANE_INLINE V kept() const { return load<Real, V>(source.kept + first); }
-  SOFTLANE_INLINE V class_weight() const { return load<Real, V>(source.class_weights + first); }
-  SOFTLANE_INLINE V class_index() const { return V::iota() + V(static_cast<Real>(first)); }
-  SOFTLANE_INLINE auto before_label() const {
-    return less(class_index(), V(static_cast<Real>(source.label)));
-  }
-  SOFTLANE_INLINE bool may_hold_label() const {
-    return static_cast<std::size_t>(source.label - first) < V::kSize;
-  }
-};
-
-/// Passes on the terms of the first lanes of a vector only.
-template <class Op>
-struct PartialSums {
-  using V = Vec<typename Sums<Op>::Real>;
-
-  Sums<Op>& sums;
-  typename V::Mask valid;
-
-  SOFTLANE_INLINE void add(int i, const V& term) { sums.add(i, select(valid, term, V(0))); }
-  SOFTLANE_INLINE void count(const typename V::Mask& mask) { sums.count(both(valid, mask)); }
-};
-
-template <class V>
-SOFTLANE_INLINE typename V::Mask first_lanes(int count) {
-  return less(V::iota(), V(static_cast<typename V::Real>(count)));
-}
 
 /// For each live row, a vector whose largest lane is the row's maximum.
 template <class T>
@@ -136,24 +79,9 @@ void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int all_cl
   }
 }
 
-/// The store step on the classes outside [begin, end), a vector at a time.
-template <class T, class Op, class Real>
-SOFTLANE_INLINE void store_edges(const Op& op, const typename Op::Row& row,
-                                 const RowSource<Real>& source, std::byte* output, int begin,
-                                 int end, int classes) {
-  for (int c = 0; (c = c == begin ? end : c) < classes;) {
-    const int left = (c < begin ? begin : classes) - c;
-    const int count = left < kLanes<Real> ? left : kLanes<Real>;
-    store_first<T>(output + c * sizeof(T),
-                   op.output(AlongAccess<T, Vec<Real>>{source, c, count}, row), count);
-    c += count;
-  }
-}
-
 template <class T, class Op>
 SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
   using Real = ComputeType<T>;
-  using V = Vec<Real>;
   using At = AlongAccess<T, Chunk<Real>>;
   constexpr core::OpTraits kTraits = Op::kTraits;
   constexpr Intent kFirstInput = kTraits.shifts ? Intent::kLater : Intent::kSoon;
@@ -192,30 +120,27 @@ SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
     }
     const std::ptrdiff_t reduce_end = reduce_classes & -kStep;
 
-    // Streaming stores start `head` classes in, at a cache line. The edges go first, while the
-    // kept values that they need are still there.
-    std::ptrdiff_t head = 0;
-    std::ptrdiff_t store_end = 0;
+    // The edges go first, while the kept values that they need are still there.
+    Middle<T> middle;
     if constexpr (kTraits.stores) {
       if (lane < store_rows && store_step->tile.is_live(lane)) {
         if constexpr (requires { row->label_index; }) {
           previous.label = static_cast<int>(row->label_index.lane(lane));
         }
-        if (streaming) head = (-reinterpret_cast<std::uintptr_t>(output) & 63U) / sizeof(T);
-        if (head > classes) head = classes;
-        store_end = (classes - head) & -kStep;
-        store_edges<T>(op, *row, previous, output, head, head + store_end, classes);
+        middle = {output, classes, streaming};
+        store_edges(op, *row, previous, output, middle, classes);
+        if (streaming) prefetch_edges<T>(output, sweep.next_output, classes);
       } else if (lane < store_rows) {
         std::memset(output, 0, classes * sizeof(T));
       }
     }
 
     Sums<Op> sums(op);
-    for (std::ptrdiff_t c = 0; c < reduce_end || c < store_end; c += kStep) {
+    for (std::ptrdiff_t c = 0; c < reduce_end || c < middle.size; c += kStep) {
       if constexpr (kTraits.stores) {
-        if (c < store_end) {
-          std::byte* const to = output + (head + c) * sizeof(T);
-          store<T>(to, op.output(At{previous, head + c}, *row), streaming);
+        if (c < middle.size) {
+          std::byte* const to = output + (middle.first + c) * sizeof(T);
+          store<T>(to, op.output(At{previous, middle.first + c}, *row), streaming);
           if (!streaming) prefetch<kStepBytes>(to, tuning::kPrefetchBytes);
           if constexpr (kTraits.sums == 0) {
             prefetch<kStepBytes>(previous.input[0], c * sizeof(T) + tuning::kPrefetchBytes);
@@ -230,11 +155,10 @@ SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
         }
       }
     }
-    for (int c = reduce_end; c < reduce_classes; c += V::kSize) {
-      const int count = reduce_classes - c < V::kSize ? reduce_classes - c : V::kSize;
-      PartialSums<Op> partial{sums, first_lanes<V>(count)};
-      op.gather(AlongAccess<T, V>{current, c, count}, reduce->shift, partial);
-      prefetch<1>(current.input[0], c * sizeof(T) + prefetch_bytes[0]);
+    if (reduce_end < reduce_classes) {
+      gather_tail<T>(op, reduce->shift, current, reduce_classes, sums);
+      prefetch<kStepBytes, kFirstInput>(current.input[0],
+                                        reduce_end * sizeof(T) + prefetch_bytes[0]);
     }
     if (hides) {
       std::memset(current.kept + reduce_classes, 0, (classes - reduce_classes) * sizeof(Real));

@@ -64,6 +64,7 @@ struct RowVectorOf;
 template <template <class> class Op, class R>
 struct RowVectorOf<Op<R>> {
   using Type = R;
+  using Narrowed = Op<Vec<typename R::Real>>;
 };
 
 template <template <class, core::Labels> class Op, class R, core::Labels kLabels>
@@ -74,6 +75,10 @@ struct RowVectorOf<Op<R, kLabels>> {
 /// The Chunk that holds an op's per-row values.
 template <class Op>
 using RowVector = typename RowVectorOf<Op>::Type;
+
+/// The same op, with a Vec for its per-row values. It may have no per-row arguments.
+template <class Op>
+using OnOneRegister = typename RowVectorOf<Op>::Narrowed;
 
 /// The reduce step on one block of a tile. The geometry fills in `shift` and `totals`.
 template <class Op>

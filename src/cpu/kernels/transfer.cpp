@@ -1,38 +1,10 @@
 #include "cpu/kernels/transfer.h"
 
+#include "cpu/kernels/transpose.h"
+#include "cpu/tuning.h"
+
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
-
-/// The elements in 16 bytes, within which shuffles are cheap on every instruction set.
-template <class Real>
-constexpr int kPiece = 16 / sizeof(Real);
-
-/// Interleaves the lower or the upper halves of each piece of a and b.
-template <bool kUpper, class Real>
-SOFTLANE_INLINE Vec<Real> zip(const Vec<Real>& a, const Vec<Real>& b) {
-  constexpr auto kPick = [](int i) {
-    const int within = i % kPiece<Real>;
-    return (i - within) + within / 2 + (kUpper ? kPiece<Real> / 2 : 0) + i % 2 * kLanes<Real>;
-  };
-  return shuffle<kPick>(a, b);
-}
-
-/// Transposes the square that the vectors' pieces form, for each piece.
-template <class Real>
-SOFTLANE_INLINE void transpose_pieces(Vec<Real> (&v)[kPiece<Real>]) {
-  constexpr int kHalf = kPiece<Real> / 2;
-#pragma GCC unroll 2
-  for (int round = 0; round < kHalf; ++round) {
-    Vec<Real> next[kPiece<Real>];
-#pragma GCC unroll 2
-    for (int i = 0; i < kHalf; ++i) {
-      next[2 * i] = zip<false>(v[i], v[i + kHalf]);
-      next[2 * i + 1] = zip<true>(v[i], v[i + kHalf]);
-    }
-#pragma GCC unroll 4
-    for (int i = 0; i < kPiece<Real>; ++i) v[i] = next[i];
-  }
-}
 
 /// Rows and classes that each step by a constant number of bytes.
 struct Patch {
@@ -62,69 +34,93 @@ struct Mover {
     }
   }
 
+  /// Scratch may hold values that stem from wider inputs: see simd::round_to_upper_half.
   template <class Vector>
-  SOFTLANE_INLINE static void vector(std::byte* memory, Real* scratch, bool streaming = false) {
+  SOFTLANE_INLINE static Vector without_payload(const Vector& x) {
+    if (!std::is_same_v<T, BFloat16>) return x;
+    return select(equal(x, x), x, core::not_a_number<Vector>());
+  }
+
+  /// Up to a register of adjacent elements.
+  SOFTLANE_INLINE static void lanes(std::byte* memory, Real* scratch, int count) {
+    auto* const own = reinterpret_cast<std::byte*>(scratch);
     if constexpr (kRead) {
-      store<Real>(scratch, load<T, Vector>(memory));
+      store_first<Real>(own, load_first<T>(memory, count), count);
     } else {
-      auto x = load<Real, Vector>(scratch);
-      // These values may stem from wider inputs: see simd::round_to_upper_half.
-      if (std::is_same_v<T, BFloat16>) x = select(equal(x, x), x, core::not_a_number<Vector>());
-      if constexpr (Vector::kRegisters == 1) {
-        store_first<T>(memory, x, V::kSize);
-      } else {
-        store<T>(memory, x, streaming);
-      }
+      store_first<T>(memory, without_payload(load_first<Real>(own, count)), count);
     }
   }
 
-  SOFTLANE_INLINE static void run(std::byte* memory, std::ptrdiff_t stride, int count,
-                                  Real* scratch, bool streaming = false) {
+  /// At least a register of them. The last overlaps the one before it, in place of a tail.
+  SOFTLANE_INLINE static void vectors(std::byte* memory, int count, Real* scratch,
+                                      bool streaming = false) {
     std::ptrdiff_t i = 0;
-    if constexpr (kVectorized) {
-      if (stride == kSize) {
-        for (; i + C::kSize <= count; i += C::kSize)
-          vector<C>(memory + i * kSize, scratch + i, streaming);
-        for (; i + V::kSize <= count; i += V::kSize) vector<V>(memory + i * kSize, scratch + i);
+    for (; i + C::kSize <= count; i += C::kSize) {
+      if constexpr (kRead) {
+        store<Real>(scratch + i, load<T, C>(memory + i * kSize));
+      } else {
+        store<T>(memory + i * kSize, without_payload(load<Real, C>(scratch + i)), streaming);
       }
     }
-    for (; i < count; ++i) element(memory + i * stride, scratch + i);
+    if (i == count) return;
+    const std::ptrdiff_t last = count - V::kSize;
+    for (; i < last; i += V::kSize) lanes(memory + i * kSize, scratch + i, V::kSize);
+    lanes(memory + last * kSize, scratch + last, V::kSize);
+  }
+
+  SOFTLANE_INLINE static void run(std::byte* memory, std::ptrdiff_t stride, int count,
+                                  Real* scratch) {
+    if constexpr (kVectorized) {
+      if (stride == kSize && count >= V::kSize) return vectors(memory, count, scratch);
+      if (stride == kSize && count > 1) return lanes(memory, scratch, count);
+    }
+    for (std::ptrdiff_t i = 0; i < count; ++i) element(memory + i * stride, scratch + i);
   }
 
   /// The rows are adjacent in memory, so each class is a run.
   static void interleaved(const Patch patch, Real* panel) {
     const auto address = reinterpret_cast<std::intptr_t>(patch.data);
     const bool streaming = patch.streaming && (address | patch.class_stride) % 64 == 0;
-    for (int c = 0; c < patch.classes; ++c) {
-      run(patch.data + c * patch.class_stride, kSize, patch.rows, panel + c * patch.pitch,
-          streaming);
+    const auto for_each_class = [&](auto&& f) SOFTLANE_INLINE_LAMBDA {
+      std::byte* memory = patch.data;
+      for (int c = 0; c < patch.classes; ++c, memory += patch.class_stride) {
+        f(memory, panel + c * patch.pitch);
+      }
+    };
+    if (patch.rows < V::kSize) {
+      for_each_class([&](std::byte* memory, Real* scratch)
+                         SOFTLANE_INLINE_LAMBDA { lanes(memory, scratch, patch.rows); });
+    } else if (patch.rows == V::kSize) {
+      for_each_class([&](std::byte* memory, Real* scratch)
+                         SOFTLANE_INLINE_LAMBDA { lanes(memory, scratch, V::kSize); });
+    } else {
+      for_each_class([&](std::byte* memory, Real* scratch) SOFTLANE_INLINE_LAMBDA {
+        for (std::ptrdiff_t i = 0; kRead && i < patch.rows * kSize; i += 128) {
+          prefetch<128>(memory, tuning::kPrefetchClasses * patch.class_stride + i);
+        }
+        vectors(memory, patch.rows, scratch, streaming);
+      });
     }
   }
 
-  /// One register of rows whose classes are adjacent, and at least a piece of them.
+  /// Whole registers of rows whose classes are adjacent, and at least a piece of them.
   static void transposed(const Patch patch, Real* panel) {
     constexpr int kSide = kPiece<Real>;
     for (int next = 0; next < patch.classes; next += kSide) {
       // The last square overlaps the one before it, in place of a tail.
       const std::ptrdiff_t c = next + kSide <= patch.classes ? next : patch.classes - kSide;
-      const auto row = [&](int i) SOFTLANE_INLINE_LAMBDA {
-        return patch.data + i * patch.row_stride + c * kSize;
-      };
-      V square[kSide];
+      std::byte* memory = patch.data + c * kSize;
+      Real* scratch = panel + c * patch.pitch;
+      for (const Real* const end = scratch + patch.rows; scratch < end; scratch += V::kSize) {
+        V square[kSide];
+        if (kRead) load_transposed(memory, patch.row_stride, square);
 #pragma GCC unroll 4
-      for (int i = 0; i < kSide; ++i) {
-        square[i] = kRead ? core::bits_as<V>(simd::load_pieces(row(i), kSide * patch.row_stride))
-                          : load<Real, V>(panel + (c + i) * patch.pitch);
-      }
-      transpose_pieces(square);
-#pragma GCC unroll 4
-      for (int i = 0; i < kSide; ++i) {
-        if constexpr (kRead) {
-          store<Real>(panel + (c + i) * patch.pitch, square[i]);
-        } else {
-          simd::store_pieces(row(i), kSide * patch.row_stride,
-                             core::bits_as<simd::Bytes>(square[i]));
+        for (int i = 0; i < kSide; ++i) {
+          if (kRead) store<Real>(scratch + i * patch.pitch, square[i]);
+          if (!kRead) square[i] = load<Real, V>(scratch + i * patch.pitch);
         }
+        if (!kRead) store_transposed(memory, patch.row_stride, square);
+        memory += V::kSize * patch.row_stride;
       }
     }
   }
@@ -162,15 +158,13 @@ struct Mover {
   static void move(const Patch patch, Real* panel) {
     int row = 0;
     if constexpr (kVectorized) {
-      if (patch.row_stride == kSize && patch.rows >= V::kSize) return interleaved(patch, panel);
+      if (patch.row_stride == kSize && patch.rows > 1) return interleaved(patch, panel);
       if constexpr (core::Half<T>) {
         if (patch.class_stride == kSize) return converted(patch, panel);
       } else if (patch.class_stride == kSize && patch.classes >= kPiece<Real>) {
-        for (; row + V::kSize <= patch.rows; row += V::kSize) {
-          Patch rows = patch;
-          rows.data += row * patch.row_stride;
-          transposed(rows, panel + row);
-        }
+        Patch whole = patch;
+        row = whole.rows &= -V::kSize;
+        if (row > 0) transposed(whole, panel);
       }
     }
     for (int c = 0; row < patch.rows && c < patch.classes; ++c) {

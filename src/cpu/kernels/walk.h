@@ -12,6 +12,8 @@
 
 #include "cpu/kernels/across.h"
 #include "cpu/kernels/along.h"
+#include "cpu/kernels/groups.h"
+#include "cpu/kernels/slabs.h"
 #include "cpu/kernels/strips.h"
 #include "cpu/threads.h"
 #include "cpu/tuning.h"
@@ -70,8 +72,10 @@ class BlockWalker {
   BlockWalker(const Job& job, const Op& op, std::byte* own, std::byte* kept)
       : job_(job),
         op_(op),
-        along_(job, op, kept, own + job.plan.kept_bytes),
-        across_(job, op, own + job.plan.kept_bytes),
+        kept_(kept),
+        buffers_(own + job.plan.kept_bytes),
+        along_(job, op, kept_, buffers_),
+        across_(job, op, buffers_),
         block_maxima_(
             reinterpret_cast<R*>(kept + job.plan.worker_bytes() - job.plan.maxima_bytes)) {}
 
@@ -97,6 +101,11 @@ class BlockWalker {
   }
 
   void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
+    if constexpr (!kTraits.has_target) {
+      if (job_.plan.geometry == Geometry::kSlabs) {
+        return step_slabs(job_, block, kept_, buffers_, reduce, store);
+      }
+    }
     if (job_.plan.geometry == Geometry::kAcross) {
       across_.step(block, reduce, store);
     } else {
@@ -106,6 +115,8 @@ class BlockWalker {
 
   const Job& job_;
   const Op& op_;
+  std::byte* kept_;
+  std::byte* buffers_;
   Along<Op> along_;
   Across<Op> across_;
   R* block_maxima_;
@@ -230,6 +241,7 @@ Kernel kernel_for() {
             const Op op = Rows::template make<Op>(job);
             if constexpr (Op::kTraits.self_contained) {
               if (job.plan.geometry == Geometry::kStrips) return walk_strips(job, op);
+              if (job.plan.geometry == Geometry::kGroups) return walk_groups<Op>(job);
             }
             Walk<Op, Rows>(job, op).run();
           }};

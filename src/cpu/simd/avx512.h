@@ -52,7 +52,11 @@ SOFTLANE_INLINE F32 widen(Halves halves, Float16 /*type*/) {
 }
 
 SOFTLANE_INLINE F32 widen(Halves halves, BFloat16 /*type*/) {
-  return bits_as<F32>(bits_as<U32>(_mm512_cvtepu16_epi32(bits_as<__m256i>(halves))) << 16U);
+  // One shuffle in place of an extend and a shift: word 2 i + 1 is word i, and the others are 0.
+  const U32 lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return bits_as<F32>(
+      _mm512_maskz_permutexvar_epi16(0xaaaa'aaaaU, bits_as<__m512i>(lane << 16U),
+                                     _mm512_castsi256_si512(bits_as<__m256i>(halves))));
 }
 
 SOFTLANE_INLINE Bytes narrow(F32 a, F32 b, Float16 /*type*/) {

@@ -52,11 +52,6 @@ __m256i cvtps_ph(simde__m512 x) {
                        _mm256_cvtps_ph(halves[1], kRounding));
 }
 
-inline simde__m512i cvtepu16_epi32(__m256i x) {
-  return join<simde__m512i>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(x)),
-                            _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1)));
-}
-
 /// Faults on a misaligned address, as the instruction does.
 inline void stream_si512(void* to, simde__m512i x) {
   if (reinterpret_cast<unsigned long>(to) % 64 != 0) __builtin_trap();
@@ -69,11 +64,9 @@ inline void stream_si512(void* to, simde__m512i x) {
 #undef _mm512_mask_storeu_epi16
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
-#undef _mm512_cvtepu16_epi32
 #undef _mm512_stream_si512
 #define _mm512_maskz_loadu_epi16 avx512_emulation::maskz_loadu_epi16
 #define _mm512_mask_storeu_epi16 avx512_emulation::mask_storeu_epi16
 #define _mm512_cvtph_ps avx512_emulation::cvtph_ps
 #define _mm512_cvtps_ph(x, rounding) avx512_emulation::cvtps_ph<rounding>(x)
-#define _mm512_cvtepu16_epi32 avx512_emulation::cvtepu16_epi32
 #define _mm512_stream_si512 avx512_emulation::stream_si512

@@ -15,7 +15,8 @@ namespace softlane::test {
 inline std::vector<Dims> one_of_each_plan() {
   constexpr std::int64_t kBlock = core::kBlockClasses;
   return {{150, 3},    {70, 10},       {37, 131},           {9, 2 * kBlock + 77},
-          {2, 21, 67}, {2, 70, 3, 23}, {1, kBlock + 9, 17}, {9, 100, 2}};
+          {2, 21, 67}, {2, 70, 3, 23}, {1, kBlock + 9, 17}, {9, 100, 2},
+          {9, 11, 5},  {3, 211, 3},    {2, kBlock + 9, 3}};
 }
 
 /// On the test runtime's two cards, these reach every tier with every op.
@@ -61,11 +62,15 @@ inline std::vector<Dims> shapes_at_thresholds(DType dtype) {
     add({2 * tuning::kElementsPerThread / 128 + step, 128});
     add({2, 5, tuning::kStripBytes / real + step});
     add({1, 5, 2 * tuning::kStripBytes / real + step});
+    add({5, tuning::kGroupBytes / real / 2 + step});
+    add({3, tuning::kSlabClasses + step, 5});
+    add({40, tuning::kLightSlabElements / 2 + step, 2});
     // Registers, chunks and bands of rows, for every instruction set.
     for (std::int64_t rows = 2; rows <= std::int64_t{64} * tuning::kBandTiles; rows *= 2) {
       add({rows + step, 7});
       add({rows + step, 53});
       add({2, 53, rows + step});
+      if (rows <= 64) add({2, tuning::kSlabClasses + 19, rows + step});
     }
   }
   return shapes;

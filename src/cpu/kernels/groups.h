@@ -1,0 +1,203 @@
+// The geometry for ops with so little arithmetic that the caches set their pace: the backward
+// passes, on rows whose classes are adjacent in memory.
+//
+// A group of rows is reduced and then stored at once, while its inputs are still in L1. It has at
+// most one row for each lane of a register, so that the steps in between cost little.
+#pragma once
+
+#include "cpu/kernels/fold.h"
+#include "cpu/kernels/row_access.h"
+#include "cpu/kernels/transpose.h"
+#include "cpu/tuning.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+/// `Op` is self-contained, and its per-row values are a Vec.
+template <class T, class Op>
+class Group {
+  using Real = ComputeType<T>;
+  using V = Vec<Real>;
+  using C = Chunk<Real>;
+  using Row = typename Op::Row;
+  static constexpr std::ptrdiff_t kSize = sizeof(T);
+  static constexpr int kShortRow = tuning::kShortRowBytes / sizeof(Real);
+  static_assert(Op::kTraits.sums == 1 && !Op::kTraits.shifts && sizeof(Row) == sizeof(V));
+
+ public:
+  SOFTLANE_INLINE explicit Group(const Job& job)
+      : classes_(job.problem.classes), blocks_(job.plan.blocks), streaming_(job.plan.streaming) {
+    for (int i = 0; i < 3; ++i) {
+      const core::Matrix& matrix = i < 2 ? job.problem.inputs[i] : job.problem.output;
+      data_[i] = matrix.data;
+      row_stride_[i] = matrix.rows.stride();
+      next_group_[i] = job.plan.tile_rows * row_stride_[i];
+    }
+  }
+
+  SOFTLANE_INLINE void run(std::int64_t first, int rows) const {
+    typename Op::Stats stats;
+    for (std::int64_t index = 0; index < blocks_; ++index) {
+      const Block block(index, classes_);
+      Wide<V> sums[V::kSize];
+      for (int lane = 0; lane < rows; ++lane) sums[lane] = sum(source(first, lane, block), block);
+      const auto own = summarize(fold_register<V::kSize>(sums, rows, JoinBySum()));
+      stats = index == 0 ? own : kOp.merge(stats, own);
+    }
+    const Row row = kOp.finish(stats, {});
+    // From the last block, which is the likeliest to be in a cache still.
+    for (std::int64_t index = blocks_ - 1; index >= 0; --index) {
+      const Block block(index, classes_);
+      for (int lane = 0; lane < rows; ++lane) {
+        std::byte* const output = address(2, first + lane, block.first);
+        store_row(row, source(first, lane, block), output, block.classes);
+        if (streaming_) prefetch_edges<T>(output, next_group_[2], block.classes);
+      }
+    }
+  }
+
+  /// For short rows that follow each other without a gap. Both steps take the elements as they lie,
+  /// and only the terms of the sums are transposed.
+  SOFTLANE_INLINE void run_short(std::int64_t first, int rows) const {
+    const int classes = static_cast<int>(classes_);
+    const int elements = rows * classes;
+    const RowSource<Real> all = source(first, 0, Block(0, classes));
+    // A value for each element: its term, and later its row's Row.
+    alignas(C) Real values[C::kSize * kShortRow + V::kSize];
+    for_each_vector(elements,
+                    [&]<class W>(std::type_identity<W>, int i, int count) SOFTLANE_INLINE_LAMBDA {
+                      TermWriter writer{values + i};
+                      kOp.gather(AlongAccess<T, W>{all, i, count}, kNoShift, writer);
+                    });
+
+    C of_rows;
+    for (int part = 0; part * V::kSize < rows; ++part) {
+      const Wide<V> sum = sum_short(values + part * V::kSize * classes, classes);
+      set_part(of_rows, part, core::bits_as<V>(kOp.finish(summarize(sum), {})));
+    }
+    // A row's last store runs on into the next row, whose first one then puts that right.
+    for (int c = (classes - 1) & -V::kSize; c >= 0; c -= V::kSize) {
+      for (int i = 0; i < rows; ++i) store<Real>(values + i * classes + c, V(of_rows.lane(i)));
+    }
+
+    std::byte* const output = address(2, first, 0);
+    for (int i = 0; i < elements; i += V::kSize) {
+      const int count = elements - i < V::kSize ? elements - i : V::kSize;
+      const auto row = core::bits_as<Row>(load<Real, V>(values + i));
+      store_first<T>(output + i * kSize, kOp.output(FlatAccess{{all, i, count}}, row), count);
+    }
+  }
+
+ private:
+  struct TermWriter {
+    Real* to;
+    template <class W>
+    SOFTLANE_INLINE void add(int /*sum*/, const W& term) const {
+      store<Real>(to, term);
+    }
+  };
+
+  /// Its Row has a value for each element.
+  struct FlatAccess : AlongAccess<T, V> {
+    SOFTLANE_INLINE static V row(const V& values) { return values; }
+  };
+
+  template <class F>
+  SOFTLANE_INLINE static void for_each_vector(int elements, F&& f) {
+    int i = 0;
+    for (; i + C::kSize <= elements; i += C::kSize) f(std::type_identity<C>(), i, C::kSize);
+    for (; i < elements; i += V::kSize) {
+      f(std::type_identity<V>(), i, elements - i < V::kSize ? elements - i : V::kSize);
+    }
+  }
+
+  SOFTLANE_INLINE std::byte* address(int operand, std::int64_t row, std::int64_t c) const {
+    return data_[operand] + row * row_stride_[operand] + c * kSize;
+  }
+
+  SOFTLANE_INLINE RowSource<Real> source(std::int64_t first, int lane, const Block& block) const {
+    return {{address(0, first + lane, block.first), address(1, first + lane, block.first)},
+            nullptr,
+            nullptr,
+            lane};
+  }
+
+  SOFTLANE_INLINE static typename Op::Stats summarize(const Wide<V>& sum) {
+    return kOp.summarize(kNoShift, {{sum}, {}});
+  }
+
+  SOFTLANE_INLINE static Wide<V> sum(const RowSource<Real>& source, const Block& block) {
+    Sums<Op> sums(kOp);
+    for (int c = 0; c + C::kSize <= block.classes; c += C::kSize) {
+      kOp.gather(AlongAccess<T, C>{source, c}, kNoShift, sums);
+    }
+    gather_tail<T>(kOp, kNoShift, source, block.classes, sums);
+    return sums.sum(0);
+  }
+
+  /// The sums of a register of rows of terms, in the order of one way: see Sums.
+  SOFTLANE_INLINE static Wide<V> sum_short(const Real* terms, int classes) {
+    Sums<Op> sums(kOp);
+    for (int c = 0; c < classes; c += kPiece<Real>) {
+      V square[kPiece<Real>];
+      load_transposed(reinterpret_cast<const std::byte*>(terms + c), classes * sizeof(Real),
+                      square);
+#pragma GCC unroll 2
+      for (int i = 0; i < kPiece<Real>; i += 2) {
+        if (c + i < classes)
+          sums.add(0, c + i + 1 < classes ? square[i] + square[i + 1] : square[i]);
+      }
+    }
+    return sums.sum(0);
+  }
+
+  SOFTLANE_INLINE void store_row(const Row& row, const RowSource<Real>& source, std::byte* output,
+                                 int classes) const {
+    const Middle<T> middle(output, classes, streaming_);
+    for (std::ptrdiff_t c = middle.first; c < middle.first + middle.size; c += C::kSize) {
+      store<T>(output + c * kSize, kOp.output(AlongAccess<T, C>{source, c}, row), streaming_);
+      prefetch<C::kSize * kSize, Intent::kLater>(source.input[0], c * kSize + next_group_[0]);
+      prefetch<C::kSize * kSize, Intent::kLater>(source.input[1], c * kSize + next_group_[1]);
+    }
+    store_edges(kOp, row, source, output, middle, classes);
+  }
+
+  static constexpr Op kOp{};
+  static constexpr Shift<V> kNoShift{};
+
+  std::int64_t classes_;
+  std::int64_t blocks_;
+  bool streaming_;
+  /// Of the inputs, then of the output.
+  std::byte* data_[3];
+  std::ptrdiff_t row_stride_[3];
+  std::ptrdiff_t next_group_[3];
+};
+
+template <class T, class Op>
+[[gnu::noinline]] void run_groups(const Job& job, ShareQueue& queue, int worker) {
+  const Plan plan = job.plan;
+  const std::int64_t all_rows = job.problem.rows;
+  const Group<T, Op> group(job);
+  for_each_tile(plan, queue, worker, [&](std::int64_t index, int /*share*/) SOFTLANE_INLINE_LAMBDA {
+    const std::int64_t first = index * plan.tile_rows;
+    const int rows =
+        all_rows - first < plan.tile_rows ? static_cast<int>(all_rows - first) : plan.tile_rows;
+    plan.ways == 1 ? group.run_short(first, rows) : group.run(first, rows);
+  });
+  if (plan.streaming) simd::stream_fence();
+}
+
+template <class Op>
+void walk_groups(const Job& job) {
+  using Real = typename RowVector<Op>::Real;
+  ShareQueue queue(job.plan.shares, job.plan.workers);
+  parallel_for(job.threads, job.plan.workers, [&](int worker) {
+    core::with_floating(job.plan.storage, [&]<class T>(std::type_identity<T>) {
+      if constexpr (std::is_same_v<ComputeType<T>, Real>) {
+        run_groups<T, OnOneRegister<Op>>(job, queue, worker);
+      }
+    });
+  });
+}
+
+}  // namespace softlane::cpu::SOFTLANE_ISA

@@ -1,0 +1,301 @@
+// The geometry for a few rows that interleave in memory, as in softmax over dim 1 of (B, C, 5).
+//
+// Those rows and their classes are one unbroken run, a slab, and vectors take it as it lies. After
+// a period of `ways` classes the pattern repeats, so each lane of a column of vectors stays with
+// one way of one row (see Sums). Nothing is transposed, and with many ways no lane idles.
+#pragma once
+
+#include <new>
+
+#include "cpu/kernels/row_access.h"
+#include "cpu/tuning.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+/// The accessor of core/row_op.h for the first `count` lanes of a column, in as many periods as W
+/// has registers.
+template <class T, class W>
+struct SlabAccess {
+  using Value = W;
+  using Real = typename W::Real;
+  using V = Vec<Real>;
+
+  const std::byte* address[2];
+  std::ptrdiff_t period_bytes;
+  V* kept_at;
+  std::ptrdiff_t columns;
+  int count;
+
+  SOFTLANE_INLINE W input(int i) const {
+    return W::generate([&](int r) SOFTLANE_INLINE_LAMBDA {
+      return load_first<T>(address[i] + r * period_bytes, count).part[0];
+    });
+  }
+  SOFTLANE_INLINE static W row(const V& values) {
+    return W::generate([&](int /*r*/) SOFTLANE_INLINE_LAMBDA { return values.part[0]; });
+  }
+  SOFTLANE_INLINE void keep(const W& x) const {
+#pragma GCC unroll 2
+    for (int r = 0; r < W::kRegisters; ++r) kept_at[r * columns] = V(x.part[r]);
+  }
+  SOFTLANE_INLINE V kept() const { return *kept_at; }
+};
+
+/// One block of one slab. Its rows have the lanes from `lane` on in their tile's per-row values.
+template <class T, class TileOp>
+class Slab {
+  using Op = OnOneRegister<TileOp>;
+  using R = RowVector<TileOp>;
+  using Real = typename R::Real;
+  using V = Vec<Real>;
+  using Pair = Registers<Real, 0, 1>;
+  /// A value for each element of a period, and room for a last vector that runs over.
+  using Period = V[R::kSize + 1];
+  static constexpr core::OpTraits kTraits = Op::kTraits;
+  static_assert(kTraits.sums == 1);
+
+ public:
+  /// The first of its tile.
+  SOFTLANE_INLINE Slab(const Job& job, const Block& block, std::byte* kept, const Tile& tile)
+      : rows_(static_cast<int>(job.plan.run_rows)),
+        ways_(job.plan.ways),
+        period_(ways_ * rows_),
+        periods_(ways_ == 1 ? block.classes : block.classes / V::kSize),
+        paired_(paired_classes(periods_ * ways_, ways_) / ways_),
+        rest_((block.classes - periods_ * ways_) * rows_),
+        columns_((period_ + V::kSize - 1) / V::kSize),
+        kept_(reinterpret_cast<V*>(kept)) {
+    ahead_ = std::ptrdiff_t{block.classes} * tile.rows * sizeof(T);
+  }
+
+  /// Calls `f(*this)` as each slab of the tile in turn.
+  template <class F>
+  SOFTLANE_INLINE void for_each(const Job& job, const Block& block, const Tile& tile, F&& f) {
+    const core::Problem& problem = job.problem;
+    for (; lane_ < tile.rows; lane_ += rows_) {
+      const auto start = [&](const core::Matrix& matrix) SOFTLANE_INLINE_LAMBDA {
+        return matrix.data + matrix.rows.offset(tile.first + lane_) +
+               block.first * rows_ * sizeof(T);
+      };
+      input_[0] = start(problem.inputs[0]);
+      input_[1] = kTraits.inputs > 1 ? start(problem.inputs[1]) : nullptr;
+      output_ = kTraits.stores ? start(problem.output) : nullptr;
+      f(*this);
+      if (kTraits.keeps) kept_ += job.plan.pitch / V::kSize;
+    }
+  }
+
+  SOFTLANE_INLINE void find_maxima(R& max) const {
+    const V lowest = -core::infinity<V>();
+    Period maxima;
+    for (int k = 0; k <= columns_; ++k) maxima[k] = lowest;
+    for_each_segment([&](int k, int j, int end, int count) SOFTLANE_INLINE_LAMBDA {
+      Pair two = SlabAccess<T, Pair>::row(maxima[k]);
+      for (; j + 2 <= end; j += 2) two = maximum(two, at<Pair>(k, j, count).input(0));
+      maxima[k] = maximum(V(two.part[0]), V(two.part[1]));
+      if (j < end) maxima[k] = maximum(maxima[k], at<V>(k, j, count).input(0));
+    });
+    for_each_last([&](int k, int count) SOFTLANE_INLINE_LAMBDA {
+      const V last = at<V>(k, periods_, count).input(0);
+      maxima[k] = maximum(maxima[k], select(first_lanes<V>(count), last, lowest));
+    });
+    for (int row = 0; row < rows_; row += V::kSize) {
+      V joined = of_way(maxima, 0, row);
+      for (int way = 1; way < ways_; ++way) joined = maximum(joined, of_way(maxima, way, row));
+      put(joined, row, max);
+    }
+  }
+
+  SOFTLANE_INLINE void reduce(std::byte* scratch, ReduceStep<TileOp>& step) const {
+    auto* const columns = reinterpret_cast<Column*>(scratch);
+    Period hi;
+    if constexpr (kTraits.shifts) spread(step.shift.max, hi);
+    for (int k = 0; k < columns_; ++k) {
+      new (&columns[k].sums) Sums<Op>(kOp);
+      if constexpr (kTraits.shifts) columns[k].shift = core::shift_for(hi[k]);
+    }
+    for_each_segment([&](int k, int j, int end, int count) SOFTLANE_INLINE_LAMBDA {
+      Column column = columns[k];
+      for (; j < end && j < paired_; j += 2) {
+        const auto two = at<Pair>(k, j, count);
+        kOp.gather(two, column.shift, column.sums);
+        prefetch_inputs(two.address, ahead_);
+        prefetch_inputs(two.address, ahead_ + two.period_bytes);
+      }
+      for (; j < end; ++j) kOp.gather(at<V>(k, j, count), column.shift, column.sums);
+      columns[k].sums = column.sums;
+    });
+    for_each_last([&](int k, int count) SOFTLANE_INLINE_LAMBDA {
+      PartialSums<Op> partial{columns[k].sums, first_lanes<V>(count)};
+      kOp.gather(at<V>(k, periods_, count), columns[k].shift, partial);
+    });
+
+    Period lo;
+    Period counts;
+    for (int k = 0; k < columns_; ++k) {
+      const Wide<V> sum = columns[k].sums.sum(0);
+      hi[k] = sum.hi;
+      lo[k] = sum.lo;
+      counts[k] = columns[k].sums.count();
+    }
+    for (int row = 0; row < rows_; row += V::kSize) {
+      Totals<V, 1> totals[V::kSize];
+      for (int way = 0; way < ways_; ++way) {
+        totals[way].sum[0] = {of_way(hi, way, row), of_way(lo, way, row)};
+        if (kTraits.counts) totals[way].count = of_way(counts, way, row);
+      }
+      if (ways_ > 1) join_ways(kOp, totals, ways_, 1);
+      put(totals[0].sum[0].hi, row, step.totals.sum[0].hi);
+      put(totals[0].sum[0].lo, row, step.totals.sum[0].lo);
+      if (kTraits.counts) put(totals[0].count, row, step.totals.count);
+    }
+  }
+
+  SOFTLANE_INLINE void store(const typename TileOp::Row& of_tile) const {
+    // A Row is nothing but per-row values.
+    constexpr int kValues = sizeof(of_tile) / sizeof(R);
+    Period values[kValues];
+    for (int i = 0; i < kValues; ++i) spread(reinterpret_cast<const R*>(&of_tile)[i], values[i]);
+    const auto store_column = [&](int k, int j, int end, int count) SOFTLANE_INLINE_LAMBDA {
+      V own[kValues];
+#pragma GCC unroll 2
+      for (int i = 0; i < kValues; ++i) own[i] = values[i][k];
+      const auto row = core::bits_as<typename Op::Row>(own);
+      for (; j < end; ++j) {
+        std::byte* const to = output_ + offset(k, j);
+        const auto one = at<V>(k, j, count);
+        store_first<T>(to, kOp.output(one, row), count);
+        prefetch<1, Intent::kLater>(to, tuning::kSegmentBytes);
+        if (!kTraits.keeps) prefetch_inputs(one.address, tuning::kSegmentBytes);
+      }
+    };
+    for_each_segment(store_column);
+    for_each_last([&](int k, int count)
+                      SOFTLANE_INLINE_LAMBDA { store_column(k, periods_, periods_ + 1, count); });
+  }
+
+ private:
+  struct Column {
+    Shift<V> shift;
+    Sums<Op> sums;
+  };
+  static_assert(sizeof(Column) <= kColumnRegisters * sizeof(V));
+
+  /// Calls `f(column, first_period, end_period, lanes)` to cover the whole periods.
+  template <class F>
+  SOFTLANE_INLINE void for_each_segment(F&& f) const {
+    const int step = (tuning::kSegmentBytes / int{sizeof(V)} / columns_ + 1) & -2;
+    for (int j = 0; j < periods_; j += step) {
+      const int end = j + step < periods_ ? j + step : periods_;
+      for (int k = 0; k < columns_; ++k) f(k, j, end, lanes_of(period_ - k * V::kSize));
+    }
+  }
+
+  /// Calls `f(column, lanes)` to cover what follows them.
+  template <class F>
+  SOFTLANE_INLINE void for_each_last(F&& f) const {
+    for (int k = 0; k * V::kSize < rest_; ++k) f(k, lanes_of(rest_ - k * V::kSize));
+  }
+
+  SOFTLANE_INLINE static int lanes_of(int left) { return left < V::kSize ? left : V::kSize; }
+
+  SOFTLANE_INLINE std::ptrdiff_t offset(std::ptrdiff_t k, std::ptrdiff_t j) const {
+    return (j * period_ + k * V::kSize) * sizeof(T);
+  }
+
+  template <class W>
+  SOFTLANE_INLINE SlabAccess<T, W> at(int k, int j, int count) const {
+    return {{input_[0] + offset(k, j), kTraits.inputs > 1 ? input_[1] + offset(k, j) : nullptr},
+            offset(0, 1),
+            kTraits.keeps ? kept_ + std::ptrdiff_t{j} * columns_ + k : nullptr,
+            columns_,
+            count};
+  }
+
+  SOFTLANE_INLINE static void prefetch_inputs(const std::byte* const (&address)[2],
+                                              std::ptrdiff_t ahead) {
+    prefetch<1, Intent::kLater>(address[0], ahead);
+    if (kTraits.inputs > 1) prefetch<1, Intent::kLater>(address[1], ahead);
+  }
+
+  /// The values of one way, for a register of rows.
+  SOFTLANE_INLINE V of_way(const Period& values, int way, int row) const {
+    return load<Real, V>(reinterpret_cast<const Real*>(values) + way * rows_ + row);
+  }
+
+  SOFTLANE_INLINE void put(const V& values, int row, R& of_tile) const {
+    store_first<Real>(reinterpret_cast<std::byte*>(&of_tile) + (lane_ + row) * sizeof(Real), values,
+                      lanes_of(rows_ - row));
+  }
+
+  /// Gives each element of a period its row's value.
+  SOFTLANE_INLINE void spread(const R& of_tile, Period& values) const {
+    // The last register of rows runs on into the next way, whose first one then puts that right.
+    for (int row = (rows_ - 1) & -V::kSize; row >= 0; row -= V::kSize) {
+      const auto* from =
+          reinterpret_cast<const std::byte*>(&of_tile) + (lane_ + row) * sizeof(Real);
+      const V own = load_first<Real>(from, lanes_of(rows_ - row));
+      for (int way = 0; way < ways_; ++way) {
+        SOFTLANE_ISA::store<Real>(reinterpret_cast<Real*>(values) + way * rows_ + row, own);
+      }
+    }
+  }
+
+  static constexpr Op kOp{};
+
+  int lane_ = 0;
+  int rows_;
+  int ways_;
+  /// In elements.
+  int period_;
+  /// The whole periods, those of them that are added in pairs, and the elements after them.
+  int periods_;
+  int paired_;
+  int rest_;
+  int columns_;
+  V* kept_;
+  const std::byte* input_[2];
+  std::byte* output_;
+  /// The bytes to the next tile, or block.
+  std::ptrdiff_t ahead_;
+};
+
+template <class T, class Op>
+[[gnu::noinline]] void step_slabs_of(const Job& job, const Block& block, std::byte* kept,
+                                     std::byte* scratch, ReduceStep<Op>* reduce,
+                                     const StoreStep<Op>* store) {
+  const Plan& plan = job.plan;
+  const std::ptrdiff_t kept_bytes = Op::kTraits.keeps ? plan.pitch * sizeof(ComputeType<T>) : 0;
+  const auto for_each_slab = [&](const Tile& tile, auto&& f) SOFTLANE_INLINE_LAMBDA {
+    Slab<T, Op>(job, block, kept + (plan.resident ? block.index * kept_bytes : 0), tile)
+        .for_each(job, block, tile, f);
+  };
+  if constexpr (Op::kTraits.stores) {
+    if (store != nullptr) {
+      for_each_slab(store->tile,
+                    [&](const auto& slab) SOFTLANE_INLINE_LAMBDA { slab.store(store->row); });
+    }
+  }
+  if (reduce == nullptr) return;
+  if constexpr (Op::kTraits.shifts) {
+    RowVector<Op> max(0);
+    for_each_slab(reduce->tile,
+                  [&](const auto& slab) SOFTLANE_INLINE_LAMBDA { slab.find_maxima(max); });
+    reduce->shift = core::shift_for(max);
+  }
+  for_each_slab(reduce->tile,
+                [&](const auto& slab) SOFTLANE_INLINE_LAMBDA { slab.reduce(scratch, *reduce); });
+}
+
+/// Either step may be null. `kept` may be shared by the workers that split a row.
+template <class Op>
+void step_slabs(const Job& job, const Block& block, std::byte* kept, std::byte* scratch,
+                ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
+  core::with_floating(job.plan.storage, [&]<class T>(std::type_identity<T>) {
+    if constexpr (std::is_same_v<ComputeType<T>, typename RowVector<Op>::Real>) {
+      step_slabs_of<T>(job, block, kept, scratch, reduce, store);
+    }
+  });
+}
+
+}  // namespace softlane::cpu::SOFTLANE_ISA
