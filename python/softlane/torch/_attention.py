@@ -7,9 +7,10 @@ from torch import Tensor
 
 from softlane import _native
 from softlane.torch import _kernels, _unfused
+from softlane.torch._autograd import unfused_softmax_backward
 from softlane.torch._operators import is_direct
 from softlane.torch._options import check_integer, check_number, check_tensor
-from softlane.torch._takes import FLOATS, is_dense, widened
+from softlane.torch._takes import FLOATS, is_dense
 
 
 class _MaskedSoftmax(torch.autograd.Function):  # type: ignore[misc]
@@ -31,8 +32,7 @@ class _MaskedSoftmax(torch.autograd.Function):  # type: ignore[misc]
             result = _kernels.result_like(output, dtype)
             _native.torch_scaled_softmax_backward(grad, output, result, dim, scale)
             return result, *[None] * 5
-        grad = widened(grad)
-        unscaled = output * (grad - (grad * output).sum(dim, keepdim=True))
+        unscaled = unfused_softmax_backward(grad, output, dim, is_log=False)
         for_mask = unscaled.sum_to_size(mask_shape) if ctx.needs_input_grad[1] else None
         return unscaled * scale, for_mask, *[None] * 4
 

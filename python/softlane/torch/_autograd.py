@@ -18,6 +18,14 @@ def _is_one_kernel() -> bool:
     return not (torch.is_grad_enabled() or is_transformed())
 
 
+def unfused_softmax_backward(grad: Tensor, output: Tensor, dim: Any, is_log: bool) -> Tensor:
+    """Returns the gradient of the input of softmax or log-softmax, in float32 or wider."""
+    grad, output = widened(grad), widened(output)
+    if is_log:
+        return grad - output.exp() * grad.sum(dim, keepdim=True)
+    return output * (grad - (grad * output).sum(dim, keepdim=True))
+
+
 class _Dims(list[int]):
     """vmap would take a plain list apart, and expect a tangent for each dim."""
 
@@ -95,11 +103,7 @@ class _Softmax(_Rule):
         if _is_one_kernel():
             kernel = _kernels.softmax_backward if is_direct(grad, output) else ops.softmax_backward
             return kernel(grad, output, ctx.dim, ctx.dtype, ctx.is_log), None, None, None
-        grad, output = widened(grad), widened(output)
-        if ctx.is_log:
-            result = grad - output.exp() * grad.sum(ctx.dim, keepdim=True)
-        else:
-            result = output * (grad - (grad * output).sum(ctx.dim, keepdim=True))
+        result = unfused_softmax_backward(grad, output, ctx.dim, ctx.is_log)
         return result.to(ctx.dtype), None, None, None
 
     def jvp(self, ctx: Any, *tangents: Any) -> Any:

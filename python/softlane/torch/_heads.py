@@ -1,28 +1,26 @@
-"""The loss heads of language models: checks their arguments, and picks the way to run them."""
+"""The loss heads of language models, and the choice of the way to run them."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from softlane.torch import _from_hidden, _from_logits, _kernels, _unfused
+from softlane.torch._head_arguments import HeadArguments, autocast_type
 from softlane.torch._operators import is_eager
 from softlane.torch._options import (
     check_integer,
-    check_number,
     check_shape,
     check_tensor,
-    extras_for,
 )
 from softlane.torch._scoring import Scoring, reduced
-from softlane.torch._takes import FLOATS, takes_logits
+from softlane.torch._takes import takes_logits
 from softlane.torch._vocabulary import Terms, agree, shard_of, terms_for, whole
 
 # Each chunk reads and writes all of the weight's gradient, which its products have to outweigh.
 _BUDGETS = {"cpu": 128 << 20, "cuda": 1 << 30}
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class TokenLogprobs(NamedTuple):
@@ -33,27 +31,8 @@ class TokenLogprobs(NamedTuple):
     correct: Tensor
 
 
-@dataclass
-class Call:
-    """The arguments of a head, as the caller gave them."""
-
-    op: str
-    input: Any
-    target: Any
-    # softcap, z_loss and temperature
-    options: tuple[Any, Any, Any]
-    ignore_index: Any
-    group: Any
-    num_classes: Any
-    linear_weight: Any = None
-    linear_bias: Any = None
-    memory_budget: Any = None
-    weight: Any = None
-    reduction: Any = "none"
-    smoothing: Any = 0.0
-    with_entropy: bool = False
-    # Of logits. A hidden state's features are always last.
-    class_dim: int = -1
+class Call(HeadArguments):
+    """One call of a head."""
 
     def run(self) -> tuple[Tensor, ...]:
         """Returns the loss, and with_entropy also the entropies and the hits."""
@@ -67,68 +46,10 @@ class Call:
             self.linear_bias, _ = self._shard("linear_bias", self.linear_bias, 0)
         # Then the kernel checks the labels, and nothing waits for a GPU.
         is_whole = self.linear_weight is None and self.group is None and self.num_classes is None
-        return self._on_logits(self._check()) if is_whole else self._run_eagerly()
+        return self._on_logits(self.check()) if is_whole else self._run_eagerly()
 
     def _shard(self, name: str, x: Any, dim: int) -> tuple[Any, Any]:
         return shard_of(self.op, name, x, dim, self.group)
-
-    def _check(self) -> Scoring:
-        op, x = self.op, self.input
-        if x.dtype not in FLOATS:
-            raise TypeError(
-                f"{op}: input has dtype {x.dtype}, but must be float16, bfloat16, float32 or "
-                "float64"
-            )
-        if x.ndim == 0:
-            raise IndexError(f"{op}: input is 0-D, but needs a dim for its classes or features")
-        check_tensor(op, "target", self.target, x.device)
-        if self.target.dtype not in _INTEGERS:
-            raise TypeError(
-                f"{op}: target has dtype {self.target.dtype}, but must hold integer labels"
-            )
-        batch = _kernels.reduced_shape(x, [self.class_dim], False)
-        check_shape(op, "target", self.target, batch, "one label for each row of the input")
-        self.target = self.target.long()
-        if self.reduction not in ("none", "sum", "mean"):
-            raise ValueError(
-                f"{op}: reduction is {self.reduction!r}, but must be 'none', 'sum' or 'mean'"
-            )
-        if self.weight is not None:
-            self._check_floating("weight", self.weight)
-            if self.weight.requires_grad and torch.is_grad_enabled():
-                raise ValueError(f"{op}: weight requires a gradient, but must be a constant")
-        if self.linear_weight is not None:
-            self._check_layer()
-        elif self.linear_bias is not None:
-            raise ValueError(f"{op}: linear_bias is given, but linear_weight is not")
-        ignored = -100 if self.ignore_index is None else self.ignore_index
-        return Scoring(
-            self.weight,
-            check_integer(op, "ignore_index", ignored),
-            check_number(op, "label_smoothing", self.smoothing, 0, 1),
-            extras_for(op, *self.options)._replace(entropy=self.with_entropy),
-        )
-
-    def _check_floating(self, name: str, x: Any) -> None:
-        check_tensor(self.op, name, x, self.input.device)
-        if x.dtype not in FLOATS:
-            raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but must be floating")
-
-    def _check_layer(self) -> None:
-        weight, bias = self.linear_weight, self.linear_bias
-        for name, x in (("linear_weight", weight), ("linear_bias", bias)):
-            if x is not None:
-                self._check_floating(name, x)
-            if x is not None and _autocast(x) != _autocast(self.input):
-                raise TypeError(
-                    f"{self.op}: {name} has dtype {x.dtype}, but must have the input's, "
-                    f"{self.input.dtype}"
-                )
-        classes = len(weight) if weight.ndim else 1
-        shape = classes, self.input.shape[-1]
-        check_shape(self.op, "linear_weight", weight, shape, "the classes by the input's features")
-        if bias is not None:
-            check_shape(self.op, "linear_bias", bias, [classes], "one value for each class")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_eagerly(self) -> tuple[Tensor, ...]:
@@ -139,7 +60,7 @@ class Call:
         scorings: list[Scoring] = []
 
         def describe() -> Terms:
-            scoring = self._check()
+            scoring = self.check()
             scorings.append(scoring)
             if not can_fuse and self.group is not None:
                 raise TypeError(
@@ -187,7 +108,7 @@ class Call:
         return self._reduce(results, scoring)
 
     def _on_hidden(self, scoring: Scoring, can_fuse: bool) -> tuple[Tensor, ...]:
-        labels, dtype = self.target.flatten(), _autocast(self.input)
+        labels, dtype = self.target.flatten(), autocast_type(self.input)
         hidden = self.input.reshape(len(labels), self.input.shape[-1])
         inputs = hidden, self.linear_weight, self.linear_bias
         learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
@@ -208,14 +129,6 @@ class Call:
             return results
         (losses,) = results
         return (reduced(losses, scoring.norm(self.target, self.reduction)).to(losses.dtype),)
-
-
-def _autocast(x: Tensor) -> torch.dtype:
-    """Returns the dtype that a linear layer would take `x` in."""
-    kind = x.device.type
-    if x.dtype != torch.float64 and kind in _BUDGETS and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return x.dtype
 
 
 def linear_cross_entropy(
