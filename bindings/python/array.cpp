@@ -87,7 +87,7 @@ std::optional<MutableView> view_of(std::string_view op, std::string_view name,
                                    const nb::dlpack::dltensor& array, Role role) {
   const std::optional<DType> dtype =
       find_dtype(static_cast<Code>(array.dtype.code), array.dtype.bits / 8, role);
-  if (!dtype || array.dtype.lanes != 1) return std::nullopt;
+  if (!dtype || array.dtype.lanes != 1 || array.dtype.bits % 8 != 0) return std::nullopt;
   const std::size_t rank = array.ndim;
   if (rank > kMaxRank) {
     fail<ValueError>(op, name, " has rank ", rank, ", but the most accepted is ", kMaxRank);
@@ -144,7 +144,10 @@ Array::Array(Call& call, std::string_view name, nb::handle object, Role role) {
       borrow_from_gpu(call, name, object, gpu, role);
       return;
     }
-    if (borrow_dlpack(op, name, object, role)) return;
+    const nb::object source = role == Role::kOut
+                                  ? helper.attr("capsule_of")(op, name, object, nb::none())
+                                  : nb::borrow(object);
+    if (borrow_dlpack(op, name, source, role)) return;
   }
   const nb::object array = role == Role::kOut
                                ? helper.attr("writable_numpy")(op, object)

@@ -82,9 +82,11 @@ def export_capsule(op: str, name: str, value: Any, stream: int) -> object:
 
 def capsule_of(op: str, name: str, value: Any, stream: int | None) -> object:
     """Returns an array's DLPack capsule, of the newest kind that its library has."""
+    # Unless it is told not to, a library may hand over a copy, and a write to that would be lost.
+    copy = False if name == "out" else None
     try:
         try:
-            return value.__dlpack__(stream=stream, max_version=(1, 0))
+            return value.__dlpack__(stream=stream, max_version=(1, 0), copy=copy)
         except TypeError:
             return value.__dlpack__(stream=stream)
     except BufferError as error:

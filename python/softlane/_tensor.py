@@ -114,7 +114,8 @@ def _dlpack(
 ) -> object:
     if self.requires_grad and _native.is_grad_enabled():
         raise BufferError("__dlpack__: the tensor requires a gradient; export its detach()")
-    if dl_device is not None and tuple(dl_device) != _dlpack_device(self):
+    is_moved = dl_device is not None and tuple(dl_device) != _dlpack_device(self)
+    if is_moved and (copy is False or tuple(dl_device or ()) != (1, 0)):
         raise BufferError(f"__dlpack__: the tensor is on {self.device}; move it with .to() first")
     if stream is not None and stream < -1:
         raise ValueError(
@@ -122,8 +123,11 @@ def _dlpack(
         )
     # -1 asks for no order, and 1 is the default stream, on which the tensor's work is queued.
     consumer = stream if stream is not None and stream > 1 else 0
-    exported = _native.export_tensor(self.detach().clone() if copy else self, consumer)
-    return exported.__dlpack__(max_version=max_version)
+    source = self.detach().cpu() if is_moved else self.detach().clone() if copy else self
+    capsule = _native.export_tensor(source, consumer).__dlpack__(max_version=max_version)
+    if source is not self:
+        _native.mark_as_copy(capsule)
+    return capsule
 
 
 def to_bytes(x: Tensor) -> bytes:

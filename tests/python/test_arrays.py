@@ -73,6 +73,19 @@ def test_out_is_written_and_returned(wrap):
     assert_allclose(x, SOFTMAX - [[0, 1], [1, 0]])
 
 
+def test_out_is_never_a_copy_that_its_library_made():
+    class PrefersToCopy(OnlyDLPack):
+        def __init__(self, array):
+            super().__init__(array)
+            self.__dlpack__ = lambda copy=None, **rest: array.__dlpack__(
+                copy=copy is not False, **rest
+            )
+
+    out = np.zeros(2)
+    sl.softmax([1.0, 1.0], out=PrefersToCopy(out))
+    assert out.tolist() == [0.5, 0.5]
+
+
 def test_out_may_interleave_with_the_input():
     both = np.zeros((2, 4))
     both[:, ::2] = LOGITS

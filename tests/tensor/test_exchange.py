@@ -1,5 +1,6 @@
 """Tensors to and from other libraries, files and devices."""
 
+import ctypes
 import io
 import pickle
 import re
@@ -83,3 +84,17 @@ def test_bad_files_are_refused_and_a_failed_save_keeps_the_old_one(tmp_path):
     assert path.read_bytes() == b"not weights"
     with pytest.raises(TypeError, match="'x' has dtype I8"):
         sl.load(io.BytesIO(safetensors.numpy.save({"x": np.zeros(1, np.int8)})))
+
+
+def test_dlpack_copies_to_the_cpu_on_request_and_says_so(device):
+    x = sl.tensor([1.0, 2.0], device=device)
+    copy = np.from_dlpack(x, device="cpu", copy=True)
+    copy[0] = 3
+    assert (copy.tolist(), x.tolist()) == ([3, 2], [1, 2])
+
+    contents = ctypes.PYFUNCTYPE(
+        ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p
+    )(("PyCapsule_GetPointer", ctypes.pythonapi))
+    for wanted, flags in ((True, 2), (None, 0)):
+        capsule = x.__dlpack__(max_version=(1, 0), copy=wanted)
+        assert contents(capsule, b"dltensor_versioned")[3] == flags
