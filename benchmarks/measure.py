@@ -71,6 +71,7 @@ def measure(case: Case, rounds: int) -> Result:
         calls.update({(name, figure): way for figure, way in ways.items()})
     if "softlane" in result.wrong:
         raise RuntimeError(f"softlane's output is wrong for {case}")
-    for (name, figure), seconds in timing.median_seconds(calls, rounds, case.threads).items():
+    medians = timing.median_seconds(calls, rounds, case.threads, owner=lambda key: key[0])
+    for (name, figure), seconds in medians.items():
         getattr(result, figure)[name] = seconds
     return result

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from benchmarks.cases import Case
 from benchmarks.contenders import PEERS
 from benchmarks.measure import Result
 
@@ -95,6 +96,16 @@ def summary(results: list[Result]) -> str:
     return "\n".join(lines + _against_itself(results))
 
 
+def _tenths(case: Case) -> list[Case]:
+    """Returns the same case with a tenth of the rows, and with a tenth of the width."""
+    shape = case.shape
+    return [
+        replace(case, shape=(*shape[:d], shape[d] // 10, *shape[d + 1 :]))
+        for d in (0, 1)
+        if shape[d] % 10 == 0
+    ]
+
+
 def _against_itself(results: list[Result]) -> list[str]:
     """Returns the worst of the ratios that need no peer, by the kernel figure."""
     seconds = {r.case: r.kernel["softlane"] for r in results}
@@ -105,6 +116,11 @@ def _against_itself(results: list[Result]) -> list[str]:
             times.setdefault("Large inputs, a copy's", []).append((own / r.kernel["copy"], r))
         if r.case.inputs != "normal" and usual is not None:
             times.setdefault("Masked or spread logits, ordinary ones'", []).append((own / usual, r))
+        for smaller in _tenths(r.case):
+            if smaller in seconds and smaller.bytes_moved >= BEYOND_CACHE:
+                times.setdefault("Ten times the size, the smaller one's", []).append(
+                    (own / seconds[smaller], r)
+                )
     lines = []
     for title, found in times.items():
         ratio, worst = max(found, key=lambda pair: pair[0])

@@ -9,6 +9,9 @@ Key = TypeVar("Key", bound=Hashable)
 
 # Shorter calls are repeated until a turn lasts this long.
 TURN_SECONDS = 2e-3
+# A turn is timed in laps of at least this, and their median counts: a host may stop a virtual CPU
+# for milliseconds.
+LAP_SECONDS = 50e-6
 # Shorter calls get an untimed one first, which wakes their threads and refills the caches.
 WARM_UP_SECONDS = 20e-3
 
@@ -34,8 +37,12 @@ def median_seconds(
     rounds: int,
     threads: int,
     prepare: Callable[[Key], object] = lambda _key: None,
+    owner: Callable[[Key], Hashable] = lambda key: key,
 ) -> dict[Key, float]:
-    """Returns the median time of each call over `rounds` turns. `prepare` runs before each turn."""
+    """Returns the median time of each call over `rounds` turns.
+
+    `prepare` runs before each turn. Calls with the same `owner` share their threads.
+    """
     estimates = {}
     for key, call in calls.items():
         prepare(key)
@@ -44,11 +51,15 @@ def median_seconds(
             estimates[key] = min(_seconds(call, 1) for _ in range(5))
     times: dict[Key, list[float]] = {key: [] for key in calls}
     for _ in range(rounds):
+        last_owner = None
         for key, call in calls.items():
             prepare(key)
-            if threads > 1:
+            if threads > 1 and owner(key) != last_owner:
                 _wait_for_idle_threads()
+            last_owner = owner(key)
             if estimates[key] < WARM_UP_SECONDS:
                 call()
-            times[key].append(_seconds(call, max(1, int(TURN_SECONDS / estimates[key]))))
+            repeats = max(1, int(LAP_SECONDS / estimates[key]))
+            laps = max(1, int(TURN_SECONDS / estimates[key] / repeats))
+            times[key].append(statistics.median(_seconds(call, repeats) for _ in range(laps)))
     return {key: statistics.median(values) for key, values in times.items()}
