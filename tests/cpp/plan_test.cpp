@@ -39,10 +39,10 @@ TEST(Plans, AreAllReachedByTheContractsShapes) {
                   (plan.geometry == Geometry::kAlong && plan.buffers > 0 ? " staged" : ""));
     }
   }
-  EXPECT_EQ(seen, (std::set<std::string>{"along", "along blocks", "along staged", "across",
-                                         "across short", "across blocks", "strips", "strips short",
-                                         "slabs", "slabs short", "slabs blocks", "groups",
-                                         "groups short", "groups blocks"}));
+  EXPECT_EQ(seen, (std::set<std::string>{
+                      "along", "along blocks", "along blocks staged", "along staged", "across",
+                      "across short", "across blocks", "strips", "strips short", "slabs",
+                      "slabs short", "slabs blocks", "groups", "groups short", "groups blocks"}));
 }
 
 TEST(Plans, ThreadsSplitRowsOnlyWhenThoseAreFewAndLong) {
