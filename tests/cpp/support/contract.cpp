@@ -78,6 +78,9 @@ class Checker {
   static constexpr T kUnit = kIsDouble ? 0x1p-53 : 0x1p-24;
   /// Terms below this may be flushed to zero.
   static constexpr T kTiny = kIsDouble ? 1e-307 : 1e-37;
+  /// The limit in docs/accuracy.md: beyond this, a target_gap() may count as infinite.
+  static constexpr T kLargestGap =
+      4 * T{kIsDouble ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max()};
   static constexpr T kNan = std::numeric_limits<T>::quiet_NaN();
 
   T ulps(T exact, int count) const {
@@ -227,23 +230,40 @@ class Checker {
     return loss.value();
   }
 
+  /// A dense target's sum(mass (max - x)), before any smoothing.
+  T target_gap(std::int64_t row) const {
+    if (case_.op != Op::kDenseLoss) return 0;
+    const Row x = row_of(in_.first, row);
+    const Row target = row_of(in_.second, row);
+    const T max = *std::max_element(x.begin(), x.end());
+    T sum = 0;
+    for (std::int64_t c = 0; c < at_.classes; ++c) {
+      if (std::isfinite(x[c])) sum += class_weight(c) * target[c] * (max - x[c]);
+    }
+    return sum;
+  }
+
   void check_loss() {
     const T norm = divisor();
     const T flushed = kTiny * at_.classes * 5;  // No row's weights multiply to more than 5.
     const bool per_row = case_.loss.reduction == ops::Reduction::kNone;
     Sum<T> reduced;
+    bool any_may_overflow = false;
     for (std::int64_t row = 0; row < at_.rows; ++row) {
       if (through_log_prob()) check_forward(row);
       const T weight = norm == 0 ? 0 : sample_weight(row);
       T loss = 0;
+      bool may_overflow = false;
       if (weight != 0) {
         const T upstream = in_.grad_output.empty() ? 1 : in_.grad_output[per_row ? row : 0];
         loss = weight * check_loss_row(row, upstream * weight / norm);
+        may_overflow = std::isfinite(loss) && target_gap(row) > kLargestGap;
+        any_may_overflow |= may_overflow;
       }
       for (std::int64_t c = 0; weight == 0 && !out_.elements.empty() && c < at_.classes; ++c) {
         expect_element(row, c, 0, 0);
       }
-      if (per_row) {
+      if (per_row && !(may_overflow && out_.rows[row] == HUGE_VAL)) {
         expect("the loss", row, 0, out_.rows[row], loss, weight == 0 ? 0 : ulps(loss, 4) + flushed);
       }
       reduced.add(loss);
@@ -251,6 +271,7 @@ class Checker {
     if (per_row) return;
     if (norm == 0 && through_log_prob()) return expect("the loss", 0, 0, out_.rows[0], 0, 0);
     const T result = norm == 0 ? kNan : reduced.value() / norm;
+    if (any_may_overflow && std::isfinite(result) && out_.rows[0] == HUGE_VAL) return;
     expect("the reduced loss", 0, 0, out_.rows[0], result,
            ulps(result, 4) + flushed * at_.rows / norm);
   }
