@@ -20,8 +20,8 @@ CONFIGURE = cmake --preset release --log-level=WARNING $(WITH_PYTHON) -DSOFTLANE
 PYTEST = OMP_WAIT_POLICY=passive pytest --numprocesses=2
 
 .NOTPARALLEL:
-.PHONY: demo test bench build format clean lint test-cpp test-python test-cuda test-sanitize test-neon \
-	test-front-ends test-threads test-package configure-tests
+.PHONY: demo test bench dist build format clean lint test-cpp test-python test-cuda test-sanitize test-neon \
+	test-threads test-package configure-tests
 
 demo: build $(VENV)/.has-demo
 	python examples/digits.py
@@ -33,7 +33,7 @@ beside = +$(MAKE) $(1) & $(MAKE) $(2); status=$$?; wait $$! && exit $$status
 test: $(VENV)/.has-build
 	$(call beside,$(VENV)/.has-test,test-cpp)
 	$(MAKE) lint
-	$(call beside,test-sanitize test-neon,test-python test-cuda test-package)
+	$(call beside,test-sanitize test-neon,test-python test-cuda test-package test-threads)
 	@echo "All checks passed."
 
 # Flags go in ARGS: make bench ARGS="--quick"
@@ -41,6 +41,14 @@ bench: build $(VENV)/.has-bench
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
 	$(if $(ARGS),,for part in drop_in tensors heads in_onnxruntime; do python -m benchmarks.$$part || exit; done)
+
+# An sdist, and from that a manylinux wheel for this machine's C library or a later one.
+dist: $(VENV)/.has-dist
+	@scripts/need compiler
+	rm -rf dist
+	python -m build
+	auditwheel repair --wheel-dir dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
 
 # Builds the library, and makes `import softlane` work in .venv.
 build: $(VENV)/.has-build
@@ -86,21 +94,12 @@ else
 endif
 
 # The kernels are one source, so the best instruction set that this CPU has stands for all.
-SANITIZE = cmake --preset sanitize --log-level=WARNING \
-	-DSOFTLANE_ISAS=$$(grep -qw avx512bw /proc/cpuinfo && echo avx512 || echo avx2)
-
-test-sanitize: $(VENV)/.has-build
+test-sanitize: $(VENV)/.has-build $(VENV)/.has-test
 	@scripts/need compiler gtest openblas
-	$(SANITIZE) -DSOFTLANE_BUILD_PYTHON=OFF -DSOFTLANE_BUILD_ONNXRUNTIME=OFF
+	cmake --preset sanitize --log-level=WARNING $(WITH_PYTHON) \
+		-DSOFTLANE_ISAS=$$(grep -qw avx512bw /proc/cpuinfo && echo avx512 || echo avx2)
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize
-
-# The next two are not part of `test`, which has no time left for their builds.
-
-test-front-ends: $(VENV)/.has-build $(VENV)/.has-test
-	@scripts/need compiler gtest
-	$(SANITIZE) $(WITH_PYTHON) -DSOFTLANE_BUILD_ONNXRUNTIME=ON
-	cmake --build build/sanitize --target _native softlane_onnxruntime
 	scripts/stage-python build/sanitize
 	PYTHONPATH=build/sanitize/python ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" \

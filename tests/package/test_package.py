@@ -21,35 +21,65 @@ def run(*command, **options):
     return done.stdout
 
 
-def test_a_wheel_built_from_git_works_with_only_a_compiler(tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    python = tmp_path / "venv" / "bin" / "python"
-    # Every system program but the build tools, which must come from the Python index.
-    tools = tmp_path / "tools"
-    tools.mkdir()
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder with a new environment, and every system program but the build tools."""
+    home = tmp_path_factory.mktemp("home")
+    run(sys.executable, "-m", "venv", home / "venv")
+    (home / "tools").mkdir()
     for program in Path("/usr/bin").iterdir():
         if program.name not in {"cmake", "cmake3", "ninja", "ninja-build", "make", "gmake"}:
-            (tools / program.name).symlink_to(program)
-    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | {"PATH": str(tools)}
-    options = {"cwd": tmp_path, "env": environment}
+            (home / "tools" / program.name).symlink_to(program)
+    return home
 
+
+def python_in(home, *arguments):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    environment["PATH"] = str(home / "tools")
+    return run(home / "venv" / "bin" / "python", *arguments, cwd=home, env=environment)
+
+
+@pytest.fixture(scope="module")
+def wheel(home):
+    """Built from the sdist with only a compiler, and given its own OpenMP runtime by auditwheel."""
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", home, ROOT)
     # For the time: the other builds compile all instruction sets, and optimise them fully.
-    settings = "ISAS=portable", "KERNEL_OPTIMIZATION=-O1"
+    settings = "ISAS=portable", "KERNEL_OPTIMIZATION=-O1", "CUDA=OFF"
     quicker = [f"--config-settings=cmake.define.SOFTLANE_{setting}" for setting in settings]
-    run(python, "-m", "pip", "wheel", "--no-deps", *quicker, f"git+file://{ROOT}", **options)
-    (wheel,) = tmp_path.glob("softlane-*.whl")
+    python_in(home, "-m", "pip", "wheel", "--no-deps", *quicker, *home.glob("softlane-*.tar.gz"))
+    run("auditwheel", "repair", "--wheel-dir", home, *home.glob("softlane-*.whl"))
+    (repaired,) = home.glob("softlane-*manylinux*.whl")
+    return repaired
+
+
+def test_the_wheel_works_in_a_new_environment(home, wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {"softlane/py.typed", "softlane/_native.pyi"} <= set(names)
     assert "softlane/libsoftlane_onnxruntime.so" in names
     assert all(name.startswith("softlane") for name in names)
 
-    run(python, "-m", "pip", "install", wheel, **options)
+    python_in(home, "-m", "pip", "install", wheel)
     code = "import softlane as sl; print(sl.softmax([1.0, 1.0]), sl.__file__)"
     product = "import softlane as sl; print(sl.ones(2, 3) @ sl.ones(3), sl.cuda.is_available())"
-    assert run(python, "-c", product, **options) == "tensor([3., 3.]) False\n"
-    library = run(python, "-c", "import softlane.onnx as o; print(o.library_path())", **options)
-    assert not re.search("python|onnxruntime", run("ldd", library.strip()))
-    assert run(python, "-c", code, **options).startswith(f"[0.5 0.5] {tmp_path}")
+    assert python_in(home, "-c", product) == "tensor([3., 3.]) False\n"
+    library = python_in(home, "-c", "import softlane.onnx as o; print(o.library_path())")
+    assert not re.search(r"lib(python|onnxruntime)\S*\.so", run("ldd", library.strip()))
+    assert python_in(home, "-c", code).startswith(f"[0.5 0.5] {home}")
+
+
+@pytest.mark.parametrize("imports", ["softlane, torch", "torch, softlane"])
+def test_the_wheel_s_openmp_runs_beside_pytorch_s(tmp_path, wheel, imports):
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    code = f"""
+import {imports}, softlane.torch
+x = torch.randn(300, 1000)
+torch.set_num_threads(2)
+softlane.set_num_threads(2)
+for softmax in (softlane.softmax, softlane.torch.softmax) * 20:
+    torch.testing.assert_close(softmax(x, -1), x.softmax(-1))
+print(len({{line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}}))
+"""
+    assert run(sys.executable, "-c", code, cwd=tmp_path, timeout=120) == "2\n"
 
 
 def test_the_documented_cmake_project_finds_the_package(tmp_path):

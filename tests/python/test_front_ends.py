@@ -1,6 +1,6 @@
 """Seeded random shapes, strides, dtypes and options through each front end, against float64.
 
-SOFTLANE_RANDOM_CASES sets how many each gets. `make test-front-ends` runs them under sanitizers.
+SOFTLANE_RANDOM_CASES sets how many each gets. `make test-sanitize` runs them under sanitizers.
 """
 
 import importlib
