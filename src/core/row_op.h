@@ -50,6 +50,8 @@ struct OpTraits {
   bool keeps = false;
   /// Whether there is a store step.
   bool stores = true;
+  /// Whether neither step has an exponential, so that memory alone sets the pace.
+  bool is_linear = false;
   /// Whether it is a loss: it has per-row arguments, and looks at its classes' indices or weights.
   bool has_target = false;
   /// Whether the op has no per-row arguments or results.

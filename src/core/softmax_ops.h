@@ -112,8 +112,6 @@ struct LogSumExp : ReducesToRest<R> {
 /// and input 1 the forward pass's output.
 template <class R>
 struct ReducesToSum {
-  static constexpr OpTraits kTraits{.inputs = 2, .shifts = false, .self_contained = true};
-
   using Stats = Wide<R>;
   struct Row {
     R sum;
@@ -131,6 +129,9 @@ struct ReducesToSum {
 /// output * (grad - sum(grad * output))
 template <class R>
 struct SoftmaxBackward : ReducesToSum<R> {
+  static constexpr OpTraits kTraits{
+      .inputs = 2, .shifts = false, .is_linear = true, .self_contained = true};
+
   template <class At, class Sums>
   SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
     sums.add(0, at.input(0) * at.input(1));
@@ -145,6 +146,8 @@ struct SoftmaxBackward : ReducesToSum<R> {
 /// grad - exp(output) * sum(grad)
 template <class R>
 struct LogSoftmaxBackward : ReducesToSum<R> {
+  static constexpr OpTraits kTraits{.inputs = 2, .shifts = false, .self_contained = true};
+
   template <class At, class Sums>
   SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
     sums.add(0, at.input(0));

@@ -74,7 +74,8 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const P
   const auto address = reinterpret_cast<std::intptr_t>(output.data);
   if (!is_direct(output, plan.storage) || address % size != 0) return false;
   const std::int64_t row_bytes = problem.classes * size;
-  return row_bytes >= tuning::kStreamingRowBytes ||
+  return row_bytes >=
+             (traits.is_linear ? tuning::kLinearStreamingRowBytes : tuning::kStreamingRowBytes) ||
          (address | row_bytes | output.rows.stride()) % kCacheLine == 0;
 }
 
@@ -154,12 +155,16 @@ bool can_group(const Problem& problem, const core::OpTraits& traits, const Plan&
   });
 }
 
-void plan_groups(const Problem& problem, const Units& units, Plan& plan) {
+void plan_groups(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                 Plan& plan) {
   plan.geometry = Geometry::kGroups;
   plan.storage = problem.output.dtype;
   const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
   const std::int64_t lanes = units.chunk / 4;
-  const std::int64_t fitting = tuning::kGroupBytes / row_bytes;
+  const bool are_small =
+      traits.is_linear && problem.rows > tuning::kSmallGroupsFromBytes / row_bytes;
+  const std::int64_t fitting =
+      (are_small ? tuning::kSmallGroupBytes : tuning::kGroupBytes) / row_bytes;
   plan.tile_rows =
       static_cast<int>(plan.ways == 1 ? std::clamp<std::int64_t>(fitting / lanes, 1, 4) * lanes
                                       : std::clamp<std::int64_t>(fitting, 1, lanes));
@@ -262,7 +267,7 @@ void plan_geometry(const Problem& problem, const core::OpTraits& traits, const U
   // No other geometry has a load step, or tells the reduce step of the labels.
   if (problem.load.is_active() || problem.finds_argmax)
     return plan_along(problem, traits, units, plan);
-  if (can_group(problem, traits, plan, threads)) return plan_groups(problem, units, plan);
+  if (can_group(problem, traits, plan, threads)) return plan_groups(problem, traits, units, plan);
   if (plan_slabs(problem, traits, units, plan)) return;
   if (plan.ways > 1 && !rows_interleave(problem)) return plan_along(problem, traits, units, plan);
   if (!plan_strips(problem, traits, units, plan)) plan_across(problem, traits, units, plan);

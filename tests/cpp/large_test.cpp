@@ -49,6 +49,7 @@ TEST(LargeBatches, HoldWithStreamingStores) {
       {.op = Op::kLogSoftmax, .shape = {kFloats / 2 / 3120 + 1, 3, 1040}},
       {.op = Op::kSoftmaxBackward, .shape = {kFloats / 3 / 3003 + 1, 3, 1001}},
       {.op = Op::kLogSoftmaxBackward, .shape = {kFloats / 3 / 601 + 1, 601}},
+      {.op = Op::kSoftmaxBackward, .shape = {kFloats / 3 / 128 + 1, 128}},
   };
   for (const Case& c : cases) expect_contract(c);
 }

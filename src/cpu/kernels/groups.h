@@ -155,6 +155,8 @@ class Group {
     const Middle<T> middle(output, classes, streaming_);
     for (std::ptrdiff_t c = middle.first; c < middle.first + middle.size; c += C::kSize) {
       store<T>(output + c * kSize, kOp.output(AlongAccess<T, C>{source, c}, row), streaming_);
+      // Without a pause in its reading, the hardware's own prefetcher does better.
+      if (Op::kTraits.is_linear) continue;
       prefetch<C::kSize * kSize, Intent::kLater>(source.input[0], c * kSize + next_group_[0]);
       prefetch<C::kSize * kSize, Intent::kLater>(source.input[1], c * kSize + next_group_[1]);
     }
