@@ -66,10 +66,10 @@ def _library(name, is_read_only):
         def __dlpack_device__(self):
             return CUDA, self.index
 
-        def __dlpack__(self, *, stream=None, max_version=None):
+        def __dlpack__(self, *, stream=None, **options):
             assert stream != 0, "DLPack does not allow it"
             hooks.test_order(self.index, streams[self.index], stream)
-            return _moved(self.layout.__dlpack__(max_version=max_version), CUDA, self.index)
+            return _moved(self.layout.__dlpack__(**options), CUDA, self.index)
 
     def put(x, device=0):
         x = np.array(x, order="K")
