@@ -64,12 +64,12 @@ configure-tests: $(VENV)/.has-build
 	$(CONFIGURE) -DSOFTLANE_BUILD_TESTS=ON -DSOFTLANE_WERROR=ON
 
 lint: configure-tests $(VENV)/.has-test
-	@scripts/need clang-format clang-tidy aarch64
+	@scripts/need clang-format aarch64
 	@clang-format --dry-run -Werror $(SOURCES)
 	ruff format --check
 	ruff check
 	mypy
-	python scripts/tidy.py build/release
+	tidy=$$(scripts/find-clang-tidy) && python scripts/tidy.py "$$tidy" build/release
 
 format: $(VENV)/.has-test
 	@clang-format -i $(SOURCES)

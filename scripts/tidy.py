@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -45,10 +46,10 @@ def commands(build: Path) -> list[list[str]]:
     return runs
 
 
-def tidy(arguments: list[str]) -> bool:
+def tidy(program: str, arguments: list[str]) -> bool:
     """Returns whether a file is clean, and prints the findings if not."""
     done = subprocess.run(
-        ["clang-tidy", "--quiet", *arguments], capture_output=True, text=True, check=False
+        [program, "--quiet", *arguments], capture_output=True, text=True, check=False
     )
     if done.returncode != 0:
         print(done.stdout, done.stderr)
@@ -56,9 +57,10 @@ def tidy(arguments: list[str]) -> bool:
 
 
 def main() -> None:
-    """Checks the build folder that is the one argument."""
+    """The arguments are the clang-tidy to run, and the build folder."""
+    program, build = sys.argv[1:]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(tidy, commands(Path(sys.argv[1]))))
+        results = list(pool.map(partial(tidy, program), commands(Path(build))))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
     sys.exit(not results or not all(results))
 

@@ -54,7 +54,7 @@ class Array {
   /// order too.
   Array(Call& call, const Array& like, DType dtype, const Dims& shape);
 
-  const MutableView& view() const { return *view_; }
+  const MutableView& view() const { return view_.value(); }
 
   /// The object to return, once the op has written to the view.
   nb::object result();

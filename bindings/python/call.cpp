@@ -57,15 +57,16 @@ nb::object Call::export_capsule(std::string_view name, nb::handle array, int dev
 }
 
 std::pair<nb::object, void*> Call::allocate(std::size_t bytes, int device) const {
-  const cuda::Stream stream = device == stream_->device ? *stream_ : cuda::Stream{device};
+  const cuda::Stream own = stream_.value();
+  const cuda::Stream stream = device == own.device ? own : cuda::Stream{device};
   auto result = std::make_unique<GpuResult>(GpuResult{stream_owner_, {bytes, stream}, must_wait_});
   void* const data = result->buffer.data();
   return {nb::capsule(result.release(), release_result), data};
 }
 
 void Call::wait() const {
-  cuda::runtime().synchronize(*stream_);
-  cuda::throw_if_label_was_bad(*stream_);
+  cuda::runtime().synchronize(stream_.value());
+  cuda::throw_if_label_was_bad(stream_.value());
 }
 
 }  // namespace softlane::python

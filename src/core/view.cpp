@@ -1,5 +1,6 @@
 #include "softlane/view.h"
 
+#include <cstdlib>
 #include <limits>
 
 #include "core/message.h"
@@ -38,10 +39,11 @@ View::View(const void* data, DType dtype, const Dims& shape, const Dims& strides
     std::int64_t span = 0;
     if (__builtin_mul_overflow(count, shape[d], &count) || count > kLimit ||
         __builtin_mul_overflow(shape[d] - 1, strides_[d], &span) || span < -kLimit ||
-        span > kLimit || (reach += span < 0 ? -span : span) > kLimit) {
+        span > kLimit || reach + std::abs(span) > kLimit) {
       fail<ValueError>("View", "shape ", shape, " reaches more than ", kLimit,
                        " elements, the most that softlane can address");
     }
+    reach += std::abs(span);
   }
   numel_ *= count;
   if (data == nullptr && numel_ > 0) {

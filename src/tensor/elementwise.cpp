@@ -100,6 +100,7 @@ void check_fits(std::string_view name, const Tensor& target, const Dims& shape) 
   }
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): `target` is the method's own tensor
 const Tensor& overwrite(std::string_view name, const Tensor& target, const Tensor& source,
                         const char* history) {
   check_writable(name, target, source);
@@ -127,6 +128,7 @@ const Tensor& update(std::string_view name, const Tensor& target, const Binary& 
   ++target.state().storage->version;
   return target;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 Tensor compare(std::string_view name, MapOp op, const Operand& a, const Operand& b) {
   const Binary comparison(name, op, a, b);

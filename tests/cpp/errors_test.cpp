@@ -166,7 +166,7 @@ TEST_F(Errors, AFailedAllocationIsAMemoryError) {
 }
 
 TEST(Overlap, AgreesWithListingEveryByte) {
-  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): the same cases on every run
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the same cases on every run
   const auto between = [&](int low, int high) {
     return low + static_cast<std::int64_t>(random() % (high - low + 1));
   };

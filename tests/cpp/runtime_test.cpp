@@ -58,9 +58,9 @@ TEST(Threads, APoolMayRunOtherCallsWhileItWaits) {
 }
 
 TEST(Threads, MayCallAtOnce) {
-  std::vector<std::thread> callers;
-  for (unsigned seed = 0; seed < 4; ++seed) {
-    callers.emplace_back([seed] {
+  std::vector<std::thread> callers(4);
+  for (unsigned seed = 0; seed < callers.size(); ++seed) {
+    callers[seed] = std::thread([seed] {
       Case c = kThreaded;
       c.seed = seed;
       for (int i = 0; i < 3; ++i) expect_contract(c);

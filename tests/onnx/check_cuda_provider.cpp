@@ -129,6 +129,7 @@ class Session {
     if (status) throw Broken(case_, status->message);
     cuda::runtime().synchronize(stream_);
     std::vector<Values> results;
+    results.reserve(context.outputs.size());
     for (const auto& [index, output] : context.outputs) results.push_back(output.values());
     return results;
   }

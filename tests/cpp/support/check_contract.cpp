@@ -17,7 +17,7 @@ int main(int count, char** arguments) {
       clause.check();
       ++passed;
     } catch (const std::exception& error) {
-      std::cout << "FAILED " << clause.name << ": " << error.what() << std::endl;
+      std::cout << "FAILED " << clause.name << ": " << error.what() << '\n' << std::flush;
       ++failed;
     }
   }

@@ -36,9 +36,11 @@ Allocation* find_allocation(const void* address) {
   for (Allocation* const allocation : recent) {
     if (allocation != nullptr && allocation->holds(address, 1)) return allocation;
   }
-  auto after = allocations.upper_bound(address);
-  if (after == allocations.begin() || !(--after)->second.holds(address, 1)) return nullptr;
-  return recent[next_recent++ % recent.size()] = &after->second;
+  const auto after = allocations.upper_bound(address);
+  if (after == allocations.begin()) return nullptr;
+  Allocation& last = std::prev(after)->second;
+  if (!last.holds(address, 1)) return nullptr;
+  return recent[next_recent++ % recent.size()] = &last;
 }
 
 }  // namespace softlane::cuda::host
