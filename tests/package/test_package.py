@@ -107,9 +107,9 @@ def test_no_shared_function_is_compiled_for_a_wider_instruction_set(isa):
     ("cpu", "isa", "more_tests"),
     [
         ("Nehalem", "portable", "*MixedTypes/*float32"),
-        # QEMU 7.2 faults on the masked-off lanes of AVX2 loads and flushes float16 subnormals.
-        # Real CPUs do neither, and the whole suite runs on this one.
-        ("Haswell", "avx2", ""),
+        # QEMU 7.2 faults where the masked-off lanes of an AVX2 load touch an array's guard page,
+        # and flushes float16 subnormals. Real CPUs do neither, and all tests run on this one.
+        ("Haswell", "avx2", "Threads.*-Shapes.AnyDim*"),
     ],
 )
 def test_an_older_cpu_gets_kernels_that_it_can_run(cpu, isa, more_tests):
