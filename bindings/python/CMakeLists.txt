@@ -3,13 +3,13 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   arguments.cpp array.cpp call.cpp module.cpp
   tensor_arguments.cpp tensor_class.cpp tensor_exchange.cpp tensor_functions.cpp
   torch_abi.cpp torch_calls.cpp torch_overrides.cpp)
 softlane_compile_settings(_native)
 softlane_batch(_native 6)
-target_compile_options(_native PRIVATE -O2)
 target_link_libraries(_native PRIVATE softlane::softlane Python::NumPy)
 # Another library in the process may have a CUDA runtime of its own.
 target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)

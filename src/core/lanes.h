@@ -14,6 +14,12 @@
 #define SOFTLANE_INLINE __device__ __forceinline__
 #define SOFTLANE_INLINE_LAMBDA
 #define SOFTLANE_PER_ROW SOFTLANE_INLINE
+#elif defined(SOFTLANE_QUICK_BUILD)
+// For test builds that hold no instruction set beyond the CPU's. Forced inlining is most of the
+// kernels' time to compile, above all with a sanitizer's checks.
+#define SOFTLANE_INLINE inline
+#define SOFTLANE_INLINE_LAMBDA
+#define SOFTLANE_PER_ROW
 #else
 #define SOFTLANE_INLINE __attribute__((always_inline)) inline
 #define SOFTLANE_INLINE_LAMBDA __attribute__((always_inline))

@@ -21,7 +21,7 @@ constexpr int kMaxThreads = 1024;
 std::atomic<int> thread_count{0};
 
 /// Whether Linux says that the process has forked and not run a new program since.
-bool was_forked_before_loading() {
+[[maybe_unused]] bool was_forked_before_loading() {
   constexpr unsigned kForkedWithoutExec = 0x40;
   std::string stat;
   std::getline(std::ifstream("/proc/self/stat"), stat);

@@ -44,8 +44,13 @@ def wheel(home):
     """Built from the sdist with only a compiler, and given its own OpenMP runtime by auditwheel."""
     run(sys.executable, "-m", "build", "--sdist", "--outdir", home, ROOT)
     # For the time: the other builds compile all instruction sets, and optimise them fully.
-    settings = "ISAS=portable", "KERNEL_OPTIMIZATION=-O1", "CUDA=OFF"
-    quicker = [f"--config-settings=cmake.define.SOFTLANE_{setting}" for setting in settings]
+    settings = (
+        "CMAKE_CXX_FLAGS_RELEASE=-O0 -DSOFTLANE_QUICK_BUILD",
+        "SOFTLANE_ISAS=portable",
+        "SOFTLANE_KERNEL_OPTIMIZATION=-O1",
+        "SOFTLANE_CUDA=OFF",
+    )
+    quicker = [f"--config-settings=cmake.define.{setting}" for setting in settings]
     python_in(home, "-m", "pip", "wheel", "--no-deps", *quicker, *home.glob("softlane-*.tar.gz"))
     run("auditwheel", "repair", "--wheel-dir", home, *home.glob("softlane-*.whl"))
     (repaired,) = home.glob("softlane-*manylinux*.whl")
