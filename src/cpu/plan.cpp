@@ -57,6 +57,17 @@ std::int64_t cached_bytes() {
   return std::clamp(reported / 4 * 3, tuning::kLeastCachedBytes, tuning::kMostCachedBytes);
 }
 
+/// On Skylake's server cores, one core streams more slowly than it writes through the caches.
+bool streams_slowly() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+         __builtin_cpu_is("cooperlake");
+#else
+  return false;
+#endif
+}
+
 bool should_stream(const Problem& problem, const core::OpTraits& traits, const Plan& plan) {
   const Matrix& output = problem.output;
   // An output that overwrites an input is in the cache already.
@@ -65,6 +76,7 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const P
   const auto size = static_cast<std::int64_t>(size_of(output.dtype));
   static const std::int64_t cached = cached_bytes();
   if (problem.rows * problem.classes < cached / size / (traits.inputs + 1)) return false;
+  if (traits.is_linear && streams_slowly()) return false;
   // Stores across rows check their own alignment.
   if (plan.geometry == Geometry::kSlabs) return false;
   if (plan.geometry == Geometry::kAcross || plan.geometry == Geometry::kStrips) {
