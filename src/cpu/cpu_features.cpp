@@ -26,4 +26,14 @@ bool cpu_supports(std::string_view isa) {
   return isa == "portable";
 }
 
+bool has_slow_misses() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+         __builtin_cpu_is("cooperlake");
+#else
+  return false;
+#endif
+}
+
 }  // namespace softlane::cpu

@@ -31,8 +31,9 @@ Launch::Launch(const core::Problem& problem, const Context& context, std::size_t
       threads_(context.threads != nullptr ? *context.threads : default_pool()),
       kernel_(active_kernels().find(problem.op, problem.is_double)) {
   if (problem.rows > 0 && problem.classes > 0) {
-    plan_ = make_plan(problem, kernel_.traits, active_kernels().register_bytes,
-                      std::max(threads_.size(), 1));
+    plan_ = make_plan(
+        problem, kernel_.traits,
+        {active_kernels().register_bytes, std::max(threads_.size(), 1), has_slow_misses()});
   }
   const std::size_t worker_bytes = plan_.workers * plan_.worker_bytes();
   const std::size_t statistics_bytes =

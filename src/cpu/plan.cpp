@@ -57,18 +57,8 @@ std::int64_t cached_bytes() {
   return std::clamp(reported / 4 * 3, tuning::kLeastCachedBytes, tuning::kMostCachedBytes);
 }
 
-/// On Skylake's server cores, one core streams more slowly than it writes through the caches.
-bool streams_slowly() {
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
-         __builtin_cpu_is("cooperlake");
-#else
-  return false;
-#endif
-}
-
-bool should_stream(const Problem& problem, const core::OpTraits& traits, const Plan& plan) {
+bool should_stream(const Problem& problem, const core::OpTraits& traits, const Machine& machine,
+                   const Plan& plan) {
   const Matrix& output = problem.output;
   // An output that overwrites an input is in the cache already.
   if (output.data == nullptr || is_in_place(problem)) return false;
@@ -76,7 +66,7 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const P
   const auto size = static_cast<std::int64_t>(size_of(output.dtype));
   static const std::int64_t cached = cached_bytes();
   if (problem.rows * problem.classes < cached / size / (traits.inputs + 1)) return false;
-  if (traits.is_linear && streams_slowly()) return false;
+  if (traits.is_linear && machine.has_slow_misses) return false;
   // Stores across rows check their own alignment.
   if (plan.geometry == Geometry::kSlabs) return false;
   if (plan.geometry == Geometry::kAcross || plan.geometry == Geometry::kStrips) {
@@ -168,7 +158,7 @@ bool can_group(const Problem& problem, const core::OpTraits& traits, const Plan&
 }
 
 void plan_groups(const Problem& problem, const core::OpTraits& traits, const Units& units,
-                 Plan& plan) {
+                 const Machine& machine, Plan& plan) {
   plan.geometry = Geometry::kGroups;
   plan.storage = problem.output.dtype;
   const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
@@ -181,6 +171,10 @@ void plan_groups(const Problem& problem, const core::OpTraits& traits, const Uni
       static_cast<int>(plan.ways == 1 ? std::clamp<std::int64_t>(fitting / lanes, 1, 4) * lanes
                                       : std::clamp<std::int64_t>(fitting, 1, lanes));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
+  if (machine.has_slow_misses && (traits.is_linear || plan.ways == 1) &&
+      problem.rows > tuning::kGroupsPrefetchFromBytes / row_bytes) {
+    plan.prefetch_bytes[0] = tuning::kPrefetchBytes;
+  }
 }
 
 void plan_across(const Problem& problem, const core::OpTraits& traits, const Units& units,
@@ -275,11 +269,13 @@ void plan_along(const Problem& problem, const core::OpTraits& traits, const Unit
 }
 
 void plan_geometry(const Problem& problem, const core::OpTraits& traits, const Units& units,
-                   int threads, Plan& plan) {
+                   const Machine& machine, Plan& plan) {
   // No other geometry has a load step, or tells the reduce step of the labels.
   if (problem.load.is_active() || problem.finds_argmax)
     return plan_along(problem, traits, units, plan);
-  if (can_group(problem, traits, plan, threads)) return plan_groups(problem, traits, units, plan);
+  if (can_group(problem, traits, plan, machine.threads)) {
+    return plan_groups(problem, traits, units, machine, plan);
+  }
   if (plan_slabs(problem, traits, units, plan)) return;
   if (plan.ways > 1 && !rows_interleave(problem)) return plan_along(problem, traits, units, plan);
   if (!plan_strips(problem, traits, units, plan)) plan_across(problem, traits, units, plan);
@@ -287,11 +283,10 @@ void plan_geometry(const Problem& problem, const core::OpTraits& traits, const U
 
 }  // namespace
 
-Plan make_plan(const Problem& problem, const core::OpTraits& traits, int register_bytes,
-               int threads) {
+Plan make_plan(const Problem& problem, const core::OpTraits& traits, const Machine& machine) {
   const int real_bytes = problem.is_double ? 8 : 4;
-  const int lanes = register_bytes / real_bytes;
-  const Units units{real_bytes, 4 * lanes, std::int64_t{4} * register_bytes,
+  const int lanes = machine.register_bytes / real_bytes;
+  const Units units{real_bytes, 4 * lanes, std::int64_t{4} * machine.register_bytes,
                     std::min<std::int64_t>(problem.classes, kBlockClasses)};
   const bool is_short = problem.classes * real_bytes <= tuning::kShortRowBytes;
 
@@ -300,9 +295,9 @@ Plan make_plan(const Problem& problem, const core::OpTraits& traits, int registe
   plan.storage = problem.is_double ? DType::kFloat64 : DType::kFloat32;
   plan.blocks = divide_up(problem.classes, kBlockClasses);
   plan.band_tiles = 1;
-  plan_geometry(problem, traits, units, threads, plan);
-  plan.streaming = should_stream(problem, traits, plan);
-  assign_workers(problem, threads, plan);
+  plan_geometry(problem, traits, units, machine, plan);
+  plan.streaming = should_stream(problem, traits, machine, plan);
+  assign_workers(problem, machine.threads, plan);
   return plan;
 }
 

@@ -44,7 +44,8 @@ struct Plan {
   std::int64_t blocks;
   /// Whether all of a tile's blocks are still at hand when its store step comes.
   bool resident;
-  /// Along: how many bytes ahead of the reduce step each input is prefetched.
+  /// Along: how many bytes ahead of the reduce step each input is prefetched. Groups: the first
+  /// stands for all operands, and is 0 where the hardware's own prefetcher does better.
   std::ptrdiff_t prefetch_bytes[2];
   /// Whether stores bypass the caches.
   bool streaming;
@@ -70,9 +71,16 @@ struct Plan {
   }
 };
 
+/// What a plan is made for.
+struct Machine {
+  int register_bytes;
+  int threads;
+  /// See cpu/isa.h.
+  bool has_slow_misses;
+};
+
 /// For a problem with rows and classes.
-Plan make_plan(const core::Problem& problem, const core::OpTraits& traits, int register_bytes,
-               int threads);
+Plan make_plan(const core::Problem& problem, const core::OpTraits& traits, const Machine& machine);
 
 /// Whether the inner loop can use the rows of `matrix` where they lie.
 SOFTLANE_INLINE bool is_direct(const core::Matrix& matrix, DType storage) {

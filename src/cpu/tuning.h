@@ -31,6 +31,9 @@ inline constexpr int kGroupBytes = 8 << 10;
 inline constexpr int kSmallGroupBytes = 2 << 10;
 inline constexpr std::int64_t kSmallGroupsFromBytes = 4 << 20;
 
+/// Where groups prefetch at all, they do from operands of this size: three of them leave L2.
+inline constexpr std::int64_t kGroupsPrefetchFromBytes = 256 << 10;
+
 /// With this many rows of several blocks each, threads are even enough without sharing any.
 inline constexpr std::int64_t kLongRowsPerThread = 4;
 

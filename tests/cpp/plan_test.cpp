@@ -15,7 +15,8 @@ using core::OpKind;
 using cpu::Geometry;
 
 /// For float32 arrays whose classes are dim 1. Their memory is never touched.
-cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& strides = {}) {
+cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& strides = {},
+                   bool has_slow_misses = false) {
   alignas(64) static std::array<float, 32> memory;
   const View input(memory.data(), shape, strides);
   const core::Folding folding(input, 2);
@@ -24,7 +25,8 @@ cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& st
   folding.fold(input, problem.inputs[1]);
   folding.fold(View(memory.data() + 16, shape, strides), problem.output);
   const cpu::KernelSet& kernels = cpu::active_kernels();
-  return cpu::make_plan(problem, kernels.find(op, false).traits, kernels.register_bytes, threads);
+  return cpu::make_plan(problem, kernels.find(op, false).traits,
+                        {kernels.register_bytes, threads, has_slow_misses});
 }
 
 TEST(Plans, AreAllReachedByTheContractsShapes) {
@@ -67,6 +69,17 @@ TEST(Plans, OnlyLargeOutputsStream) {
   EXPECT_TRUE(plan_for(OpKind::kSoftmax, {kFloats / 2 / 9001 + 1, 9001}).streaming);
   EXPECT_TRUE(plan_for(OpKind::kSoftmax, {kFloats / 2 / 128 + 1, 128}).streaming);
   EXPECT_FALSE(plan_for(OpKind::kSoftmax, {256, 1024}).streaming);
+}
+
+TEST(Plans, WithSlowMissesALargeLinearOpPrefetchesInPlaceOfStreaming) {
+  const Dims large = {8192, 1024};
+  for (const bool is_slow : {false, true}) {
+    const cpu::Plan plan = plan_for(OpKind::kSoftmaxBackward, large, 1, {}, is_slow);
+    EXPECT_EQ(plan.streaming, !is_slow);
+    EXPECT_EQ(plan.prefetch_bytes[0] > 0, is_slow);
+    EXPECT_EQ(plan_for(OpKind::kSoftmaxBackward, {9, 99}, 1, {}, is_slow).prefetch_bytes[0], 0);
+    EXPECT_TRUE(plan_for(OpKind::kLogSoftmaxBackward, large, 1, {}, is_slow).streaming);
+  }
 }
 
 TEST(Plans, ScratchIsBoundedForAnySize) {

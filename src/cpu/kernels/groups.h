@@ -25,7 +25,10 @@ class Group {
 
  public:
   SOFTLANE_INLINE explicit Group(const Job& job)
-      : classes_(job.problem.classes), blocks_(job.plan.blocks), streaming_(job.plan.streaming) {
+      : classes_(job.problem.classes),
+        blocks_(job.plan.blocks),
+        streaming_(job.plan.streaming),
+        ahead_(job.plan.prefetch_bytes[0]) {
     for (int i = 0; i < 3; ++i) {
       const core::Matrix& matrix = i < 2 ? job.problem.inputs[i] : job.problem.output;
       data_[i] = matrix.data;
@@ -67,6 +70,7 @@ class Group {
                     [&]<class W>(std::type_identity<W>, int i, int count) SOFTLANE_INLINE_LAMBDA {
                       TermWriter writer{values + i};
                       kOp.gather(AlongAccess<T, W>{all, i, count}, kNoShift, writer);
+                      prefetch_ahead<W>(i, all.input[0], all.input[1]);
                     });
 
     C of_rows;
@@ -84,6 +88,7 @@ class Group {
       const int count = elements - i < V::kSize ? elements - i : V::kSize;
       const auto row = core::bits_as<Row>(load<Real, V>(values + i));
       store_first<T>(output + i * kSize, kOp.output(FlatAccess{{all, i, count}}, row), count);
+      prefetch_ahead<V>(i, output);
     }
   }
 
@@ -121,15 +126,24 @@ class Group {
             lane};
   }
 
+  /// For a W of each operand from element `c` on, if the plan asks for it.
+  template <class W>
+  SOFTLANE_INLINE void prefetch_ahead(std::ptrdiff_t c, const auto*... operands) const {
+    if (ahead_ != 0) (prefetch<W::kSize * kSize>(operands, c * kSize + ahead_), ...);
+  }
+
   SOFTLANE_INLINE static typename Op::Stats summarize(const Wide<V>& sum) {
     return kOp.summarize(kNoShift, {{sum}, {}});
   }
 
-  SOFTLANE_INLINE static Wide<V> sum(const RowSource<Real>& source, const Block& block) {
+  SOFTLANE_INLINE Wide<V> sum(const RowSource<Real>& source, const Block& block) const {
     Sums<Op> sums(kOp);
-    for (int c = 0; c + C::kSize <= block.classes; c += C::kSize) {
+    int c = 0;
+    for (; c + C::kSize <= block.classes; c += C::kSize) {
       kOp.gather(AlongAccess<T, C>{source, c}, kNoShift, sums);
+      prefetch_ahead<C>(c, source.input[0], source.input[1]);
     }
+    if (c < block.classes) prefetch_ahead<C>(c, source.input[0], source.input[1]);
     gather_tail<T>(kOp, kNoShift, source, block.classes, sums);
     return sums.sum(0);
   }
@@ -155,11 +169,15 @@ class Group {
     const Middle<T> middle(output, classes, streaming_);
     for (std::ptrdiff_t c = middle.first; c < middle.first + middle.size; c += C::kSize) {
       store<T>(output + c * kSize, kOp.output(AlongAccess<T, C>{source, c}, row), streaming_);
-      // Without a pause in its reading, the hardware's own prefetcher does better.
-      if (Op::kTraits.is_linear) continue;
-      prefetch<C::kSize * kSize, Intent::kLater>(source.input[0], c * kSize + next_group_[0]);
-      prefetch<C::kSize * kSize, Intent::kLater>(source.input[1], c * kSize + next_group_[1]);
+      if constexpr (Op::kTraits.is_linear) {
+        prefetch_ahead<C>(c, output);
+      } else {
+        // The exponentials make a pause in the reading, which the next group can use.
+        prefetch<C::kSize * kSize, Intent::kLater>(source.input[0], c * kSize + next_group_[0]);
+        prefetch<C::kSize * kSize, Intent::kLater>(source.input[1], c * kSize + next_group_[1]);
+      }
     }
+    if (middle.size < classes) prefetch_ahead<C>(middle.size, output);
     store_edges(kOp, row, source, output, middle, classes);
   }
 
@@ -169,6 +187,7 @@ class Group {
   std::int64_t classes_;
   std::int64_t blocks_;
   bool streaming_;
+  std::ptrdiff_t ahead_;
   /// Of the inputs, then of the output.
   std::byte* data_[3];
   std::ptrdiff_t row_stride_[3];

@@ -2,3 +2,6 @@
 #include "cpu/isa.h"
 
 bool softlane::cpu::cpu_supports(std::string_view isa) { return isa == "avx512"; }
+
+// So that the tests reach those plans on other CPUs too.
+bool softlane::cpu::has_slow_misses() { return true; }
