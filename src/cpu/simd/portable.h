@@ -43,7 +43,8 @@ SOFTLANE_INLINE F32 widen(Halves halves, BFloat16 /*type*/) {
   return bits_as<F32>(__builtin_convertvector(halves, U32) << 16U);
 }
 
-SOFTLANE_INLINE F32 widen(Halves halves, Float16 /*type*/) {
+// Inlined, the conversions of float16 would be a third of the kernels' time to compile.
+[[gnu::noinline]] inline F32 widen(Halves halves, Float16 /*type*/) {
   F32 result{};
   for (int i = 0; i < 4; ++i) result[i] = core::to_float(Float16{halves[i]});
   return result;
@@ -56,7 +57,7 @@ SOFTLANE_INLINE Bytes narrow(F32 a, F32 b, BFloat16 /*type*/) {
   return Bytes{upper(a), upper(b)};
 }
 
-inline Bytes narrow(F32 a, F32 b, Float16 /*type*/) {
+[[gnu::noinline]] inline Bytes narrow(F32 a, F32 b, Float16 /*type*/) {
   Float16 result[8];
   for (int i = 0; i < 8; ++i) result[i] = core::to_float16(i < 4 ? a[i] : b[i - 4]);
   return load_unaligned<Bytes>(result);
