@@ -56,5 +56,6 @@ function(softlane_add_kernels target isa flags)
   softlane_add_for_isa(${target} ${isa} "${flags}" ${sources})
 endfunction()
 
-set(SOFTLANE_KERNEL_OPTIMIZATION -O2 CACHE STRING "The kernels' optimisation flags, -O1 or above")
+set(SOFTLANE_KERNEL_OPTIMIZATION -O2 CACHE STRING
+  "The kernels' optimisation flags: -O1 or above, unless there is one instruction set")
 mark_as_advanced(SOFTLANE_KERNEL_OPTIMIZATION)

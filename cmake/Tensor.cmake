@@ -28,7 +28,10 @@ add_library(softlane_tensor OBJECT
   src/tensor/views.cpp)
 softlane_compile_settings(softlane_tensor)
 softlane_batch(softlane_tensor 9)
-target_compile_options(softlane_tensor PRIVATE ${SOFTLANE_KERNEL_OPTIMIZATION})
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES -O3)
+  # Its loops are elsewhere, so -O3 would only take longer.
+  target_compile_options(softlane_tensor PRIVATE $<$<CONFIG:Release>:-O2>)
+endif()
 set(SOFTLANE_TENSOR_OBJECTS $<TARGET_OBJECTS:softlane_tensor>)
 
 foreach(isa IN LISTS SOFTLANE_ISAS)

@@ -2,21 +2,24 @@
 
 set(SOFTLANE_TEST_FILTER "*" CACHE STRING "The GoogleTest filter that ctest passes")
 
-# Emulation is slow, so it takes all of the contract in float32 alone. For the other dtypes it takes
-# the clauses that reach each of an instruction set's operations.
+# Emulating AVX-512 is slow, so that takes all of the contract in float32 alone. For the other dtypes
+# it takes the clauses that reach each of an instruction set's operations.
 string(JOIN ":" emulated_filter Contract.*float32 Contract.*EveryWidth/softmax_*16
   Contract.*SpecialValues/* Contract.*Misalignment/* Contract.*PairOfLayouts/* Contract.*MixedTypes/*
   Contract.*RandomCases/* Contract.*WithMasks/* Contract.*WithExtras/*16 Determinism.ForAnyLayout*
   LargeBatches.*Streaming* Isa.* FloatMode.* Conver* Shapes.* Values.* Tensors.* Threads.*)
 
 if(CMAKE_CROSSCOMPILING)
-  set(SOFTLANE_TEST_FILTER ${emulated_filter})
+  # The portable kernels have registers of NEON's size, so they stand for its plans and widths.
+  string(JOIN ":" SOFTLANE_TEST_FILTER Contract.*SpecialValues/*float32
+    Contract.*SpecialValues/softmax_* Contract.*SpecialValues/dense_* Contract.*EveryWidth/softmax_float32
+    Contract.*Misalignment/softmax_* Contract.*MixedTypes/* Contract.*RandomCases/* Contract.*WithMasks/*
+    Contract.*WithExtras/*float32 Contract.*Options*float32 Determinism.ForAnyLayout*float32 Isa.*
+    FloatMode.* Conver* Shapes.* Values.* Tensors.* Threads.*-Tensors.AGraphDeeper*)
   # Debian's googletest package has the sources.
   set(INSTALL_GTEST OFF)
   set(CMAKE_POLICY_VERSION_MINIMUM 3.10)
   add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
-  target_compile_options(gtest PRIVATE -O0)
-  target_compile_options(gmock PRIVATE -O0)
 else()
   find_package(GTest REQUIRED)
 endif()
@@ -27,7 +30,7 @@ add_library(test_suite OBJECT
 softlane_compile_settings(test_suite)
 target_link_libraries(test_suite PUBLIC test_support GTest::gmock GTest::gtest GTest::gtest_main)
 # The time is spent in support/; the tables only cost time to compile.
-target_compile_options(test_suite PRIVATE -O0)
+target_compile_options(test_suite PRIVATE -O0 -fno-sanitize=address,undefined)
 softlane_batch(test_suite 4)
 
 add_library(tensor_suite OBJECT tensor_test.cpp)

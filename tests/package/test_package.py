@@ -47,7 +47,7 @@ def wheel(home):
     settings = (
         "CMAKE_CXX_FLAGS_RELEASE=-O0 -DSOFTLANE_QUICK_BUILD",
         "SOFTLANE_ISAS=portable",
-        "SOFTLANE_KERNEL_OPTIMIZATION=-O1",
+        "SOFTLANE_KERNEL_OPTIMIZATION=-O0",
         "SOFTLANE_CUDA=OFF",
     )
     quicker = [f"--config-settings=cmake.define.{setting}" for setting in settings]
