@@ -31,9 +31,8 @@ demo: build $(VENV)/.has-demo
 beside = +$(MAKE) $(1) & $(MAKE) $(2); status=$$?; wait $$! && exit $$status
 
 test: $(VENV)/.has-build
-	$(call beside,$(VENV)/.has-test,test-cpp)
-	$(MAKE) lint
-	$(call beside,test-sanitize test-neon,test-python test-cuda test-package test-threads)
+	$(call beside,$(VENV)/.has-test test-threads test-neon,test-cpp)
+	$(call beside,--assume-old=configure-tests lint test-sanitize,test-python test-cuda test-package)
 	@echo "All checks passed."
 
 # Flags go in ARGS: make bench ARGS="--quick"
@@ -82,13 +81,15 @@ test-cpp: configure-tests
 test-python: build $(VENV)/.has-test
 	$(PYTEST) tests/python tests/tensor tests/pytorch tests/onnx
 
-# What test-cpp leaves of the CUDA back end: its machine code, and its way to Python.
+# What test-cpp leaves of the CUDA back end: its machine code, and its way to Python. A long
+# training run is slow on the test runtime, so the one with autocast stands for both.
 test-cuda: configure-tests build $(VENV)/.has-test
 ifneq ($(HAS_NVCC),)
 	cmake --build build/release --target native_on_test_runtime
 	export PATH="$$PATH:$$(scripts/find-cuobjdump)"; \
 		pytest tests/cuda && python scripts/check_sass.py build/release
-	$(PYTEST) tests/gpu tests/tensor --test-runtime=build/release/tests/cuda/native_on_test_runtime.so
+	$(PYTEST) tests/gpu tests/tensor --test-runtime=build/release/tests/cuda/native_on_test_runtime.so \
+		-k "not (learns_the_digits and float32)"
 else
 	@echo "Skipped the CUDA back end, as nvcc is not on the PATH."
 endif

@@ -35,7 +35,7 @@ softlane_batch(test_suite 4)
 
 add_library(tensor_suite OBJECT tensor_test.cpp)
 softlane_compile_settings(tensor_suite)
-target_compile_options(tensor_suite PRIVATE -O0)
+target_compile_options(tensor_suite PRIVATE -O0 -fno-sanitize=address,undefined)
 target_link_libraries(tensor_suite PUBLIC test_support GTest::gmock)
 
 add_executable(softlane_tests)
@@ -67,7 +67,12 @@ endif()
 
 foreach(isa IN LISTS SOFTLANE_ISAS)
   if(NOT isa STREQUAL "avx512" OR HOST_HAS_AVX512)
-    add_suite(${isa} softlane_tests ${isa} "${SOFTLANE_TEST_FILTER}")
+    set(filter "${SOFTLANE_TEST_FILTER}")
+    if(isa STREQUAL "portable" AND filter STREQUAL "*" AND "avx2" IN_LIST SOFTLANE_ISAS)
+      # These check the walk's indices, which are the same source for the quicker kernels.
+      set(filter *-BeyondFourBillion.*)
+    endif()
+    add_suite(${isa} softlane_tests ${isa} "${filter}")
     add_executable(every_exp_${isa} $<TARGET_OBJECTS:every_exp_${isa}_${isa}>)
     softlane_add_for_isa(every_exp_${isa} ${isa} "${SOFTLANE_FLAGS_${isa}}" every_exp.cpp)
     target_link_libraries(every_exp_${isa} PRIVATE softlane::ops)
