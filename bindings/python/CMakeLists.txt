@@ -17,3 +17,14 @@ install(TARGETS _native DESTINATION softlane COMPONENT python)
 target_compile_definitions(_native PRIVATE
   SOFTLANE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
   SOFTLANE_HAS_OPENMP=$<BOOL:${SOFTLANE_USES_OPENMP}>)
+
+# A wheel carries GNU OpenMP under its usual name, so that it and PyTorch share the copy that loads
+# first. auditwheel would rename it, and the idle threads of two runtimes spin in each other's way.
+if(SKBUILD AND SOFTLANE_USES_OPENMP AND OpenMP_gomp_LIBRARY MATCHES "\\.so$")
+  file(REAL_PATH ${OpenMP_gomp_LIBRARY} runtime)
+  install(PROGRAMS ${runtime} DESTINATION softlane RENAME libgomp.so.1 COMPONENT python)
+  set_property(TARGET _native APPEND PROPERTY INSTALL_RPATH $ORIGIN)
+  if(TARGET softlane_onnxruntime)
+    set_property(TARGET softlane_onnxruntime APPEND PROPERTY INSTALL_RPATH $ORIGIN)
+  endif()
+endif()

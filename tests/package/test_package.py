@@ -41,7 +41,7 @@ def python_in(home, *arguments):
 
 @pytest.fixture(scope="module")
 def wheel(home):
-    """Built from the sdist with only a compiler, and given its own OpenMP runtime by auditwheel."""
+    """Built from the sdist with only a compiler, and tagged by auditwheel."""
     run(sys.executable, "-m", "build", "--sdist", "--outdir", home, ROOT)
     # For the time: the other builds compile all instruction sets, and optimise them fully.
     settings = (
@@ -72,19 +72,21 @@ def test_the_wheel_works_in_a_new_environment(home, wheel):
     assert python_in(home, "-c", code).startswith(f"[0.5 0.5] {home}")
 
 
-@pytest.mark.parametrize("imports", ["softlane, torch", "torch, softlane"])
-def test_the_wheel_s_openmp_runs_beside_pytorch_s(tmp_path, wheel, imports):
+@pytest.mark.parametrize(("first", "second"), [("softlane", "torch"), ("torch", "softlane")])
+def test_the_wheel_and_pytorch_share_one_openmp_runtime(tmp_path, wheel, first, second):
     zipfile.ZipFile(wheel).extractall(tmp_path)
     code = f"""
-import {imports}, softlane.torch
+import {first}, {second}, softlane.torch
 x = torch.randn(300, 1000)
 torch.set_num_threads(2)
 softlane.set_num_threads(2)
 for softmax in (softlane.softmax, softlane.torch.softmax) * 20:
     torch.testing.assert_close(softmax(x, -1), x.softmax(-1))
-print(len({{line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}}))
+print(*{{line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}})
 """
-    assert run(sys.executable, "-c", code, cwd=tmp_path, timeout=120) == "2\n"
+    (runtime,) = run(sys.executable, "-c", code, cwd=tmp_path, timeout=120).split()
+    assert f"/{first}/" in runtime
+    assert runtime.startswith(str(tmp_path)) == (first == "softlane")
 
 
 def test_the_documented_cmake_project_finds_the_package(tmp_path):
