@@ -157,19 +157,31 @@ bool can_group(const Problem& problem, const core::OpTraits& traits, const Plan&
   });
 }
 
+std::int64_t rows_of_group(const Problem& problem, const core::OpTraits& traits, std::int64_t lanes,
+                           const Machine& machine, const Plan& plan) {
+  const auto size = static_cast<int>(size_of(plan.storage));
+  const std::int64_t row_bytes = problem.classes * size;
+  if (traits.is_linear && plan.ways > 1 && !machine.has_slow_misses) {
+    if (row_bytes >= tuning::kSmallGroupBytes) return 1;
+    if (problem.rows > tuning::kFewRowsFromBytes / row_bytes) {
+      const std::int64_t few = tuning::few_rows(size);
+      return row_bytes >= few * tuning::kSingleRowBytes ? 1 : few;
+    }
+  }
+  const bool are_small =
+      traits.is_linear && problem.rows > tuning::kSmallGroupsFromBytes / row_bytes;
+  const std::int64_t fitting =
+      (are_small ? tuning::kSmallGroupBytes : tuning::kGroupBytes) / row_bytes;
+  return plan.ways == 1 ? std::clamp<std::int64_t>(fitting / lanes, 1, 4) * lanes
+                        : std::clamp<std::int64_t>(fitting, 1, lanes);
+}
+
 void plan_groups(const Problem& problem, const core::OpTraits& traits, const Units& units,
                  const Machine& machine, Plan& plan) {
   plan.geometry = Geometry::kGroups;
   plan.storage = problem.output.dtype;
   const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
-  const std::int64_t lanes = units.chunk / 4;
-  const bool are_small =
-      traits.is_linear && problem.rows > tuning::kSmallGroupsFromBytes / row_bytes;
-  const std::int64_t fitting =
-      (are_small ? tuning::kSmallGroupBytes : tuning::kGroupBytes) / row_bytes;
-  plan.tile_rows =
-      static_cast<int>(plan.ways == 1 ? std::clamp<std::int64_t>(fitting / lanes, 1, 4) * lanes
-                                      : std::clamp<std::int64_t>(fitting, 1, lanes));
+  plan.tile_rows = static_cast<int>(rows_of_group(problem, traits, units.chunk / 4, machine, plan));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   if (machine.has_slow_misses && (traits.is_linear || plan.ways == 1) &&
       problem.rows > tuning::kGroupsPrefetchFromBytes / row_bytes) {

@@ -31,6 +31,13 @@ inline constexpr int kGroupBytes = 8 << 10;
 inline constexpr int kSmallGroupBytes = 2 << 10;
 inline constexpr std::int64_t kSmallGroupsFromBytes = 4 << 20;
 
+/// Zen 4 gains up to half again from operands of this size if reads and writes alternate every few
+/// hundred bytes. Rows then go singly, from the second size for each of few_rows(), or so many at a
+/// time: narrower elements need more rows to repay the fold.
+inline constexpr std::int64_t kFewRowsFromBytes = 2 << 20;
+inline constexpr int kSingleRowBytes = 256;
+constexpr int few_rows(int element_bytes) { return 8 / element_bytes; }
+
 /// Where groups prefetch at all, they do from operands of this size: three of them leave L2.
 inline constexpr std::int64_t kGroupsPrefetchFromBytes = 256 << 10;
 

@@ -71,5 +71,24 @@ TEST_P(Determinism, ForAnyOtherRows) {
   }
 }
 
+TEST(LargeBatches, GiveARowTheBitsThatItHasAlone) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat64}) {
+    constexpr std::int64_t kWidth = 101;
+    const auto row_bytes = static_cast<std::int64_t>(kWidth * size_of(dtype));
+    // One row short of a whole number of groups.
+    const std::int64_t rows = (cpu::tuning::kFewRowsFromBytes / row_bytes + 4) | 3;
+    const Case batch{
+        .op = Op::kSoftmaxBackward, .dtype = dtype, .shape = {rows, kWidth}, .in_place = true};
+    expect_contract(batch);
+    Inputs inputs = make_inputs(batch);
+    const Outputs all = run(batch, inputs);
+    const auto last = [&](const Values& values) {
+      return Values(values.end() - 7 * kWidth, values.end());
+    };
+    expect_same({.op = batch.op, .dtype = dtype, .shape = {7, kWidth}},
+                {last(inputs.first), last(inputs.second), {}, {}, {}}, {last(all.elements), {}});
+  }
+}
+
 }  // namespace
 }  // namespace softlane::test

@@ -82,6 +82,13 @@ TEST(Plans, WithSlowMissesALargeLinearOpPrefetchesInPlaceOfStreaming) {
   }
 }
 
+TEST(Plans, ALargeLinearOpTakesOneOrTwoRowsAtATime) {
+  EXPECT_EQ(plan_for(OpKind::kSoftmaxBackward, {9000, 101}).tile_rows, 2);
+  EXPECT_EQ(plan_for(OpKind::kSoftmaxBackward, {9000, 128}).tile_rows, 1);
+  EXPECT_GT(plan_for(OpKind::kSoftmaxBackward, {900, 128}).tile_rows, 2);
+  EXPECT_GT(plan_for(OpKind::kLogSoftmaxBackward, {9000, 128}).tile_rows, 2);
+}
+
 TEST(Plans, ScratchIsBoundedForAnySize) {
   constexpr std::int64_t kHuge = std::int64_t{1} << 33;
   for (const Dims& shape :

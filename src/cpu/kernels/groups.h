@@ -50,11 +50,23 @@ class Group {
     // From the last block, which is the likeliest to be in a cache still.
     for (std::int64_t index = blocks_ - 1; index >= 0; --index) {
       const Block block(index, classes_);
-      for (int lane = 0; lane < rows; ++lane) {
-        std::byte* const output = address(2, first + lane, block.first);
-        store_row(row, source(first, lane, block), output, block.classes);
-        if (streaming_) prefetch_edges<T>(output, next_group_[2], block.classes);
-      }
+      for (int lane = 0; lane < rows; ++lane) store_row(row, first, lane, block);
+    }
+  }
+
+  /// The same for at most kRows rows of one block. Unrolled, so that the sums stay in registers.
+  template <int kRows>
+  SOFTLANE_INLINE void run_few(std::int64_t first, int rows) const {
+    const Block block(0, classes_);
+    Wide<V> sums[kRows];
+#pragma GCC unroll 4
+    for (int lane = 0; lane < kRows; ++lane) {
+      sums[lane] = lane == 0 || lane < rows ? sum(source(first, lane, block), block) : sums[0];
+    }
+    const Row row = kOp.finish(summarize(fold_register<V::kSize>(sums, kRows, JoinBySum())), {});
+#pragma GCC unroll 4
+    for (int lane = 0; lane < kRows; ++lane) {
+      if (lane == 0 || lane < rows) store_row(row, first, lane, block);
     }
   }
 
@@ -164,8 +176,11 @@ class Group {
     return sums.sum(0);
   }
 
-  SOFTLANE_INLINE void store_row(const Row& row, const RowSource<Real>& source, std::byte* output,
-                                 int classes) const {
+  SOFTLANE_INLINE void store_row(const Row& row, std::int64_t first, int lane,
+                                 const Block& block) const {
+    const RowSource<Real> source = this->source(first, lane, block);
+    std::byte* const output = address(2, first + lane, block.first);
+    const int classes = block.classes;
     const Middle<T> middle(output, classes, streaming_);
     for (std::ptrdiff_t c = middle.first; c < middle.first + middle.size; c += C::kSize) {
       store<T>(output + c * kSize, kOp.output(AlongAccess<T, C>{source, c}, row), streaming_);
@@ -179,6 +194,7 @@ class Group {
     }
     if (middle.size < classes) prefetch_ahead<C>(middle.size, output);
     store_edges(kOp, row, source, output, middle, classes);
+    if (streaming_) prefetch_edges<T>(output, next_group_[2], classes);
   }
 
   static constexpr Op kOp{};
@@ -194,16 +210,28 @@ class Group {
   std::ptrdiff_t next_group_[3];
 };
 
-template <class T, class Op>
+/// kRows is the rows of a group, or 0 for any number.
+template <class T, class Op, int kRows = 0>
 [[gnu::noinline]] void run_groups(const Job& job, ShareQueue& queue, int worker) {
   const Plan plan = job.plan;
+  if constexpr (kRows == 0 && Op::kTraits.is_linear) {
+    constexpr int kFew = tuning::few_rows(sizeof(T));
+    if (plan.ways > 1 && plan.blocks == 1) {
+      if (plan.tile_rows == 1) return run_groups<T, Op, 1>(job, queue, worker);
+      if (plan.tile_rows == kFew) return run_groups<T, Op, kFew>(job, queue, worker);
+    }
+  }
   const std::int64_t all_rows = job.problem.rows;
   const Group<T, Op> group(job);
   for_each_tile(plan, queue, worker, [&](std::int64_t index, int /*share*/) SOFTLANE_INLINE_LAMBDA {
     const std::int64_t first = index * plan.tile_rows;
     const int rows =
         all_rows - first < plan.tile_rows ? static_cast<int>(all_rows - first) : plan.tile_rows;
-    plan.ways == 1 ? group.run_short(first, rows) : group.run(first, rows);
+    if constexpr (kRows > 0) {
+      group.template run_few<kRows>(first, rows);
+    } else {
+      plan.ways == 1 ? group.run_short(first, rows) : group.run(first, rows);
+    }
   });
   if (plan.streaming) simd::stream_fence();
 }
