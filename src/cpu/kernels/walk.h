@@ -46,7 +46,9 @@ class BlockWalker {
   typename Op::Stats reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous) {
     ReduceStep<Op> step(tile);
     run(block, kTraits.sums > 0 ? &step : nullptr, previous, block_maxima_ + kept_index(block));
-    if (job_.plan.maxima_bytes > 0) block_maxima_[block] = step.shift.max;
+    if constexpr (kTraits.keeps) {
+      (job_.plan.maxima_bytes > 0 ? block_maxima_[block] : latest_max_) = step.shift.max;
+    }
     if constexpr (kTraits.sums > 0) {
       return op_.summarize(step.shift, step.totals);
     } else {
@@ -61,6 +63,14 @@ class BlockWalker {
     ReduceStep<Op> again(reduced.tile);
     run(block, &again, nullptr, nullptr);
     run(block, nullptr, &reduced, &again.shift.max);
+  }
+
+  /// Stores the tile that this walker has reduced last.
+  void store_all(const Reduced<Op>& reduced) {
+    std::int64_t blocks = job_.plan.blocks;
+    // What the last block keeps is still there, so it goes first and is not reduced again.
+    if (kTraits.keeps && !job_.plan.resident) run(--blocks, nullptr, &reduced, &latest_max_);
+    for (std::int64_t block = 0; block < blocks; ++block) store(reduced, block);
   }
 
   /// Makes streamed stores visible to other threads.
@@ -120,6 +130,7 @@ class BlockWalker {
   Along<Op> along_;
   Across<Op> across_;
   R* block_maxima_;
+  R latest_max_;
 };
 
 template <class Op, class Rows>
@@ -171,9 +182,6 @@ class Walk {
     Rows rows(job_);
     Reduced<Op> reduced;
     const Reduced<Op>* pending = nullptr;
-    const auto store_all = [&] {
-      for (std::int64_t block = 0; block < plan_.blocks; ++block) walker.store(reduced, block);
-    };
 
     for_each_tile(plan_, queue, worker, [&](std::int64_t index, int share) {
       Tile tile = tile_at(index);
@@ -185,9 +193,9 @@ class Walk {
       finish(tile, stats, inputs, reduced);
       rows.write(tile, reduced.row, share);
       if (stores_ && plan_.resident) pending = &reduced;
-      if (stores_ && !plan_.resident) store_all();
+      if (stores_ && !plan_.resident) walker.store_all(reduced);
     });
-    if (pending != nullptr) store_all();
+    if (pending != nullptr) walker.store_all(reduced);
     walker.publish();
   }
 
