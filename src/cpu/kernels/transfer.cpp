@@ -88,8 +88,10 @@ struct Mover {
       }
     };
     if (patch.rows < V::kSize) {
-      for_each_class([&](std::byte* memory, Real* scratch)
-                         SOFTLANE_INLINE_LAMBDA { lanes(memory, scratch, patch.rows); });
+      for_each_class([&](std::byte* memory, Real* scratch) SOFTLANE_INLINE_LAMBDA {
+        lanes(memory, scratch, patch.rows);
+        prefetch<1>(memory, tuning::kPrefetchBytes);
+      });
     } else if (patch.rows == V::kSize) {
       for_each_class([&](std::byte* memory, Real* scratch)
                          SOFTLANE_INLINE_LAMBDA { lanes(memory, scratch, V::kSize); });
