@@ -323,9 +323,9 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
   /// sum(w_c t_c)
   using Stats = Wide<R>;
   struct Row : LossGradient<R, kLabels>::GradientRow {
-    Shift<R> shift;
     /// The entropy's gradient has a term in e (max - x), with this factor.
     R per_gap;
+    Shift<R> shift;
   };
 
   template <class At, class Sums>
@@ -349,7 +349,7 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
     }
     return {this->gradient_row(in, shift, peak, checked_rest(in.saved),
                                kDense ? target_mass : in.label_weight),
-            shift, per_gap};
+            per_gap, shift};
   }
 
   SOFTLANE_PER_ROW Row narrow(Row row, const R& /*row_max*/, const R& /*block_max*/,

@@ -24,6 +24,8 @@
 //   narrow(row, max, block_max, block)   optional: adapts a Row to one block of several
 //   output(at, row) -> V                 store: the results for the elements
 //   is_plain(), make_plain()             optional: tests and clears the options that its loops see
+//
+// A Row holds nothing but values of type R, and may end in a Shift named `shift`.
 #pragma once
 
 #include <cstdint>

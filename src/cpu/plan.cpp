@@ -218,9 +218,12 @@ bool plan_slabs(const Problem& problem, const core::OpTraits& traits, const Unit
                 Plan& plan) {
   const std::optional<DType> storage = native_storage(problem);
   const std::int64_t run = problem.inputs[0].rows.run();
-  if (traits.has_target || !storage || run < 2 || run >= units.chunk) return false;
-  if (traits.shifts ? problem.classes < tuning::kSlabClasses
-                    : problem.classes * run < tuning::kLightSlabElements)
+  if (!storage || run < 2 || run >= units.chunk) return false;
+  static_assert(tuning::kSlabClasses * sizeof(float) > tuning::kShortRowBytes,
+                "a loss finds its classes by the ways of a long row");
+  const bool is_light = !traits.shifts && !traits.has_target;
+  if (is_light ? problem.classes * run < tuning::kLightSlabElements
+               : problem.classes < tuning::kSlabClasses)
     return false;
   const auto size = static_cast<std::int64_t>(size_of(*storage));
   const auto is_slabs = [&](const Matrix* matrix) {
@@ -236,14 +239,16 @@ bool plan_slabs(const Problem& problem, const core::OpTraits& traits, const Unit
   const std::int64_t period = round_up(plan.ways * run, lanes);
   plan.pitch = divide_up(units.block, plan.ways) * period;
   const std::int64_t slab_bytes = plan.pitch * units.real_bytes;
-  const std::int64_t slabs =
-      std::clamp<std::int64_t>(tuning::kLightTileBytes / slab_bytes, 1, units.chunk / run);
+  // A loss has more arithmetic for each tile to spread.
+  const int wanted_bytes = traits.has_target ? tuning::kTileBytes : tuning::kLightTileBytes;
+  const std::int64_t most_slabs = plan.blocks > 1 ? 1 : units.chunk / run;
+  const std::int64_t slabs = std::clamp<std::int64_t>(wanted_bytes / slab_bytes, 1, most_slabs);
   plan.tile_rows = static_cast<int>(slabs * run);
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   plan.resident = problem.output.data != nullptr &&
                   (!traits.keeps || plan.blocks * slab_bytes <= tuning::kKeptBytes);
   plan.buffers = 1;
-  plan.buffer_bytes = period * units.real_bytes * kColumnRegisters;
+  plan.buffer_bytes = (period + lanes) * units.real_bytes * kColumnRegisters;
   if (traits.keeps) plan_kept(slabs * slab_bytes, units, plan);
   return true;
 }

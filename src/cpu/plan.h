@@ -24,7 +24,7 @@ enum class Geometry {
 };
 
 /// The registers of scratch memory that each column of a slab may use.
-inline constexpr int kColumnRegisters = 10;
+inline constexpr int kColumnRegisters = 32;
 
 struct Plan {
   Geometry geometry;

@@ -84,8 +84,8 @@ inline constexpr int kPrefetchClasses = 4;
 inline constexpr int kBandTiles = 4;
 inline constexpr std::int64_t kBandBytes = 256 << 10;
 
-/// A slab has a fixed cost for each of its rows, which this many classes repay. An op that finds no
-/// maximum has less of that cost, and needs only so many elements.
+/// A slab has a fixed cost for each of its rows, which this many classes repay. An op with neither
+/// a maximum nor a target has less of that cost, and needs only so many elements.
 inline constexpr int kSlabClasses = 192;
 inline constexpr int kLightSlabElements = 32;
 

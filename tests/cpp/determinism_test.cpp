@@ -39,13 +39,14 @@ TEST_P(Determinism, ForAnyNumberOfThreads) {
 
 TEST_P(Determinism, ForAnyLayoutAndAlignment) {
   for (const Dims& shape : {Dims{70, 11}, Dims{70, 151}, Dims{2, 51, 67}, Dims{9, 11, 5},
-                            Dims{3, 211, 7}, Dims{17, core::kBlockClasses + 9}}) {
+                            Dims{3, 211, 7}, Dims{1, core::kBlockClasses + 9, 17}}) {
     Case c = with_shape(shape);
     c.loss = all_options(Form::kFused, ops::Reduction::kNone);
     Inputs inputs = make_inputs(c);
     const Outputs expected = run(c, inputs);
     for (const Layout layout : kLayouts) {
-      if (shape[1] > 1000 && layout != Layout::kTransposed) continue;
+      if (shape[1] > 1000 && layout != Layout::kPaddedRows && layout != Layout::kChannelsLast)
+        continue;
       c.input = {layout, 3 + static_cast<int>(layout)};
       expect_same(c, inputs, expected);
     }

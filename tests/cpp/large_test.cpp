@@ -25,11 +25,13 @@ TEST(LongRows, HoldOnBothSidesOfWhatIsKept) {
 }
 
 TEST(LongRows, HoldWhenASlabIsTooLargeToKeep) {
-  for (const int workers : {1, 3}) {
-    expect_contract({.op = Op::kSoftmax,
-                     .shape = {2, tuning::kKeptBytes / sizeof(float) / 3 + 1, 3},
-                     .logits = Logits::kAscending,
-                     .workers = workers});
+  for (const Op op : {Op::kSoftmax, Op::kIndexLoss, Op::kDenseLoss}) {
+    for (const int workers : {1, 3}) {
+      expect_contract({.op = op,
+                       .shape = {2, tuning::kKeptBytes / sizeof(float) / 3 + 1, 3},
+                       .logits = Logits::kAscending,
+                       .workers = workers});
+    }
   }
 }
 

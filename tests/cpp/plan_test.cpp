@@ -32,8 +32,9 @@ cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& st
 TEST(Plans, AreAllReachedByTheContractsShapes) {
   std::set<std::string> seen;
   for (const Dims& shape : one_of_each_plan()) {
+    const Dims strides = strides_for(shape, layout_for_plan(shape));
     for (const OpKind op : {OpKind::kSoftmax, OpKind::kSoftmaxBackward, OpKind::kIndexLoss}) {
-      const cpu::Plan plan = plan_for(op, shape, 2);
+      const cpu::Plan plan = plan_for(op, shape, 2, strides);
       constexpr std::array<const char*, 5> kNames = {"along", "across", "strips", "slabs",
                                                      "groups"};
       seen.insert(std::string(kNames.at(static_cast<int>(plan.geometry))) +
@@ -61,6 +62,14 @@ TEST(Plans, PermutedAndPaddedRowsAreNotCopied) {
     const cpu::Plan plan = plan_for(OpKind::kSoftmax, shape, 1, strides);
     EXPECT_EQ(plan.geometry, Geometry::kAlong);
     EXPECT_EQ(plan.buffers, 0);
+  }
+}
+
+TEST(Plans, ALossOverAFewInterleavedRowsTakesSlabs) {
+  constexpr std::int64_t kClasses = cpu::tuning::kSlabClasses;
+  for (const OpKind op : {OpKind::kIndexLoss, OpKind::kDenseLoss}) {
+    EXPECT_EQ(plan_for(op, {9, kClasses, 5}).geometry, Geometry::kSlabs);
+    EXPECT_EQ(plan_for(op, {9, kClasses - 1, 5}).geometry, Geometry::kAcross);
   }
 }
 
@@ -92,7 +101,7 @@ TEST(Plans, ALargeLinearOpTakesOneOrTwoRowsAtATime) {
 TEST(Plans, ScratchIsBoundedForAnySize) {
   constexpr std::int64_t kHuge = std::int64_t{1} << 33;
   for (const Dims& shape :
-       {Dims{kHuge, 3}, Dims{kHuge, 1000}, Dims{3, kHuge}, Dims{1, kHuge, 64}}) {
+       {Dims{kHuge, 3}, Dims{kHuge, 1000}, Dims{3, kHuge}, Dims{1, kHuge, 64}, Dims{2, kHuge, 7}}) {
     const cpu::Plan plan = plan_for(OpKind::kDenseLoss, shape, 64);
     EXPECT_LE(plan.worker_bytes(), 4U << 20U);
     EXPECT_LE(plan.shares, cpu::tuning::kShares);

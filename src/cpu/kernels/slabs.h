@@ -12,6 +12,37 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
+/// Which way each lane of a column belongs to.
+template <class Real>
+class ColumnWays {
+  using V = Vec<Real>;
+
+ public:
+  SOFTLANE_INLINE ColumnWays(int column, int rows)
+      : rows_(rows),
+        first_(column * V::kSize / rows),
+        lanes_of_first_(rows - column * V::kSize % rows) {}
+
+  /// Each lane holds `value(way)`.
+  template <class F>
+  SOFTLANE_INLINE V spread(F&& value) const {
+    V values(value(first_));
+    for (int way = first_ + 1, lane = lanes_of_first_; lane < V::kSize; ++way, lane += rows_) {
+      values = select(first_lanes<V>(lane), values, V(value(way)));
+    }
+    return values;
+  }
+
+  SOFTLANE_INLINE V numbers() const {
+    return spread([](int way) SOFTLANE_INLINE_LAMBDA { return static_cast<Real>(way); });
+  }
+
+ private:
+  int rows_;
+  int first_;
+  int lanes_of_first_;
+};
+
 /// The accessor of core/row_op.h for the first `count` lanes of a column, in as many periods as W
 /// has registers.
 template <class T, class W>
@@ -25,6 +56,12 @@ struct SlabAccess {
   V* kept_at;
   std::ptrdiff_t columns;
   int count;
+  // The rest is for a loss, whose periods have a way for each lane of a register.
+  ColumnWays<Real> ways;
+  int first_class;
+  const Real* class_weights;
+  /// ways.numbers(), which the store step makes once for a column.
+  V way_numbers{};
 
   SOFTLANE_INLINE W input(int i) const {
     return W::generate([&](int r) SOFTLANE_INLINE_LAMBDA {
@@ -39,6 +76,14 @@ struct SlabAccess {
     for (int r = 0; r < W::kRegisters; ++r) kept_at[r * columns] = V(x.part[r]);
   }
   SOFTLANE_INLINE V kept() const { return *kept_at; }
+  SOFTLANE_INLINE W class_weight() const {
+    return W::generate([&](int r) SOFTLANE_INLINE_LAMBDA {
+      const Real* const weights = class_weights + first_class + r * V::kSize;
+      return ways.spread([&](int way) SOFTLANE_INLINE_LAMBDA { return weights[way]; }).part[0];
+    });
+  }
+  SOFTLANE_INLINE V class_index() const { return way_numbers + V(static_cast<Real>(first_class)); }
+  SOFTLANE_INLINE static bool may_hold_label() { return true; }
 };
 
 /// One block of one slab. Its rows have the lanes from `lane` on in their tile's per-row values.
@@ -49,14 +94,12 @@ class Slab {
   using Real = typename R::Real;
   using V = Vec<Real>;
   using Pair = Registers<Real, 0, 1>;
-  /// A value for each element of a period, and room for a last vector that runs over.
-  using Period = V[R::kSize + 1];
   static constexpr core::OpTraits kTraits = Op::kTraits;
-  static_assert(kTraits.sums == 1);
 
  public:
   /// The first of its tile.
-  SOFTLANE_INLINE Slab(const Job& job, const Block& block, std::byte* kept, const Tile& tile)
+  SOFTLANE_INLINE Slab(const Job& job, const TileOp& op, const Block& block, std::byte* kept,
+                       std::byte* scratch, const Tile& tile)
       : rows_(static_cast<int>(job.plan.run_rows)),
         ways_(job.plan.ways),
         period_(ways_ * rows_),
@@ -64,7 +107,10 @@ class Slab {
         paired_(paired_classes(periods_ * ways_, ways_) / ways_),
         rest_((block.classes - periods_ * ways_) * rows_),
         columns_((period_ + V::kSize - 1) / V::kSize),
-        kept_(reinterpret_cast<V*>(kept)) {
+        kept_(reinterpret_cast<V*>(kept)),
+        scratch_(scratch),
+        class_weights_(class_weights_of<Real>(job, block)) {
+    if constexpr (kTraits.has_target) op_.settings = op.settings;
     ahead_ = std::ptrdiff_t{block.classes} * tile.rows * sizeof(T);
   }
 
@@ -87,7 +133,7 @@ class Slab {
 
   SOFTLANE_INLINE void find_maxima(R& max) const {
     const V lowest = -core::infinity<V>();
-    Period maxima;
+    V* const maxima = period(0);
     for (int k = 0; k <= columns_; ++k) maxima[k] = lowest;
     for_each_segment([&](int k, int j, int end, int count) SOFTLANE_INLINE_LAMBDA {
       Pair two = SlabAccess<T, Pair>::row(maxima[k]);
@@ -106,72 +152,93 @@ class Slab {
     }
   }
 
-  SOFTLANE_INLINE void reduce(std::byte* scratch, ReduceStep<TileOp>& step) const {
-    auto* const columns = reinterpret_cast<Column*>(scratch);
-    Period hi;
-    if constexpr (kTraits.shifts) spread(step.shift.max, hi);
+  SOFTLANE_INLINE void reduce(ReduceStep<TileOp>& step) const {
+    // Period 0 has the maxima, and later the counts. Each sum takes two more.
+    constexpr int kPeriods = 1 + 2 * kTraits.sums;
+    static_assert(kPeriods + sizeof(Column) / sizeof(V) <= kColumnRegisters);
+    auto* const columns = reinterpret_cast<Column*>(period(kPeriods));
+    if constexpr (kTraits.shifts) spread(step.shift.max, period(0));
     for (int k = 0; k < columns_; ++k) {
-      new (&columns[k].sums) Sums<Op>(kOp);
-      if constexpr (kTraits.shifts) columns[k].shift = core::shift_for(hi[k]);
+      new (&columns[k].sums) Sums<Op>(op_);
+      if constexpr (kTraits.shifts) columns[k].shift = core::shift_for(period(0)[k]);
     }
-    for_each_segment([&](int k, int j, int end, int count) SOFTLANE_INLINE_LAMBDA {
-      Column column = columns[k];
-      for (; j < end && j < paired_; j += 2) {
-        const auto two = at<Pair>(k, j, count);
-        kOp.gather(two, column.shift, column.sums);
-        prefetch_inputs(two.address, ahead_);
-        prefetch_inputs(two.address, ahead_ + two.period_bytes);
-      }
-      for (; j < end; ++j) kOp.gather(at<V>(k, j, count), column.shift, column.sums);
-      columns[k].sums = column.sums;
+    specialize(op_, [&](const Op op) SOFTLANE_INLINE_LAMBDA {
+      for_each_segment([&](int k, int j, int end, int count) SOFTLANE_INLINE_LAMBDA {
+        Column column = columns[k];
+        for (; j < end && j < paired_; j += 2) {
+          const auto two = at<Pair>(k, j, count);
+          op.gather(two, column.shift, column.sums);
+          prefetch_inputs(two.address, ahead_);
+          prefetch_inputs(two.address, ahead_ + two.period_bytes);
+        }
+        for (; j < end; ++j) op.gather(at<V>(k, j, count), column.shift, column.sums);
+        columns[k].sums = column.sums;
+      });
     });
     for_each_last([&](int k, int count) SOFTLANE_INLINE_LAMBDA {
       PartialSums<Op> partial{columns[k].sums, first_lanes<V>(count)};
-      kOp.gather(at<V>(k, periods_, count), columns[k].shift, partial);
+      op_.gather(at<V>(k, periods_, count), columns[k].shift, partial);
     });
 
-    Period lo;
-    Period counts;
     for (int k = 0; k < columns_; ++k) {
-      const Wide<V> sum = columns[k].sums.sum(0);
-      hi[k] = sum.hi;
-      lo[k] = sum.lo;
-      counts[k] = columns[k].sums.count();
+      period(0)[k] = columns[k].sums.count();
+      for_each_sum(op_, [&](int i) SOFTLANE_INLINE_LAMBDA {
+        const Wide<V> sum = columns[k].sums.sum(i);
+        period(2 * i + 1)[k] = sum.hi;
+        period(2 * i + 2)[k] = sum.lo;
+      });
     }
     for (int row = 0; row < rows_; row += V::kSize) {
-      Totals<V, 1> totals[V::kSize];
+      Totals<V, kTraits.sums> totals[V::kSize];
       for (int way = 0; way < ways_; ++way) {
-        totals[way].sum[0] = {of_way(hi, way, row), of_way(lo, way, row)};
-        if (kTraits.counts) totals[way].count = of_way(counts, way, row);
+        for_each_sum(op_, [&](int i) SOFTLANE_INLINE_LAMBDA {
+          totals[way].sum[i] = {of_way(period(2 * i + 1), way, row),
+                                of_way(period(2 * i + 2), way, row)};
+        });
+        if (kTraits.counts) totals[way].count = of_way(period(0), way, row);
       }
-      if (ways_ > 1) join_ways(kOp, totals, ways_, 1);
-      put(totals[0].sum[0].hi, row, step.totals.sum[0].hi);
-      put(totals[0].sum[0].lo, row, step.totals.sum[0].lo);
+      if (ways_ > 1) join_ways(op_, totals, ways_, 1);
+      for_each_sum(op_, [&](int i) SOFTLANE_INLINE_LAMBDA {
+        put(totals[0].sum[i].hi, row, step.totals.sum[i].hi);
+        put(totals[0].sum[i].lo, row, step.totals.sum[i].lo);
+      });
       if (kTraits.counts) put(totals[0].count, row, step.totals.count);
     }
   }
 
-  SOFTLANE_INLINE void store(const typename TileOp::Row& of_tile) const {
-    // A Row is nothing but per-row values.
+  /// `ignored` is 1 for a row whose results are 0, and 0 for the others.
+  SOFTLANE_INLINE void store(const typename TileOp::Row& of_tile, const R& ignored) const {
     constexpr int kValues = sizeof(of_tile) / sizeof(R);
-    Period values[kValues];
-    for (int i = 0; i < kValues; ++i) spread(reinterpret_cast<const R*>(&of_tile)[i], values[i]);
-    const auto store_column = [&](int k, int j, int end, int count) SOFTLANE_INLINE_LAMBDA {
+    static_assert(kValues < kColumnRegisters);
+    for (int i = 0; i < kValues; ++i) spread(reinterpret_cast<const R*>(&of_tile)[i], period(i));
+    if (kTraits.has_target) spread(ignored, period(kValues));
+    const auto store_column = [&](const Op& op, int k, int j, int end,
+                                  int count) SOFTLANE_INLINE_LAMBDA {
       V own[kValues];
-#pragma GCC unroll 2
-      for (int i = 0; i < kValues; ++i) own[i] = values[i][k];
-      const auto row = core::bits_as<typename Op::Row>(own);
+#pragma GCC unroll 32
+      for (int i = 0; i < kValues; ++i) own[i] = period(i)[k];
+      typename Op::Row row;
+      __builtin_memcpy(static_cast<void*>(&row), own, sizeof(own));
+      if constexpr (requires { row.shift; }) row.shift.has_offset = of_tile.shift.has_offset;
+      const auto is_ignored = less(V(0), kTraits.has_target ? period(kValues)[k] : V(0));
+      const V way_numbers = kTraits.has_target ? ColumnWays<Real>(k, rows_).numbers() : V(0);
       for (; j < end; ++j) {
         std::byte* const to = output_ + offset(k, j);
-        const auto one = at<V>(k, j, count);
-        store_first<T>(to, kOp.output(one, row), count);
+        auto one = at<V>(k, j, count);
+        one.way_numbers = way_numbers;
+        const V result = op.output(one, row);
+        store_first<T>(to, kTraits.has_target ? zero_where(is_ignored, result) : result, count);
         prefetch<1, Intent::kLater>(to, tuning::kSegmentBytes);
         if (!kTraits.keeps) prefetch_inputs(one.address, tuning::kSegmentBytes);
       }
     };
-    for_each_segment(store_column);
-    for_each_last([&](int k, int count)
-                      SOFTLANE_INLINE_LAMBDA { store_column(k, periods_, periods_ + 1, count); });
+    specialize(op_, [&](const Op op) SOFTLANE_INLINE_LAMBDA {
+      for_each_segment([&](int k, int j, int end, int count)
+                           SOFTLANE_INLINE_LAMBDA { store_column(op, k, j, end, count); });
+    });
+    for_each_last([&](int k, int count) SOFTLANE_INLINE_LAMBDA {
+      store_column(op_, k, periods_, periods_ + 1, count);
+    });
   }
 
  private:
@@ -179,7 +246,11 @@ class Slab {
     Shift<V> shift;
     Sums<Op> sums;
   };
-  static_assert(sizeof(Column) <= kColumnRegisters * sizeof(V));
+
+  /// In scratch: a value for each element of a period, and room for a last vector that runs over.
+  SOFTLANE_INLINE V* period(std::ptrdiff_t i) const {
+    return reinterpret_cast<V*>(scratch_) + i * (columns_ + 1);
+  }
 
   /// Calls `f(column, first_period, end_period, lanes)` to cover the whole periods.
   template <class F>
@@ -209,7 +280,10 @@ class Slab {
             offset(0, 1),
             kTraits.keeps ? kept_ + std::ptrdiff_t{j} * columns_ + k : nullptr,
             columns_,
-            count};
+            count,
+            ColumnWays<Real>(k, rows_),
+            j * ways_,
+            class_weights_};
   }
 
   SOFTLANE_INLINE static void prefetch_inputs(const std::byte* const (&address)[2],
@@ -219,7 +293,7 @@ class Slab {
   }
 
   /// The values of one way, for a register of rows.
-  SOFTLANE_INLINE V of_way(const Period& values, int way, int row) const {
+  SOFTLANE_INLINE V of_way(const V* values, int way, int row) const {
     return load<Real, V>(reinterpret_cast<const Real*>(values) + way * rows_ + row);
   }
 
@@ -229,7 +303,7 @@ class Slab {
   }
 
   /// Gives each element of a period its row's value.
-  SOFTLANE_INLINE void spread(const R& of_tile, Period& values) const {
+  SOFTLANE_INLINE void spread(const R& of_tile, V* values) const {
     // The last register of rows runs on into the next way, whose first one then puts that right.
     for (int row = (rows_ - 1) & -V::kSize; row >= 0; row -= V::kSize) {
       const auto* from =
@@ -241,8 +315,7 @@ class Slab {
     }
   }
 
-  static constexpr Op kOp{};
-
+  Op op_{};
   int lane_ = 0;
   int rows_;
   int ways_;
@@ -254,6 +327,8 @@ class Slab {
   int rest_;
   int columns_;
   V* kept_;
+  std::byte* scratch_;
+  const Real* class_weights_;
   const std::byte* input_[2];
   std::byte* output_;
   /// The bytes to the next tile, or block.
@@ -261,19 +336,25 @@ class Slab {
 };
 
 template <class T, class Op>
-[[gnu::noinline]] void step_slabs_of(const Job& job, const Block& block, std::byte* kept,
-                                     std::byte* scratch, ReduceStep<Op>* reduce,
+[[gnu::noinline]] void step_slabs_of(const Job& job, const Op& op, const Block& block,
+                                     std::byte* kept, std::byte* scratch, ReduceStep<Op>* reduce,
                                      const StoreStep<Op>* store) {
   const Plan& plan = job.plan;
   const std::ptrdiff_t kept_bytes = Op::kTraits.keeps ? plan.pitch * sizeof(ComputeType<T>) : 0;
   const auto for_each_slab = [&](const Tile& tile, auto&& f) SOFTLANE_INLINE_LAMBDA {
-    Slab<T, Op>(job, block, kept + (plan.resident ? block.index * kept_bytes : 0), tile)
+    Slab<T, Op>(job, op, block, kept + (plan.resident ? block.index * kept_bytes : 0), scratch,
+                tile)
         .for_each(job, block, tile, f);
   };
   if constexpr (Op::kTraits.stores) {
     if (store != nullptr) {
-      for_each_slab(store->tile,
-                    [&](const auto& slab) SOFTLANE_INLINE_LAMBDA { slab.store(store->row); });
+      using R = RowVector<Op>;
+      R ignored(0);
+      if (Op::kTraits.has_target && store->tile.live != store->tile.all()) {
+        ignored = zero_where(store->tile.template live_lanes<R>(), R(1));
+      }
+      for_each_slab(store->tile, [&](const auto& slab)
+                                     SOFTLANE_INLINE_LAMBDA { slab.store(store->row, ignored); });
     }
   }
   if (reduce == nullptr) return;
@@ -283,17 +364,19 @@ template <class T, class Op>
                   [&](const auto& slab) SOFTLANE_INLINE_LAMBDA { slab.find_maxima(max); });
     reduce->shift = core::shift_for(max);
   }
-  for_each_slab(reduce->tile,
-                [&](const auto& slab) SOFTLANE_INLINE_LAMBDA { slab.reduce(scratch, *reduce); });
+  if constexpr (Op::kTraits.sums > 0) {
+    for_each_slab(reduce->tile,
+                  [&](const auto& slab) SOFTLANE_INLINE_LAMBDA { slab.reduce(*reduce); });
+  }
 }
 
 /// Either step may be null. `kept` may be shared by the workers that split a row.
 template <class Op>
-void step_slabs(const Job& job, const Block& block, std::byte* kept, std::byte* scratch,
-                ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
+void step_slabs(const Job& job, const Op& op, const Block& block, std::byte* kept,
+                std::byte* scratch, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
   core::with_floating(job.plan.storage, [&]<class T>(std::type_identity<T>) {
     if constexpr (std::is_same_v<ComputeType<T>, typename RowVector<Op>::Real>) {
-      step_slabs_of<T>(job, block, kept, scratch, reduce, store);
+      step_slabs_of<T>(job, op, block, kept, scratch, reduce, store);
     }
   });
 }

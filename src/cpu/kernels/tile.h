@@ -70,13 +70,14 @@ struct RowVectorOf<Op<R>> {
 template <template <class, core::Labels> class Op, class R, core::Labels kLabels>
 struct RowVectorOf<Op<R, kLabels>> {
   using Type = R;
+  using Narrowed = Op<Vec<typename R::Real>, kLabels>;
 };
 
 /// The Chunk that holds an op's per-row values.
 template <class Op>
 using RowVector = typename RowVectorOf<Op>::Type;
 
-/// The same op, with a Vec for its per-row values. It may have no per-row arguments.
+/// The same op, with a Vec for its per-row values.
 template <class Op>
 using OnOneRegister = typename RowVectorOf<Op>::Narrowed;
 

@@ -111,12 +111,9 @@ class BlockWalker {
   }
 
   void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
-    if constexpr (!kTraits.has_target) {
-      if (job_.plan.geometry == Geometry::kSlabs) {
-        return step_slabs(job_, block, kept_, buffers_, reduce, store);
-      }
-    }
-    if (job_.plan.geometry == Geometry::kAcross) {
+    if (job_.plan.geometry == Geometry::kSlabs) {
+      step_slabs(job_, op_, block, kept_, buffers_, reduce, store);
+    } else if (job_.plan.geometry == Geometry::kAcross) {
       across_.step(block, reduce, store);
     } else {
       along_.step(block, reduce, store);

@@ -15,6 +15,8 @@ namespace {
 
 constexpr char kFiller = '\xff';
 
+}  // namespace
+
 Dims strides_for(const Dims& shape, Layout layout) {
   std::vector<std::size_t> inner_first(shape.size());
   std::iota(inner_first.rbegin(), inner_first.rend(), 0);
@@ -30,8 +32,6 @@ Dims strides_for(const Dims& shape, Layout layout) {
   }
   return strides;
 }
-
-}  // namespace
 
 bool tests_run_on_gpu() {
   const char* const name = std::getenv("SOFTLANE_TEST_DEVICE");  // NOLINT(concurrency-mt-unsafe)

@@ -18,6 +18,9 @@ inline constexpr std::array<Layout, 6> kLayouts = {Layout::kDense,      Layout::
                                                    Layout::kTransposed, Layout::kChannelsLast,
                                                    Layout::kEveryOther, Layout::kReversed};
 
+/// In elements.
+Dims strides_for(const Dims& shape, Layout layout);
+
 struct Placement {
   Layout layout = Layout::kDense;
   /// The bytes between the array and the unmapped page after it.

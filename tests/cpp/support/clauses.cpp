@@ -82,7 +82,7 @@ void holds_when_the_output_is_the_input(const Case& base) {
     Case c = with_shape(base, shape);
     c.in_place = true;
     c.workers = 3;
-    c.input = {shape[1] % 2 == 0 ? Layout::kPaddedRows : Layout::kDense};
+    c.input = {shape[1] % 2 == 0 ? Layout::kPaddedRows : layout_for_plan(shape)};
     expect_contract(c);
   }
 }
@@ -103,14 +103,16 @@ void holds_for_mixed_types(const Case& base) {
 }
 
 void holds_for_every_combination_of_options(const Case& base) {
-  const std::array<Dims, 3> shapes = {Dims{21, 5}, Dims{7, 75}, Dims{1, 50, 17}};
+  // An odd number of shapes, so that each meets every set of flags.
+  const std::array<Dims, 5> shapes = {Dims{21, 5}, Dims{7, 75}, Dims{1, 50, 17}, Dims{2, 197, 3},
+                                      Dims{1, 203, 5}};
   unsigned seed = 0;
   for (const Form form : {Form::kFused, Form::kForwardThenBackward, Form::kLossOnly}) {
     for (const auto reduction :
          {ops::Reduction::kNone, ops::Reduction::kSum, ops::Reduction::kMean}) {
       for (const double smoothing : {0.0, 0.1, 1.0}) {
         for (unsigned flags = 0; flags < 16; ++flags) {
-          Case c = with_shape(base, shapes.at(++seed % 3));
+          Case c = with_shape(base, shapes.at(++seed % shapes.size()));
           c.seed = seed;
           c.loss = {form,
                     reduction,
@@ -128,7 +130,8 @@ void holds_for_every_combination_of_options(const Case& base) {
 
 void holds_with_all_options_for_hostile_values(const Case& base) {
   for (int kind = 0; kind < kLogitKinds; ++kind) {
-    for (const Dims& shape : {Dims{70, 3}, Dims{20, 70}, Dims{5, core::kBlockClasses + 70}}) {
+    for (const Dims& shape :
+         {Dims{70, 3}, Dims{20, 70}, Dims{3, 197, 6}, Dims{5, core::kBlockClasses + 70}}) {
       Case c = with_shape(base, shape);
       c.logits = static_cast<Logits>(kind);
       c.loss = all_options(kind % 2 == 0 ? Form::kFused : Form::kForwardThenBackward,
@@ -155,6 +158,7 @@ void holds_in_every_plan_and_form(const Case& base) {
     for (const Form form : {Form::kForwardThenBackward, Form::kLossOnly}) {
       Case c = with_shape(base, shape);
       c.loss = {.form = form, .reduction = ops::Reduction::kMean, .ignores = true};
+      c.input = {layout_for_plan(shape)};
       c.workers = 4;
       expect_contract(c);
     }
@@ -225,7 +229,7 @@ Case through_log_prob(const Case& base, const Dims& shape, unsigned turn) {
 void holds_for_the_training_ops(const Case& base) {
   auto turn = static_cast<unsigned>(base.dtype);
   for (int kind = 0; kind < kLogitKinds; ++kind) {
-    for (const Dims& shape : {Dims{70, 3}, Dims{9, 70}, Dims{2, 50, 9}}) {
+    for (const Dims& shape : {Dims{70, 3}, Dims{9, 70}, Dims{2, 50, 9}, Dims{2, 197, 3}}) {
       expect_contract(through_log_prob(base, shape, ++turn));
     }
   }

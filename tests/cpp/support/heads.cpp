@@ -21,6 +21,7 @@ std::vector<Dims> shapes_for(DType dtype) {
   if (!tests_run_on_gpu()) {
     shapes.push_back({1, 70000});
     shapes.push_back({2, 21, 19});
+    shapes.push_back({3, 197, 5});
     return shapes;
   }
   // These run in the float or the double kernels.

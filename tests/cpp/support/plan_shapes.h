@@ -16,7 +16,13 @@ inline std::vector<Dims> one_of_each_plan() {
   constexpr std::int64_t kBlock = core::kBlockClasses;
   return {{150, 3},    {70, 10},       {37, 131},           {9, 2 * kBlock + 77},
           {2, 21, 67}, {2, 70, 3, 23}, {1, kBlock + 9, 17}, {9, 100, 2},
-          {9, 11, 5},  {3, 211, 3},    {2, kBlock + 9, 3}};
+          {9, 11, 5},  {3, 211, 3},    {2, kBlock + 9, 3},  {1, kBlock + 9, 2}};
+}
+
+/// For one_of_each_plan(). Blocks of interleaved rows would all be slabs, were none padded.
+inline Layout layout_for_plan(const Dims& shape) {
+  const bool is_padded = shape.size() == 3 && shape[1] > core::kBlockClasses && shape[0] == 1;
+  return is_padded ? Layout::kPaddedRows : Layout::kDense;
 }
 
 /// On the test runtime's two cards, these reach every tier with every op.
