@@ -89,8 +89,9 @@ inline constexpr std::int64_t kBandBytes = 256 << 10;
 inline constexpr int kSlabClasses = 192;
 inline constexpr int kLightSlabElements = 32;
 
-/// The bytes of a slab whose columns are taken one after another: half of L1.
-inline constexpr int kSegmentBytes = 16 << 10;
+/// The vectors of a slab whose columns are taken one after another. Enough to repay the start of
+/// each column; few enough that a cache line is still in L1 when the next column needs it.
+inline constexpr int kSegmentVectors = 256;
 
 /// The bytes that a strip takes from each class: a run that the hardware's prefetcher can follow,
 /// with sums that fit L1.

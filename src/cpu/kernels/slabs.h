@@ -95,6 +95,7 @@ class Slab {
   using V = Vec<Real>;
   using Pair = Registers<Real, 0, 1>;
   static constexpr core::OpTraits kTraits = Op::kTraits;
+  static constexpr int kSegmentBytes = tuning::kSegmentVectors * sizeof(V);
 
  public:
   /// The first of its tile.
@@ -111,7 +112,7 @@ class Slab {
         scratch_(scratch),
         class_weights_(class_weights_of<Real>(job, block)) {
     if constexpr (kTraits.has_target) op_.settings = op.settings;
-    ahead_ = std::ptrdiff_t{block.classes} * tile.rows * sizeof(T);
+    to_next_tile_ = std::ptrdiff_t{block.classes} * tile.rows * sizeof(T);
   }
 
   /// Calls `f(*this)` as each slab of the tile in turn.
@@ -163,13 +164,15 @@ class Slab {
       if constexpr (kTraits.shifts) columns[k].shift = core::shift_for(period(0)[k]);
     }
     specialize(op_, [&](const Op op) SOFTLANE_INLINE_LAMBDA {
+      // The search for the maximum is too quick to hide a wait, so its tile must already be there.
+      std::ptrdiff_t ahead = kTraits.shifts ? to_next_tile_ : kSegmentBytes;
       for_each_segment([&](int k, int j, int end, int count) SOFTLANE_INLINE_LAMBDA {
         Column column = columns[k];
         for (; j < end && j < paired_; j += 2) {
           const auto two = at<Pair>(k, j, count);
           op.gather(two, column.shift, column.sums);
-          prefetch_inputs(two.address, ahead_);
-          prefetch_inputs(two.address, ahead_ + two.period_bytes);
+          prefetch_inputs<2 * sizeof(T) * V::kSize>(ahead);
+          ahead += 2 * sizeof(T) * count;
         }
         for (; j < end; ++j) op.gather(at<V>(k, j, count), column.shift, column.sums);
         columns[k].sums = column.sums;
@@ -212,6 +215,7 @@ class Slab {
     static_assert(kValues < kColumnRegisters);
     for (int i = 0; i < kValues; ++i) spread(reinterpret_cast<const R*>(&of_tile)[i], period(i));
     if (kTraits.has_target) spread(ignored, period(kValues));
+    std::ptrdiff_t ahead = kSegmentBytes;
     const auto store_column = [&](const Op& op, int k, int j, int end,
                                   int count) SOFTLANE_INLINE_LAMBDA {
       V own[kValues];
@@ -228,8 +232,9 @@ class Slab {
         one.way_numbers = way_numbers;
         const V result = op.output(one, row);
         store_first<T>(to, kTraits.has_target ? zero_where(is_ignored, result) : result, count);
-        prefetch<1, Intent::kLater>(to, tuning::kSegmentBytes);
-        if (!kTraits.keeps) prefetch_inputs(one.address, tuning::kSegmentBytes);
+        prefetch<1, Intent::kLater>(output_, ahead);
+        if (!kTraits.keeps) prefetch_inputs<1>(ahead);
+        ahead += count * sizeof(T);
       }
     };
     specialize(op_, [&](const Op op) SOFTLANE_INLINE_LAMBDA {
@@ -255,7 +260,7 @@ class Slab {
   /// Calls `f(column, first_period, end_period, lanes)` to cover the whole periods.
   template <class F>
   SOFTLANE_INLINE void for_each_segment(F&& f) const {
-    const int step = (tuning::kSegmentBytes / int{sizeof(V)} / columns_ + 1) & -2;
+    const int step = (tuning::kSegmentVectors / columns_ + 1) & -2;
     for (int j = 0; j < periods_; j += step) {
       const int end = j + step < periods_ ? j + step : periods_;
       for (int k = 0; k < columns_; ++k) f(k, j, end, lanes_of(period_ - k * V::kSize));
@@ -286,10 +291,12 @@ class Slab {
             class_weights_};
   }
 
-  SOFTLANE_INLINE static void prefetch_inputs(const std::byte* const (&address)[2],
-                                              std::ptrdiff_t ahead) {
-    prefetch<1, Intent::kLater>(address[0], ahead);
-    if (kTraits.inputs > 1) prefetch<1, Intent::kLater>(address[1], ahead);
+  /// `ahead` is counted from the start of the slab. The loops go by columns, but memory delivers up
+  /// to twice as much when it is asked in order, so each counts its prefetches off as it goes.
+  template <int kBytes>
+  SOFTLANE_INLINE void prefetch_inputs(std::ptrdiff_t ahead) const {
+    prefetch<kBytes, Intent::kLater>(input_[0], ahead);
+    if (kTraits.inputs > 1) prefetch<kBytes, Intent::kLater>(input_[1], ahead);
   }
 
   /// The values of one way, for a register of rows.
@@ -331,8 +338,8 @@ class Slab {
   const Real* class_weights_;
   const std::byte* input_[2];
   std::byte* output_;
-  /// The bytes to the next tile, or block.
-  std::ptrdiff_t ahead_;
+  /// In bytes. With several blocks, to the next of those.
+  std::ptrdiff_t to_next_tile_;
 };
 
 template <class T, class Op>
