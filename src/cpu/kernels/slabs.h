@@ -211,6 +211,7 @@ class Slab {
 
   /// `ignored` is 1 for a row whose results are 0, and 0 for the others.
   SOFTLANE_INLINE void store(const typename TileOp::Row& of_tile, const R& ignored) const {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the remainder is the flag that ends a Shift
     constexpr int kValues = sizeof(of_tile) / sizeof(R);
     static_assert(kValues < kColumnRegisters);
     for (int i = 0; i < kValues; ++i) spread(reinterpret_cast<const R*>(&of_tile)[i], period(i));
