@@ -158,34 +158,40 @@ class Across {
   /// The same terms in the same order as one lane of a sweep along each row would add: see Sums.
   [[gnu::noinline]] void sum_way(const TilePanels<Real> panels, int way, int classes,
                                  const Shift<R>& shift, Totals<R, kTraits.sums>& totals) {
-    specialize(op_, [&](const Op& op) SOFTLANE_INLINE_LAMBDA {
-      sum_way(op, panels, way, classes, shift, totals);
-    });
+    // Only an op that counts needs a logit again after its exponential.
+    specialize_gather<kTraits.counts>(op_, &shift,
+                                      [&](const Op& op, const auto& gather) SOFTLANE_INLINE_LAMBDA {
+                                        sum_way(op, gather, panels, way, classes, totals);
+                                      });
   }
 
-  SOFTLANE_INLINE void sum_way(const Op op, const TilePanels<Real> panels, int way, int classes,
-                               const Shift<R>& shift, Totals<R, kTraits.sums>& totals) {
+  template <class Gather>
+  SOFTLANE_INLINE void sum_way(const Op& op, const Gather& gather, const TilePanels<Real> panels,
+                               int way, int classes, Totals<R, kTraits.sums>& totals) {
     const int ways = job_.plan.ways;
     const int band_tiles = job_.plan.band_tiles;
     int until_prefetch = until_prefetch_;
-    const auto gather = [&](int c, auto& sink) SOFTLANE_INLINE_LAMBDA {
-      op.gather(ClassAccess<Real>{panels, c}, shift, sink);
-      if (--until_prefetch > 0) return;
-      until_prefetch = band_tiles;
+    const auto prefetch_for = [&](int count) SOFTLANE_INLINE_LAMBDA {
+      for (until_prefetch -= count; until_prefetch <= 0; until_prefetch += band_tiles) {
 #pragma GCC unroll 3
-      for (BandPrefetcher& matrix : ahead_) matrix.next_run();
+        for (BandPrefetcher& matrix : ahead_) matrix.next_run();
+      }
     };
 
     Sums<Op, R> sums(op);
     const int paired_end = paired_classes(classes, ways);
     int c = way;
     for (; c < paired_end; c += 2 * ways) {
+      prefetch_for(2);
       PairedSums<Op> pair{sums};
-      gather(c, pair);
+      gather(ClassAccess<Real>{panels, c}, pair);
       pair.is_second = true;
-      gather(c + ways, pair);
+      gather(ClassAccess<Real>{panels, c + ways}, pair);
     }
-    for (; c < classes; c += ways) gather(c, sums);
+    for (; c < classes; c += ways) {
+      prefetch_for(1);
+      gather(ClassAccess<Real>{panels, c}, sums);
+    }
     sums.get(op, totals);
     until_prefetch_ = until_prefetch;
   }

@@ -21,8 +21,14 @@ class Sums {
   }
 
   SOFTLANE_INLINE void add(int i, const V& term) {
-    const Wide<V> next = core::fast_two_sum(sums_[i].hi, term);
-    sums_[i] = {next.hi, sums_[i].lo + next.lo};
+    using One = Vec<Real>;
+    // A register at a time: on AVX2, four at once would spill in the middle of the chain.
+#pragma GCC unroll 4
+    for (int k = 0; k < V::kRegisters; ++k) {
+      const Wide<One> next = core::fast_two_sum(One(sums_[i].hi.part[k]), One(term.part[k]));
+      sums_[i].hi.part[k] = next.hi.part[0];
+      sums_[i].lo.part[k] += next.lo.part[0];
+    }
   }
 
   SOFTLANE_INLINE void add(int i, const Chunk<Real>& terms) requires(V::kRegisters == 1) {
@@ -54,6 +60,31 @@ class Sums {
   Wide<V> sums_[core::array_size(Op::kTraits.sums)]{};
   Tally<V> tally_;
 };
+
+/// Like core::specialize(), but calls `loop(op, gather)`, where `gather(at, sums)` is the op's with
+/// `shift`. That may be null if the loop gathers nothing. With kSplits, the usual copy of the loop
+/// is also free of the branch for an offset, which makes AVX2 spill the logits.
+template <bool kSplits, class Op, class Loop>
+SOFTLANE_INLINE void specialize_gather(const Op& op, const Shift<RowVector<Op>>* shift,
+                                       Loop&& loop) {
+  const auto run = [&](const Op own, bool may_have_offset) SOFTLANE_INLINE_LAMBDA {
+    loop(own, [&](const auto& at, auto& sums) SOFTLANE_INLINE_LAMBDA {
+      if (!may_have_offset && shift->has_offset) __builtin_unreachable();
+      own.gather(at, *shift, sums);
+    });
+  };
+  if constexpr (kSplits) {
+    bool is_usual = shift == nullptr || !shift->has_offset;
+    Op plain = op;
+    if constexpr (requires { op.is_plain(); }) {
+      is_usual = is_usual && op.is_plain();
+      plain.make_plain();
+    }
+    is_usual ? run(plain, false) : run(op, true);
+  } else {
+    specialize(op, [&](const Op& own) SOFTLANE_INLINE_LAMBDA { run(own, true); });
+  }
+}
 
 // Where each lane holds a different row, the next three take the ways one after another.
 

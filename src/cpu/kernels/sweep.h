@@ -79,8 +79,8 @@ void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int all_cl
   }
 }
 
-template <class T, class Op>
-SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
+template <class T, class Op, class Gather>
+SOFTLANE_INLINE void sweep_rows(const Op& op, const Gather& gather, Sweep<Op>& sweep) {
   using Real = ComputeType<T>;
   using At = AlongAccess<T, Chunk<Real>>;
   constexpr core::OpTraits kTraits = Op::kTraits;
@@ -89,7 +89,6 @@ SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
   constexpr int kStepBytes = kStep * sizeof(T);
 
   // Local copies, which the stores below cannot be suspected of changing.
-  const Op op = shared_op;
   const int classes = sweep.classes;
   const bool streaming = sweep.streaming;
   const ReduceStep<Op>* const reduce = kTraits.sums > 0 ? sweep.reduce : nullptr;
@@ -148,7 +147,7 @@ SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
         }
       }
       if (c < reduce_end) {
-        op.gather(At{current, c}, reduce->shift, sums);
+        gather(At{current, c}, sums);
         prefetch<kStepBytes, kFirstInput>(current.input[0], c * sizeof(T) + prefetch_bytes[0]);
         if constexpr (kTraits.inputs > 1) {
           prefetch<kStepBytes>(current.input[1], c * sizeof(T) + prefetch_bytes[1]);
@@ -171,7 +170,11 @@ SOFTLANE_INLINE void sweep_rows(const Op& shared_op, Sweep<Op>& sweep) {
 
 template <class T, class Op>
 [[gnu::noinline]] void run_sweep(const Op& op, Sweep<Op>& sweep) {
-  specialize(op, [&](const Op& own) SOFTLANE_INLINE_LAMBDA { sweep_rows<T>(own, sweep); });
+  // The half types gain nothing from the split.
+  constexpr bool kSplits = Op::kTraits.shifts && std::is_same_v<T, float>;
+  specialize_gather<kSplits>(op, sweep.reduce != nullptr ? &sweep.reduce->shift : nullptr,
+                             [&](const Op& own, const auto& gather)
+                                 SOFTLANE_INLINE_LAMBDA { sweep_rows<T>(own, gather, sweep); });
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA
