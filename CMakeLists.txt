@@ -72,7 +72,7 @@ if(SOFTLANE_USES_CUDA)
   target_link_libraries(softlane_ops PRIVATE CUDA::cudart_static)
   set_target_properties(softlane_ops PROPERTIES LINKER_LANGUAGE CXX)
 else()
-  target_sources(softlane_ops PRIVATE src/cuda/absent.cpp)
+  softlane_add_absent_cuda(softlane_ops)
 endif()
 target_include_directories(softlane_ops PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

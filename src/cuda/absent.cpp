@@ -4,8 +4,7 @@
 namespace softlane::cuda {
 
 const Availability& availability() {
-  static const Availability absent{nullptr, 0,
-                                   "not built; install softlane where nvcc is on the PATH"};
+  static const Availability absent{nullptr, 0, "not built, because " SOFTLANE_WHY_NO_CUDA};
   return absent;
 }
 

@@ -79,9 +79,10 @@ foreach(isa IN LISTS SOFTLANE_ISAS)
     add_test(NAME exp_${isa} COMMAND every_exp_${isa} 1009)
   else()
     add_executable(softlane_tests_emulated avx512_emulation/cpu_features.cpp
-      ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp ${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp
+      ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp
       $<TARGET_OBJECTS:softlane_common> $<TARGET_OBJECTS:softlane_tests_emulated_avx512>)
     softlane_compile_settings(softlane_tests_emulated)
+    softlane_add_absent_cuda(softlane_tests_emulated)
     softlane_add_kernels(softlane_tests_emulated avx512
       "${SOFTLANE_FLAGS_avx2};-O1;-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
     target_compile_definitions(softlane_tests_emulated_avx512 PRIVATE SOFTLANE_QUICK_BUILD)

@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
-import os
+import sys
+import types
+import unittest
 
 import pytest
 
@@ -12,8 +14,10 @@ EPSILON = {"float64": 1e-13, "float32": 2e-6, "float16": 2e-3, "bfloat16": 1.6e-
 
 @pytest.fixture(scope="session")
 def op_infos(torch):
-    if os.environ.get("CI") != "true":
-        pytest.importorskip("expecttest")
+    # PyTorch's test package imports this one for a base class, which the samples do not use.
+    expecttest = types.ModuleType("expecttest")
+    expecttest.TestCase = unittest.TestCase
+    sys.modules.setdefault("expecttest", expecttest)
     # The import would otherwise forbid every later change of a global flag.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.backends, "disable_global_flags", lambda: None)
