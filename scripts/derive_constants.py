@@ -1,4 +1,4 @@
-"""Derives the constants of exp and log1p, and prints src/core/constants.h."""
+"""Derives the constants of exp, log1p and tanh, and prints src/core/constants.h."""
 
 from collections.abc import Callable
 from typing import Any
@@ -56,8 +56,10 @@ def fit(
     return [float(term) for term in terms], float(np.abs(residual()).max())
 
 
-def describe(real: Real, name: str, exp_terms: int, log_terms: int, exact_from: int) -> str:
-    """Returns the specialisation of Constants for one type."""
+def describe(
+    real: Real, name: str, exp_terms: int, log_terms: int, exact_from: int, tanh_terms: int = 0
+) -> str:
+    """Returns the specialisation of Constants for one type. Only a GPU's floats need a tanh."""
     info = np.finfo(real)
     unit = 2.0 ** -(info.nmant + 1)
     # n * kLn2Hi must be exact for every n that the range reduction meets.
@@ -91,6 +93,19 @@ def describe(real: Real, name: str, exp_terms: int, log_terms: int, exact_from: 
         (0, (3 - 2 * mp.sqrt(2)) ** 2 * mp.mpf("1.001")),
         real,
     )
+    tanh = ""
+    if tanh_terms > 0:
+        tanh_poly, tanh_error = fit(
+            lambda z: (mp.tanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+            lambda z: z * mp.sqrt(z) / mp.tanh(mp.sqrt(z)),
+            mp.taylor(mp.tanh, 0, 2 * tanh_terms + 1)[3::2],
+            (0, mp.mpf(1)),
+            real,
+        )
+        tanh = (
+            f"\n  /// tanh(y) = y + y x tanh_tail(x) for x = y^2 < 1, "
+            f"to {tanh_error / unit:.3f} u.\n{polynomial('tanh_tail', tanh_poly)}"
+        )
     values = [
         ("kLargest", info.max, "the largest finite value"),
         ("kBias", info.maxexp - 1, "of the exponent field"),
@@ -110,14 +125,14 @@ def describe(real: Real, name: str, exp_terms: int, log_terms: int, exact_from: 
         f"  /// exp(x) = 1 + x + x^2 exp_tail(x) for |x| <= ln(2) / 2, "
         f"to {exp_error / unit:.3f} u.\n{polynomial('exp_tail', exp_poly)}\n"
         f"  /// 2 atanh(s) = 2 s + s x atanh_tail(x) for x = s^2 < 0.0295, "
-        f"to {log_error / unit:.3f} u.\n{polynomial('atanh_tail', log_poly)}}};\n"
+        f"to {log_error / unit:.3f} u.\n{polynomial('atanh_tail', log_poly)}{tanh}}};\n"
     )
 
 
 def main() -> None:
     """Prints the header."""
     print(HEADER)
-    print(describe(np.float32, "float", exp_terms=5, log_terms=3, exact_from=256))
+    print(describe(np.float32, "float", exp_terms=5, log_terms=3, exact_from=256, tanh_terms=7))
     print(describe(np.float64, "double", exp_terms=10, log_terms=7, exact_from=2048))
     print("}  // namespace softlane::core")
 

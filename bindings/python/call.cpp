@@ -13,27 +13,18 @@ namespace softlane::python {
 namespace {
 
 struct GpuResult {
-  // Declared first, so that the stream outlives the release that is queued on it.
-  nb::object stream_owner;
   cuda::Buffer buffer;
   /// Whether its new owner may have queued work on streams that softlane does not know.
   bool is_used_elsewhere;
 };
 
 void release_result(void* pointer) noexcept {
-  const std::unique_ptr<GpuResult> result(static_cast<GpuResult*>(pointer));
-  if (result->is_used_elsewhere) wait_before_release(result->buffer.stream().device);
+  std::unique_ptr<GpuResult> result(static_cast<GpuResult*>(pointer));
+  const int device = result->buffer.stream().device;
+  if (result->is_used_elsewhere) cuda::release_later(device, std::move(result));
 }
 
 }  // namespace
-
-void wait_before_release(int device) noexcept {
-  try {
-    cuda::runtime().synchronize(device);
-  } catch (const Error&) {
-    // The device is lost, and the next call that needs it will say so.
-  }
-}
 
 nb::module_ interop() { return nb::module_::import_("softlane._interop"); }
 
@@ -57,9 +48,10 @@ nb::object Call::export_capsule(std::string_view name, nb::handle array, int dev
 }
 
 std::pair<nb::object, void*> Call::allocate(std::size_t bytes, int device) const {
-  const cuda::Stream own = stream_.value();
-  const cuda::Stream stream = device == own.device ? own : cuda::Stream{device};
-  auto result = std::make_unique<GpuResult>(GpuResult{stream_owner_, {bytes, stream}, must_wait_});
+  cuda::release_pending(device);
+  // On the default stream, which unlike the call's own is sure to outlive the result.
+  auto result = std::make_unique<GpuResult>(GpuResult{{bytes, {device}}, must_wait_});
+  cuda::runtime().order({device}, stream_.value());
   void* const data = result->buffer.data();
   return {nb::capsule(result.release(), release_result), data};
 }

@@ -22,9 +22,6 @@ namespace nb = nanobind;
 /// The module softlane._interop.
 nb::module_ interop();
 
-/// Waits for a GPU, for memory that softlane and another library may both have queued work on.
-void wait_before_release(int device) noexcept;
-
 /// An op on fewer elements takes about as long as handing the GIL over.
 inline constexpr std::int64_t kReleaseGilFrom = 4096;
 
@@ -37,7 +34,8 @@ class Call {
   /// The DLPack capsule of an array on a GPU, ready for this call. The first chooses the stream.
   nb::object export_capsule(std::string_view name, nb::handle array, int device);
 
-  /// An object that owns `bytes` bytes on a GPU, and their address.
+  /// An object that owns `bytes` bytes on a GPU, and their address. PyTorch and CuPy allocate their
+  /// own results instead.
   std::pair<nb::object, void*> allocate(std::size_t bytes, int device) const;
 
   /// Calls `work(context)`, without the GIL unless it is short.
@@ -54,6 +52,7 @@ class Call {
 
   std::string_view op_;
   std::optional<cuda::Stream> stream_;
+  /// Keeps the stream alive.
   nb::object stream_owner_;
   bool must_wait_ = false;
 };

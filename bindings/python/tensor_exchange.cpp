@@ -17,6 +17,7 @@ Tensor import_tensor(std::string_view op, nb::handle capsule_for, int gpu, bool 
   if (gpu >= 0) {
     cuda::check_device(op, "the array is on", gpu);
     scope.emplace(gpu);
+    cuda::release_pending(gpu);
   }
   const nb::object capsule = capsule_for();
   nb::ndarray<nb::ro> array;
@@ -33,7 +34,7 @@ Tensor import_tensor(std::string_view op, nb::handle capsule_for, int gpu, bool 
                     "the array's dtype must be float16, bfloat16, float32, float64, int64 or bool");
   const auto release = [array, gpu](void* /*unused*/) {
     // Its library knows nothing of the work that is still queued here.
-    if (gpu >= 0) wait_before_release(gpu);
+    if (gpu >= 0) cuda::release_later(gpu, std::make_shared<nb::ndarray<nb::ro>>(array));
   };
   Tensor result = from_view(*view, std::shared_ptr<void>(nullptr, release));
   result.state().storage->is_read_only = is_read_only;
@@ -49,13 +50,15 @@ nb::object export_tensor(const Tensor& x, std::uintptr_t stream) {
   const Device device = x.device();
   const bool is_used_elsewhere = device.type == DeviceType::kCuda && stream != 0;
   if (is_used_elsewhere) {
+    cuda::release_pending(device.index);
     cuda::runtime().order(
         {device.index},
         {device.index, reinterpret_cast<void*>(stream)});  // NOLINT(performance-no-int-to-ptr)
   }
   const nb::capsule owner(new Loan{x.detach(), is_used_elsewhere}, [](void* pointer) noexcept {
-    const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
-    if (loan->is_used_elsewhere) wait_before_release(loan->tensor.device().index);
+    std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
+    const int gpu = loan->tensor.device().index;
+    if (loan->is_used_elsewhere) cuda::release_later(gpu, std::move(loan));
   });
   return export_view(x.data(), owner, x.state().storage->is_read_only);
 }

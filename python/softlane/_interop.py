@@ -1,5 +1,7 @@
 """Puts unusual arguments in order for the native module, which reads plain arrays by itself."""
 
+import contextlib
+import math
 import sys
 from typing import Any, NoReturn
 
@@ -84,11 +86,17 @@ def capsule_of(op: str, name: str, value: Any, stream: int | None) -> object:
     """Returns an array's DLPack capsule, of the newest kind that its library has."""
     # Unless it is told not to, a library may hand over a copy, and a write to that would be lost.
     copy = False if name == "out" else None
+    # PyTorch exports only from its current device, of which it keeps a record apart from CUDA's.
+    is_torch_gpu = _is_instance(value, "torch", "Tensor") and value.is_cuda
+    scope = (
+        sys.modules["torch"].cuda.device(value.device) if is_torch_gpu else contextlib.nullcontext()
+    )
     try:
-        try:
-            return value.__dlpack__(stream=stream, max_version=(1, 0), copy=copy)
-        except TypeError:
-            return value.__dlpack__(stream=stream)
+        with scope:
+            try:
+                return value.__dlpack__(stream=stream, max_version=(1, 0), copy=copy)
+            except TypeError:
+                return value.__dlpack__(stream=stream)
     except BufferError as error:
         raise TypeError(f"{op}: {name} could not be read by DLPack ({error})") from error
 
@@ -105,8 +113,14 @@ def refuse_gpu_array(op: str, name: str, value: Any, is_target: bool) -> NoRetur
 def allocate_like(op: str, like: Any, shape: list[int], strides: list[int], dtype: str) -> Any:
     """Returns a new GPU array from the library of `like`, or None if softlane is to allocate it.
 
-    PyTorch's graphs and `record_stream` work only with memory of its own.
+    The graphs of PyTorch and CuPy, and `record_stream`, work only with their own memory.
     """
+    if _is_instance(like, "cupy", "ndarray"):
+        cupy = sys.modules["cupy"]
+        element = numpy_bfloat16(op) if dtype == "bfloat16" else np.dtype(dtype)
+        with like.device:
+            memory = cupy.empty(math.prod(shape), element).data
+            return cupy.ndarray(shape, element, memory, [s * element.itemsize for s in strides])
     if not _is_instance(like, "torch", "Tensor"):
         return None
     torch = sys.modules["torch"]
@@ -127,7 +141,7 @@ class GpuArray:
         return device
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> object:
-        # No stream needs to wait: the result was queued on its library's own, or is complete.
+        # No stream needs to wait: the result is complete, or on the default stream as a tensor is.
         return self._array.__dlpack__(**options)
 
 

@@ -46,6 +46,19 @@ struct Constants<float> {
     p = mul_add(p, x, V(0x1.55557ap-1F));
     return p;
   }
+
+  /// tanh(y) = y + y x tanh_tail(x) for x = y^2 < 1, to 0.078 u.
+  template <class V>
+  SOFTLANE_INLINE static V tanh_tail(const V& x) {
+    V p(-0x1.77d8d6p-12F);
+    p = mul_add(p, x, V(0x1.2da41ep-9F));
+    p = mul_add(p, x, V(-0x1.0460f4p-7F));
+    p = mul_add(p, x, V(0x1.6009dcp-6F));
+    p = mul_add(p, x, V(-0x1.b9623ep-5F));
+    p = mul_add(p, x, V(0x1.110be4p-3F));
+    p = mul_add(p, x, V(-0x1.55553cp-2F));
+    return p;
+  }
 };
 
 template <>

@@ -43,6 +43,12 @@ SOFTLANE_INLINE V hyperbolic_tangent(const V& x) {
   return select(less(x, V(0)), negative, -negative);
 }
 
+/// For x that is at most 1. NaN may give NaN or 0.
+template <class V>
+SOFTLANE_INLINE V at_least_zero(const V& x) {
+  return maximum(V(0), x);
+}
+
 /// A Scaling, made ready for a loop.
 template <class Real>
 class Scaler {
@@ -55,6 +61,8 @@ class Scaler {
         is_capped_(scaling.is_capped()) {}
 
   SOFTLANE_INLINE bool is_capped() const { return is_capped_; }
+  /// The scale, times the cap if there is one.
+  SOFTLANE_INLINE Real factor() const { return factor_; }
 
   template <class V>
   SOFTLANE_INLINE V operator()(const V& x) const {
@@ -66,7 +74,7 @@ class Scaler {
   template <class V>
   SOFTLANE_INLINE V through_cap(const V& gradient, const V& z) const {
     const V t = z * V(inverse_factor_);
-    return gradient * maximum(V(0), mul_add(-t, t, V(1)));
+    return gradient * at_least_zero(mul_add(-t, t, V(1)));
   }
 
  private:

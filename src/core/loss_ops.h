@@ -153,8 +153,12 @@ struct LossGradient {
       const V elsewhere = mul_add(e, at.row(row.scale), weighted(at, at.row(row.per_class)));
       if (!at.may_hold_label()) [[likely]]
         return elsewhere;
-      const auto at_label = equal(at.class_index(), at.row(row.label_index));
-      return select(at_label, at.row(row.label_gradient), elsewhere);
+      if constexpr (requires { at.is_label(); }) {
+        return select(at.is_label(), at.row(row.label_gradient), elsewhere);
+      } else {
+        const auto at_label = equal(at.class_index(), at.row(row.label_index));
+        return select(at_label, at.row(row.label_gradient), elsewhere);
+      }
     }
   }
 };
@@ -173,7 +177,9 @@ struct CrossEntropy : LossGradient<R, kLabels> {
                                     .sums = kSmoothingSum + 2,
                                     .counts = true,
                                     .keeps = true,
-                                    .has_target = true};
+                                    .has_target = true,
+                                    .allows_fast_exp = !kDense,
+                                    .has_load_step = true};
 
   struct Stats : MaxRest<R> {
     /// peak_of(shift_for(max))
@@ -291,12 +297,11 @@ struct CrossEntropy : LossGradient<R, kLabels> {
       const R is_first = select(equal(stats.smoothing.mass.hi, R(0)), R(1), R(0));
       is_argmax = select(equal(in.label_logit, stats.max), is_first, R(0));
     }
-    return {this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass),
-            loss,
-            {stats.max, rest},
-            log_sum.hi,
-            entropy,
-            is_argmax};
+    typename Base::GradientRow gradient{};
+    if (settings.has_gradient) {
+      gradient = this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass);
+    }
+    return {gradient, loss, {stats.max, rest}, log_sum.hi, entropy, is_argmax};
   }
 
   SOFTLANE_PER_ROW Row narrow(Row row, const R& row_max, const R& block_max,
@@ -317,8 +322,12 @@ struct CrossEntropy : LossGradient<R, kLabels> {
 template <class R, Labels kLabels>
 struct CrossEntropyBackward : LossGradient<R, kLabels> {
   using LossGradient<R, kLabels>::kDense;
-  static constexpr OpTraits kTraits{
-      .inputs = kDense ? 2 : 1, .sums = kDense ? 1 : 0, .shifts = false, .has_target = true};
+  static constexpr OpTraits kTraits{.inputs = kDense ? 2 : 1,
+                                    .sums = kDense ? 1 : 0,
+                                    .shifts = false,
+                                    .has_target = true,
+                                    .allows_fast_exp = !kDense,
+                                    .has_load_step = true};
 
   /// sum(w_c t_c)
   using Stats = Wide<R>;

@@ -21,6 +21,8 @@ struct LossSettings {
   /// Whether the rows' entropies are asked for, with index labels and no smoothing.
   bool entropy;
   bool is_shard;
+  /// Whether the call stores a gradient.
+  bool has_gradient;
   Real z_loss;
   /// What the load step has multiplied the logits by.
   Real scale;
@@ -46,6 +48,7 @@ SOFTLANE_INLINE LossSettings<Real> loss_settings(const Problem& problem, const L
           loss.log_probs,
           loss.entropy.data != nullptr,
           loss.all_classes != problem.classes,
+          problem.output.data != nullptr,
           static_cast<Real>(loss.z_loss),
           static_cast<Real>(problem.load.scaling.scale),
           split<Real>(two_sum(1.0, -smoothing)),

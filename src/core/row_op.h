@@ -8,6 +8,7 @@
 //   at.keep(v)          saves v for the store step, where at.kept() returns it
 //   at.class_weight()   the weights of the elements' classes
 //   at.class_index()    the indices of their classes, counted from the start of the block
+//   at.is_label()       may take the place of class_index(): which class is the row's label
 //   at.may_hold_label() false only if none of those is the Row's `label_index`
 //   at.before_label()   optional, in the reduce step: which classes come before the row's label
 //   at.without_padding(v)  optional: v, but 0 in lanes that lie outside the row
@@ -58,9 +59,11 @@ struct OpTraits {
   bool has_target = false;
   /// Whether the op has no per-row arguments or results.
   bool self_contained = false;
-  /// Whether a half-precision result stays within its bound if exponentials and sums are off by
-  /// 2^-16. It does not where terms may cancel, or where a per-row result may be float32.
-  bool forgiving = false;
+  /// Whether half-precision logits may take exponentials that are off by 2^-17. They may not where
+  /// the terms of a result can cancel, so a loss must also be free of smoothing and `log_probs`.
+  bool allows_fast_exp = false;
+  /// Whether it takes a LoadStep.
+  bool has_load_step = false;
   /// Whether its LoadStep may hide entries. It must keep 0 for those.
   bool masks = false;
   /// The sums start from this value and drop it at the end. One that no term's exponent exceeds

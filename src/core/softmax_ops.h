@@ -8,7 +8,8 @@ namespace softlane::core {
 /// exp(x) / sum(exp(x))
 template <class R>
 struct Softmax {
-  static constexpr OpTraits kTraits{.keeps = true, .forgiving = true, .masks = true, .seed = 2};
+  static constexpr OpTraits kTraits{
+      .keeps = true, .allows_fast_exp = true, .has_load_step = true, .masks = true, .seed = 2};
 
   struct Stats {
     R max;
@@ -77,7 +78,7 @@ struct ReducesToRest {
 /// (x - max) - log1p(rest)
 template <class R>
 struct LogSoftmax : ReducesToRest<R> {
-  static constexpr OpTraits kTraits{.counts = true, .forgiving = true};
+  static constexpr OpTraits kTraits{.counts = true, .allows_fast_exp = true};
 
   struct Row {
     R max;
@@ -97,7 +98,7 @@ struct LogSoftmax : ReducesToRest<R> {
 /// max + log1p(rest)
 template <class R>
 struct LogSumExp : ReducesToRest<R> {
-  static constexpr OpTraits kTraits{.counts = true, .stores = false};
+  static constexpr OpTraits kTraits{.counts = true, .stores = false, .allows_fast_exp = true};
 
   struct Row {
     R result;
@@ -129,8 +130,11 @@ struct ReducesToSum {
 /// output * (grad - sum(grad * output))
 template <class R>
 struct SoftmaxBackward : ReducesToSum<R> {
-  static constexpr OpTraits kTraits{
-      .inputs = 2, .shifts = false, .is_linear = true, .self_contained = true};
+  static constexpr OpTraits kTraits{.inputs = 2,
+                                    .shifts = false,
+                                    .is_linear = true,
+                                    .self_contained = true,
+                                    .has_load_step = true};
 
   template <class At, class Sums>
   SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {

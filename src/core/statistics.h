@@ -21,7 +21,11 @@ SOFTLANE_INLINE auto gather_rest(const At& at, const Shift<R>& shift, Sums& sums
   const V x = offset_logits(at, shift);
   const V e = shifted_exp(at, shift, x);
   const auto maximal = equal(x, at.row(shift.top));
-  sums.add(0, zero_where(maximal, e));
+  if constexpr (requires { sums.add_unless(0, maximal, e); }) {
+    sums.add_unless(0, maximal, e);
+  } else {
+    sums.add(0, zero_where(maximal, e));
+  }
   sums.count(maximal);
   return e;
 }

@@ -21,6 +21,13 @@ inline constexpr int kRegisterPacks = 4;
 /// The start of a block's shared memory, through which its warps exchange partial results.
 inline constexpr int kExchangeSlotBytes = 96;
 inline constexpr int kExchangeBytes = 2 * kMostThreads / kWarpSize * kExchangeSlotBytes;
+/// The blocks of a cluster send their statistics to each other's *mailbox*. It follows the planes
+/// in shared memory, and holds a barrier and then one slot for each block.
+inline constexpr int kMailSlotBytes = 112;
+
+constexpr int mailbox_bytes(int blocks) {
+  return blocks > 1 ? kPackBytes + blocks * kMailSlotBytes : 0;
+}
 
 struct alignas(16) Dim {
   std::int64_t size;
@@ -43,6 +50,8 @@ struct Axis {
 struct Line {
   std::byte* data;
   DType dtype;
+  /// Whether its elements are evenly spaced and aligned to their size.
+  bool is_regular;
   Axis axis;
 };
 
@@ -59,11 +68,14 @@ struct Matrix {
   std::byte* data;
   DType dtype;
   Access access;
+  /// For Access::kPacks: whether a row may start at another place in a pack than the same row of
+  /// the matrix that the packs are cut by.
+  bool is_skewed;
   Axis rows;
   Axis classes;
 };
 
-/// As core::LoadStep. Only the float and double kernels for shared memory take one.
+/// As core::LoadStep.
 struct LoadArguments {
   bool changes_values;
   core::Scaler<float> float_scaler;
@@ -83,11 +95,16 @@ struct Geometry {
   int cluster;
   int chunk_packs;
   /// In each part.
-  std::int64_t chunks;
+  int chunks;
   /// In each row.
   int parts;
   /// The size of the block's shared memory for one input.
   int plane_bytes;
+  /// Where a cluster's mailbox lies in shared memory.
+  int mailbox;
+  /// Whether the load step takes a pass of its own, which leaves its results on the chip in the
+  /// compute type. Otherwise it is at most a scale, which half types get each time they are read.
+  bool is_staged;
   /// Whether the values that an op keeps stay on the chip until its store step.
   bool keeps;
 };
@@ -170,6 +187,7 @@ struct WalkArguments {
   std::byte* part_statistics;
   Matrix inputs[2];
   LoadArguments load;
+  bool has_output;
   Matrix output;
   Line row_output;
   LossArguments loss;

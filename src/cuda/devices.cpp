@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "core/message.h"
+#include "cuda/memory.h"
 #include "softlane/cuda.h"
 
 namespace softlane::cuda {
@@ -68,6 +69,7 @@ void throw_if_label_was_bad(Stream stream) {
 
 void synchronize(int device) {
   check_device("synchronize", "device is", device);
+  release_pending(device);
   runtime().synchronize(device);
   throw_if_label_was_bad({device});
 }

@@ -112,6 +112,8 @@ class Driver final : public Runtime {
     const DeviceScope scope(stream.device);
     cudaMemPool_t pool = state(stream.device).pool;
     void* data = nullptr;
+    // Another stream may be in the middle of a capture.
+    const BesideCapture beside;
     cudaError_t result = cudaMallocFromPoolAsync(&data, bytes, pool, native(stream));
     if (!worked(result) && result == cudaErrorMemoryAllocation && !is_capturing(stream)) {
       // Other streams may be about to free some.
@@ -130,13 +132,16 @@ class Driver final : public Runtime {
     return data;
   }
 
-  void free(void* data, Stream stream) noexcept override {
+  bool free(void* data, Stream stream) noexcept override {
     try {
       const DeviceScope scope(stream.device);
+      if (stream.handle == nullptr && is_capturing(stream)) return false;
+      const BesideCapture beside;
       worked(cudaFreeAsync(data, native(stream)));
     } catch (const Error&) {
       // The process is ending, and CUDA has gone first.
     }
+    return true;
   }
 
   std::size_t pool_size(int device) override {
@@ -171,9 +176,9 @@ class Driver final : public Runtime {
           "copying between devices");
   }
 
-  OpKernels kernels(core::OpKind op, DType element) override {
-    return core::with_floating(element,
-                               [&]<class T>(std::type_identity<T>) { return kernels_for<T>(op); });
+  OpKernels kernels(core::OpKind op, DType element, Accuracy accuracy) override {
+    return core::with_floating(
+        element, [&]<class T>(std::type_identity<T>) { return kernels_for<T>(op, accuracy); });
   }
 
   Kernel small_kernel(SmallKernel which) override { return find_small_kernel(which); }
@@ -233,12 +238,16 @@ class Driver final : public Runtime {
                   std::min(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                            tuning::kMostBlockBytes),
                   1, attribute(cudaDevAttrMaxGridDimX, device)};
-    const Kernel kernel = kernels_for<float>(core::OpKind::kSoftmax).in_shared_memory;
+    const Kernel kernel =
+        kernels_for<float>(core::OpKind::kSoftmax, Accuracy::kExact).in_shared_memory.general;
     cudaFuncAttributes compiled{};
     check(cudaFuncGetAttributes(&compiled, kernel),
           "loading the kernels, which need compute capability 8.0 and a build for this card");
-    // A build for older cards runs on newer ones too, but has no code for clusters.
-    if (compiled.ptxVersion < 90 || attribute(cudaDevAttrClusterLaunch, device) == 0) return limits;
+    // A build for older cards runs on newer ones too, but has no code for clusters. Nor has one by
+    // CUDA 12.0, which lacks the instruction that their blocks exchange statistics with.
+    constexpr bool kToolkitHasClusters = CUDART_VERSION >= 12010;
+    const bool is_built_for_clusters = kToolkitHasClusters && compiled.ptxVersion >= 90;
+    if (!is_built_for_clusters || attribute(cudaDevAttrClusterLaunch, device) == 0) return limits;
 
     // A card that is divided up may not have room for the largest.
     limits.cluster_blocks = tuning::kMostClusterBlocks;

@@ -5,34 +5,53 @@
 
 #include "core/op_kind.h"
 #include "core/row_op.h"
-#include "softlane/dtype.h"
+#include "cuda/arguments.h"
 
 namespace softlane::cuda {
 
 /// The address by which the CUDA runtime knows a kernel. Each takes one argument.
 using Kernel = const void*;
 
-/// One op for one element type. All three take WalkArguments.
+/// How exponentials are taken. An H100 has time for about 15 instructions on each half-precision
+/// element that it moves, and the exact exponential and its compensated sum take 21.
+enum class Accuracy {
+  /// As on the CPU.
+  kExact,
+  /// By the hardware (kernels/fast_math.h), where the op allows it and the elements are halves.
+  kFast,
+};
+
+/// The walk of one op for one place where rows are held. Each takes WalkArguments.
+struct WalkKernels {
+  Kernel general;
+  /// Returns a lean kernel (lean.h) if there is one for the call, and otherwise null. It is null
+  /// itself for most ops.
+  Kernel (*find_lean)(WalkArguments& arguments);
+};
+
+/// One op for one element type.
 struct OpKernels {
   core::OpTraits traits;
+  /// It is kExact unless kFast was both asked for and possible.
+  Accuracy accuracy;
   std::size_t statistics_bytes;
-  Kernel in_registers;
-  Kernel in_shared_memory;
-  /// Null if the op has no reduce step.
+  WalkKernels in_registers;
+  WalkKernels in_shared_memory;
+  /// It takes WalkArguments, and is null if the op has no reduce step.
   Kernel join_parts;
 };
 
 template <class T>
-OpKernels kernels_for(core::OpKind op);
+OpKernels kernels_for(core::OpKind op, Accuracy accuracy);
 
 template <>
-OpKernels kernels_for<Float16>(core::OpKind op);
+OpKernels kernels_for<Float16>(core::OpKind op, Accuracy accuracy);
 template <>
-OpKernels kernels_for<BFloat16>(core::OpKind op);
+OpKernels kernels_for<BFloat16>(core::OpKind op, Accuracy accuracy);
 template <>
-OpKernels kernels_for<float>(core::OpKind op);
+OpKernels kernels_for<float>(core::OpKind op, Accuracy accuracy);
 template <>
-OpKernels kernels_for<double>(core::OpKind op);
+OpKernels kernels_for<double>(core::OpKind op, Accuracy accuracy);
 
 enum class SmallKernel {
   /// Takes SumArguments.

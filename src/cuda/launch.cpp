@@ -4,25 +4,25 @@
 
 namespace softlane::cuda {
 
-Launch::Launch(const core::Problem& problem, Stream stream)
+Launch::Launch(const core::Problem& problem, Accuracy accuracy, Stream stream)
     : Submission(stream),
       problem_(problem),
       element_(element_type(problem)),
-      kernels_(runtime().kernels(problem.op, element_)) {
+      kernels_(runtime().kernels(problem.op, element_, accuracy)) {
   if (problem.rows == 0) return;
-  plan_ = make_plan(problem, kernels_.traits, limits());
+  plan_ = make_plan(problem, kernels_, limits());
+  arguments_.geometry = plan_.geometry;
   arguments_.rows = problem.rows;
   arguments_.classes = problem.classes;
-  arguments_.inputs[0] = matrix_for(problem.inputs[0]);
-  arguments_.inputs[1] = matrix_for(problem.inputs[1]);
+  arguments_.inputs[0] = matrix_for(problem.inputs[0], element_);
+  arguments_.inputs[1] = matrix_for(problem.inputs[1], element_);
   const core::LoadStep& load = problem.load;
-  arguments_.load = {load.changes_values(),
-                     core::Scaler<float>(load.scaling),
-                     core::Scaler<double>(load.scaling),
-                     matrix_for(load.mask),
-                     load.is_causal,
-                     translate(load.positions)};
-  arguments_.output = matrix_for(problem.output);
+  arguments_.load = {
+      load.changes_values(), core::Scaler<float>(load.scaling), core::Scaler<double>(load.scaling),
+      // A mask is read in its own dtype, whatever that of the logits.
+      matrix_for(load.mask, load.mask.dtype), load.is_causal, translate(load.positions)};
+  arguments_.has_output = problem.output.data != nullptr;
+  arguments_.output = matrix_for(problem.output, element_);
   arguments_.row_output = translate(problem.row_output);
   if (plan_.geometry.parts > 1 && kernels_.traits.sums > 0) {
     arguments_.part_statistics =
@@ -30,9 +30,20 @@ Launch::Launch(const core::Problem& problem, Stream stream)
   }
 }
 
-Matrix Launch::matrix_for(const core::Matrix& matrix) {
-  return {matrix.data, matrix.dtype, access_for(matrix, problem_.classes, element_),
-          translate(matrix.rows), translate(matrix.classes)};
+Matrix Launch::matrix_for(const core::Matrix& matrix, DType element) {
+  return {matrix.data,
+          matrix.dtype,
+          access_for(matrix, problem_.classes, element),
+          is_skewed(matrix, problem_, element_),
+          translate(matrix.rows),
+          translate(matrix.classes)};
+}
+
+Kernel Launch::walk_kernel() {
+  const WalkKernels& kernels =
+      plan_.tier == Tier::kRegisters ? kernels_.in_registers : kernels_.in_shared_memory;
+  const Kernel lean = kernels.find_lean != nullptr ? kernels.find_lean(arguments_) : nullptr;
+  return lean != nullptr ? lean : kernels.general;
 }
 
 void Launch::launch_tasks(Kernel kernel, const Plan& plan, Steps steps, std::int64_t tasks) {
@@ -46,8 +57,7 @@ void Launch::launch_tasks(Kernel kernel, const Plan& plan, Steps steps, std::int
 
 void Launch::walk() {
   if (problem_.rows == 0) return;
-  const Kernel kernel =
-      plan_.tier == Tier::kRegisters ? kernels_.in_registers : kernels_.in_shared_memory;
+  const Kernel kernel = walk_kernel();
   const std::int64_t tasks = problem_.rows * plan_.geometry.parts;
   if (arguments_.part_statistics == nullptr) return launch_tasks(kernel, plan_, Steps::kAll, tasks);
 
@@ -62,7 +72,7 @@ void Launch::walk() {
 }
 
 void run(const core::Problem& problem, Stream stream) {
-  Launch launch(problem, stream);
+  Launch launch(problem, Accuracy::kFast, stream);
   if (problem.classes > 0 || problem.op == core::OpKind::kLogSumExp) launch.walk();
 }
 

@@ -8,7 +8,7 @@ namespace softlane::cuda {
 
 class Launch : public Submission {
  public:
-  Launch(const core::Problem& problem, Stream stream);
+  Launch(const core::Problem& problem, Accuracy accuracy, Stream stream);
 
   WalkArguments& arguments() { return arguments_; }
 
@@ -16,7 +16,8 @@ class Launch : public Submission {
   void walk();
 
  private:
-  Matrix matrix_for(const core::Matrix& matrix);
+  Matrix matrix_for(const core::Matrix& matrix, DType element);
+  Kernel walk_kernel();
   void launch_tasks(Kernel kernel, const Plan& plan, Steps steps, std::int64_t tasks);
 
   const core::Problem& problem_;

@@ -117,7 +117,9 @@ core::LossSettings<Real> settings_for(const Problem& problem, const LossProblem&
 
 void run_loss(const Problem& problem, const LossProblem& loss, double scalar_grad_output,
               Stream stream) {
-  Launch launch(problem, stream);
+  // The terms of these gradients may cancel, which would magnify a fast exponential's error.
+  const bool may_cancel = loss.smoothing != 0 || loss.log_probs;
+  Launch launch(problem, may_cancel ? Accuracy::kExact : Accuracy::kFast, stream);
   LossSums sums(launch, problem, loss);
   LossArguments& walk = launch.arguments().loss;
   sums.connect(walk);

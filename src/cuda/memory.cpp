@@ -1,18 +1,27 @@
 #include "cuda/memory.h"
 
 #include <atomic>
+#include <mutex>
 #include <vector>
 
 #include "cuda/devices.h"
 #include "softlane/cuda.h"
+#include "softlane/error.h"
 
 namespace softlane::cuda {
 namespace {
 
-std::atomic<std::size_t>& bytes_in_use(int device) {
+struct DeviceMemory {
+  std::atomic<std::size_t> bytes_in_use = 0;
+  std::mutex mutex;
+  /// See release_later().
+  std::vector<std::shared_ptr<void>> pending;
+};
+
+DeviceMemory& memory_of(int device) {
   // Never destroyed: a Buffer may outlive the static objects.
-  static auto& counts = *new std::vector<std::atomic<std::size_t>>(device_count());
-  return counts[device];
+  static auto& all = *new std::vector<DeviceMemory>(device_count());
+  return all[device];
 }
 
 }  // namespace
@@ -21,20 +30,47 @@ Buffer::Buffer(std::size_t bytes, Stream stream) : bytes_(bytes), stream_(stream
   check_device("allocate", "device is", stream.device);
   if (bytes == 0) return;
   data_ = static_cast<std::byte*>(runtime().allocate(bytes, stream));
-  bytes_in_use(stream.device) += bytes;
+  memory_of(stream.device).bytes_in_use += bytes;
 }
 
 Buffer::~Buffer() {
   if (data_ == nullptr) return;
-  runtime().free(data_, stream_);
-  bytes_in_use(stream_.device) -= bytes_;
+  if (runtime().free(data_, stream_)) {
+    memory_of(stream_.device).bytes_in_use -= bytes_;
+  } else {
+    const int device = stream_.device;
+    release_later(device, std::make_shared<Buffer>(std::move(*this)));
+  }
+}
+
+void release_later(int device, std::shared_ptr<void> owner) {
+  DeviceMemory& memory = memory_of(device);
+  const std::lock_guard lock(memory.mutex);
+  memory.pending.push_back(std::move(owner));
+}
+
+void release_pending(int device) {
+  check_device("allocate", "device is", device);
+  DeviceMemory& memory = memory_of(device);
+  // They are dropped outside the lock, as one may own more memory that has to wait.
+  std::vector<std::shared_ptr<void>> owners;
+  {
+    const std::lock_guard lock(memory.mutex);
+    if (memory.pending.empty() || runtime().is_capturing({device})) return;
+    owners.swap(memory.pending);
+  }
+  try {
+    runtime().synchronize(device);
+  } catch (const Error&) {
+    for (std::shared_ptr<void>& owner : owners) release_later(device, std::move(owner));
+    throw;
+  }
 }
 
 void copy_to_device(void* to, Stream stream, const void* from, std::size_t bytes) {
   if (bytes == 0) return;
   runtime().copy(to, from, bytes, stream);
-  // CUDA takes ordinary host memory at once, but reads pinned memory when the stream gets there.
-  if (runtime().can_reach(stream.device, from)) runtime().synchronize(stream);
+  runtime().synchronize(stream);
 }
 
 void copy_to_host(void* to, const void* from, Stream stream, std::size_t bytes) {
@@ -56,7 +92,7 @@ void copy(void* to, Stream to_stream, const void* from, Stream from_stream, std:
 
 std::size_t memory_allocated(int device) {
   check_device("memory_allocated", "device is", device);
-  return bytes_in_use(device);
+  return memory_of(device).bytes_in_use;
 }
 
 std::size_t memory_reserved(int device) {
@@ -66,6 +102,7 @@ std::size_t memory_reserved(int device) {
 
 void empty_cache() {
   for (int device = 0; device < device_count(); ++device) {
+    release_pending(device);
     if (runtime().is_in_use(device)) runtime().trim_pool(device);
   }
 }

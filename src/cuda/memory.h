@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <utility>
 
 #include "cuda/runtime.h"
@@ -38,9 +39,20 @@ class Buffer {
   Stream stream_;
 };
 
+// A destructor may run at any moment, such as while another library captures a graph, and a wait
+// for the device would spoil that capture. So memory that unknown streams may still use is let go
+// later.
+
+/// Keeps `owner` until the next release_pending(). It makes no call to CUDA.
+void release_later(int device, std::shared_ptr<void> owner);
+
+/// If there are such owners, waits for the device and drops them.
+void release_pending(int device);
+
 // Each copy is ordered with the streams that it names. The host's memory is free for other uses as
 // soon as it returns.
 
+/// Waits for the stream: CUDA may read even pageable memory after the call has returned.
 void copy_to_device(void* to, Stream stream, const void* from, std::size_t bytes);
 
 /// Waits for the stream, and so also reports a bad label.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 
 #include "cuda/tuning.h"
@@ -53,14 +54,27 @@ bool start_alike(const core::Matrix& a, const core::Matrix& b) {
   return difference % kPackBytes == 0;
 }
 
+/// See Geometry::is_staged. A positive scale changes neither which entry is the largest nor the
+/// padding of -inf, so halves can stay halves under it.
+bool is_staged(const core::LoadStep& load, DType element) {
+  const auto scale = static_cast<float>(load.scaling.scale);
+  const bool is_scale_alone =
+      scale > 0 && std::isfinite(scale) && !load.scaling.is_capped() && load.mask.data == nullptr;
+  return load.changes_values() && !(size_of(element) == 2 && is_scale_alone);
+}
+
 class Planner {
  public:
-  Planner(const Problem& problem, const core::OpTraits& traits, const Limits& limits)
+  Planner(const Problem& problem, const OpKernels& kernels, const Limits& limits)
       : problem_(problem),
-        traits_(traits),
+        traits_(kernels.traits),
         limits_(limits),
         element_(element_type(problem)),
-        keeps_(traits.keeps && problem.output.data != nullptr && !problem.load.scaling.is_capped()),
+        is_fast_(kernels.accuracy == Accuracy::kFast),
+        is_staged_(is_staged(problem.load, element_)),
+        // The hardware's exponential is cheaper to take again than to find shared memory for.
+        keeps_(traits_.keeps && !is_fast_ && problem.output.data != nullptr &&
+               !problem.load.scaling.is_capped()),
         full_threads_(int64_t{limits.multiprocessors} * tuning::kFullThreads) {
     const auto size = static_cast<int64_t>(size_of(element_));
     const bool starts_are_aligned = all_matrices(problem, [&](const core::Matrix& matrix) {
@@ -68,7 +82,9 @@ class Planner {
     });
     const int64_t most_before = starts_are_aligned ? 0 : kPackBytes - size;
     packs_ = std::max<int64_t>(divide_up(problem.classes * size + most_before, kPackBytes), 1);
-    kept_planes_ = traits.inputs + (keeps_ && size == 2 ? 1 : 0);
+    // Halves need a second plane once they have become floats.
+    loaded_planes_ = traits_.inputs + (is_staged_ && size == 2 ? 1 : 0);
+    kept_planes_ = keeps_ && size == 2 ? traits_.inputs + 1 : loaded_planes_;
   }
 
   Plan plan() const {
@@ -83,7 +99,8 @@ class Planner {
     const int cluster = power_of_two(std::max(divide_up(bytes, tuning::kBlockBytes), for_speed),
                                      limits_.cluster_blocks);
     // Rounding up to whole rounds of threads adds less than this.
-    const int slack = kExchangeBytes + kept_planes_ * kMostThreads * kPackBytes;
+    const int slack =
+        kExchangeBytes + mailbox_bytes(cluster) + kept_planes_ * kMostThreads * kPackBytes;
     return divide_up(bytes, cluster) + slack <= limits_.block_shared_bytes ? held(cluster)
                                                                            : in_chunks();
   }
@@ -109,13 +126,15 @@ class Planner {
                         int64_t parts) const {
     const int threads = team > kWarpSize ? team : tuning::kWarpTierThreads;
     const auto plane_bytes = static_cast<int>(divide_up(chunk_packs, team) * threads * kPackBytes);
+    const int other_bytes = kExchangeBytes + mailbox_bytes(cluster);
     const bool keeps = keeps_ && chunks * parts == 1 &&
-                       kExchangeBytes + plane_bytes * kept_planes_ <= limits_.block_shared_bytes;
+                       other_bytes + plane_bytes * kept_planes_ <= limits_.block_shared_bytes;
+    const int all_planes = plane_bytes * (keeps ? kept_planes_ : loaded_planes_);
     return {tier,
-            {team, cluster, static_cast<int>(chunk_packs), chunks, static_cast<int>(parts),
-             plane_bytes, keeps},
+            {team, cluster, static_cast<int>(chunk_packs), static_cast<int>(chunks),
+             static_cast<int>(parts), plane_bytes, kExchangeBytes + all_planes, is_staged_, keeps},
             threads,
-            kExchangeBytes + plane_bytes * (keeps ? kept_planes_ : traits_.inputs)};
+            other_bytes + all_planes};
   }
 
   Plan short_rows() const {
@@ -125,12 +144,18 @@ class Planner {
     const bool suits_registers = all_matrices(problem_, [&](const core::Matrix& matrix) {
       return moves_in_packs(matrix) && start_alike(matrix, problem_.inputs[0]);
     });
-    if (!suits_registers || problem_.load.is_active())
+    if (!suits_registers || (problem_.load.is_active() && !is_fast_)) {
       return in_shared_memory(Tier::kBlock, team, 1, packs_, 1, 1);
+    }
     return {Tier::kRegisters,
-            {team, 1, team * kRegisterPacks, 1, 1, 0, keeps_},
+            {team, 1, team * kRegisterPacks, 1, 1, 0, 0, is_staged_, keeps_},
             tuning::kWarpTierThreads,
             0};
+  }
+
+  int held_thread_bytes() const {
+    if (traits_.sums > 1 && !is_fast_) return tuning::kLossThreadBytes;
+    return problem_.load.scaling.is_capped() ? tuning::kCappedThreadBytes : tuning::kThreadBytes;
   }
 
   Plan held(int cluster) const {
@@ -139,10 +164,9 @@ class Planner {
     const int64_t for_speed =
         std::min(divide_up(full_threads_, problem_.rows * cluster),
                  divide_up(packs, thread_packs(tuning::kLeastThreadBytes, kept_planes_)));
-    const int thread_bytes = traits_.sums > 1 ? tuning::kLossThreadBytes : tuning::kThreadBytes;
     // A block a little over its usual size keeps its usual threads.
-    const int64_t wanted =
-        std::max(divide_up(packs * 7 / 8, thread_packs(thread_bytes, kept_planes_)), for_speed);
+    const int64_t wanted = std::max(
+        divide_up(packs * 7 / 8, thread_packs(held_thread_bytes(), kept_planes_)), for_speed);
     const int least = cluster > 1 ? 2 * kWarpSize : kWarpSize;
     return in_shared_memory(cluster > 1 ? Tier::kCluster : Tier::kBlock,
                             power_of_two(std::max<int64_t>(wanted, least), kMostThreads), cluster,
@@ -165,7 +189,7 @@ class Planner {
     const bool is_split = traits_.sums == 0 || problem_.rows * kMostThreads < full_threads_;
     const int thread_bytes = tuning::kThreadBytes / (is_split ? 2 : 1);
     return divided(Tier::kStreamed, Tier::kSplit, kMostThreads,
-                   int64_t{kMostThreads} * thread_packs(thread_bytes, traits_.inputs));
+                   int64_t{kMostThreads} * thread_packs(thread_bytes, loaded_planes_));
   }
 
   Plan across() const {
@@ -178,11 +202,14 @@ class Planner {
   const core::OpTraits& traits_;
   const Limits& limits_;
   DType element_;
+  bool is_fast_;
+  bool is_staged_;
   bool keeps_;
   int64_t full_threads_;
   /// The most that any row lies in.
   int64_t packs_;
-  /// The planes of shared memory that it takes to hold a row until its store step.
+  /// The planes of shared memory that a chunk takes once it is loaded, and with what the op keeps.
+  int loaded_planes_;
   int kept_planes_;
 };
 
@@ -193,7 +220,7 @@ DType element_type(const Problem& problem) {
   const DType own = problem.inputs[0].dtype;
   const bool is_uniform =
       all_matrices(problem, [&](const core::Matrix& matrix) { return matrix.dtype == own; });
-  return is_uniform && !problem.load.is_active() ? own : DType::kFloat32;
+  return is_uniform ? own : DType::kFloat32;
 }
 
 Access access_for(const core::Matrix& matrix, int64_t classes, DType element) {
@@ -206,8 +233,17 @@ Access access_for(const core::Matrix& matrix, int64_t classes, DType element) {
   return matrix.dtype == element && is_adjacent ? Access::kPacks : Access::kStrided;
 }
 
-Plan make_plan(const Problem& problem, const core::OpTraits& traits, const Limits& limits) {
-  return Planner(problem, traits, limits).plan();
+bool is_skewed(const core::Matrix& matrix, const Problem& problem, DType element) {
+  const auto is_cut_by = [&](const core::Matrix& other) {
+    return other.data != nullptr && access_for(other, problem.classes, element) == Access::kPacks;
+  };
+  if (matrix.data == nullptr) return false;
+  if (is_cut_by(problem.output)) return !start_alike(matrix, problem.output);
+  return !is_cut_by(problem.inputs[0]) || !start_alike(matrix, problem.inputs[0]);
+}
+
+Plan make_plan(const Problem& problem, const OpKernels& kernels, const Limits& limits) {
+  return Planner(problem, kernels, limits).plan();
 }
 
 Plan join_plan(const Plan& walk) {

@@ -29,14 +29,16 @@ struct Plan {
   int shared_bytes;
 };
 
-/// The type that the kernel holds elements in: the arrays' own, unless they differ or the op
-/// has a load step.
+/// The type that the kernel holds elements in: the arrays' own, unless they differ.
 DType element_type(const core::Problem& problem);
 
 Access access_for(const core::Matrix& matrix, std::int64_t classes, DType element);
 
+/// See Matrix::is_skewed.
+bool is_skewed(const core::Matrix& matrix, const core::Problem& problem, DType element);
+
 /// For one row or more.
-Plan make_plan(const core::Problem& problem, const core::OpTraits& traits, const Limits& limits);
+Plan make_plan(const core::Problem& problem, const OpKernels& kernels, const Limits& limits);
 
 /// The plan for joining the parts of split rows.
 Plan join_plan(const Plan& walk);

@@ -60,7 +60,9 @@ class Runtime {
 
   /// From a pool that keeps what is freed. Both take effect in the stream's order.
   virtual void* allocate(std::size_t bytes, Stream stream) = 0;
-  virtual void free(void* data, Stream stream) noexcept = 0;
+  /// Does nothing and returns false if it would spoil a capture: the default stream may not be used
+  /// while one that waits for it is being captured.
+  virtual bool free(void* data, Stream stream) noexcept = 0;
   virtual std::size_t pool_size(int device) = 0;
   virtual void trim_pool(int device) = 0;
   /// Whether kernels on the device can use the address.
@@ -71,7 +73,7 @@ class Runtime {
   virtual void copy_to_peer(void* to, int to_device, const void* from, std::size_t bytes,
                             Stream stream) = 0;
 
-  virtual OpKernels kernels(core::OpKind op, DType element) = 0;
+  virtual OpKernels kernels(core::OpKind op, DType element, Accuracy accuracy) = 0;
   virtual Kernel small_kernel(SmallKernel which) = 0;
   virtual void launch(Kernel kernel, const LaunchShape& shape, const void* arguments,
                       Stream stream) = 0;

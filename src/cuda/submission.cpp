@@ -24,4 +24,10 @@ Axis Submission::translate(const core::Axis& axis) {
   return result;
 }
 
+Line Submission::translate(const core::Line& line) {
+  // A stride is always a whole number of elements.
+  const bool is_aligned = reinterpret_cast<std::uintptr_t>(line.data) % size_of(line.dtype) == 0;
+  return {line.data, line.dtype, is_aligned && line.axis.is_uniform(), translate(line.axis)};
+}
+
 }  // namespace softlane::cuda

@@ -24,7 +24,7 @@ class Submission {
   }
 
   Axis translate(const core::Axis& axis);
-  Line translate(const core::Line& line) { return {line.data, line.dtype, translate(line.axis)}; }
+  Line translate(const core::Line& line);
 
   void launch(Kernel kernel, const LaunchShape& shape, const void* arguments) const {
     runtime().launch(kernel, shape, arguments, stream_);

@@ -7,12 +7,16 @@ namespace softlane::cuda::tuning {
 /// For teams within a warp. Small blocks free their registers sooner.
 inline constexpr int kWarpTierThreads = 128;
 
-/// The shared memory that one thread works through. Each thread repeats the row's own arithmetic,
-/// a few hundred instructions, so it should have 64 floats to show for them.
+/// The shared memory that one thread works through. Its set-up takes a few hundred instructions,
+/// so it should have 64 floats to show for them.
 inline constexpr int kThreadBytes = 256;
 
-/// The same for a loss, whose arithmetic for a row is twice as long.
+/// The same for a loss with exact exponentials, whose set-up is twice as long.
 inline constexpr int kLossThreadBytes = 512;
+
+/// The same under a soft cap, where instructions set the pace. It is the most that leaves room for
+/// 16 warps on a multiprocessor of an H100.
+inline constexpr int kCappedThreadBytes = 352;
 
 /// The same when there are too few rows to fill the card, and latency is all that counts.
 inline constexpr int kLeastThreadBytes = 64;
@@ -25,7 +29,7 @@ inline constexpr int kFullThreads = 512;
 inline constexpr int kBlockBytes = 72 << 10;
 
 /// A larger block has its multiprocessor to itself, which still beats reading the row twice.
-inline constexpr int kMostBlockBytes = 138 << 10;
+inline constexpr int kMostBlockBytes = 140 << 10;
 
 /// The most that any card allows. Beyond 8 it has to be asked for.
 inline constexpr int kMostClusterBlocks = 16;

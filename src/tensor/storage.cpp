@@ -9,6 +9,7 @@ namespace softlane::detail {
 
 Storage::Storage(std::size_t bytes, Device where) : data(small_), device(where), is_own_(true) {
   if (device.type == DeviceType::kCuda) {
+    cuda::release_pending(device.index);
     on_gpu_ = cuda::Buffer(bytes, {device.index});
     data = on_gpu_.data();
   } else if (bytes > sizeof(small_)) {

@@ -15,15 +15,17 @@ set_source_files_properties(${kernel_sources} PROPERTIES
 
 add_library(softlane_on_host STATIC ${SOFTLANE_HOST_OBJECTS} ${SOFTLANE_TENSOR_OBJECTS}
   $<TARGET_OBJECTS:softlane_driver> ${PROJECT_SOURCE_DIR}/src/arrays/cuda/kernels.cu
-  host/executor.cpp host/global_memory.cpp host/test_cublas.cpp host/test_runtime.cpp)
+  host/executor.cpp host/global_memory.cpp host/streams.cpp host/test_cublas.cpp host/test_runtime.cpp)
 softlane_host_settings(softlane_on_host)
 softlane_add_cuda_kernels(softlane_on_host softlane_host_settings)
 target_include_directories(softlane_on_host SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(softlane_on_host PRIVATE Boost::context ${CMAKE_DL_LIBS} ${SOFTLANE_RUNTIME_LIBRARIES})
 
-add_executable(cuda_tests executor_test.cpp plan_test.cpp runtime_test.cpp traffic_test.cpp)
+add_executable(cuda_tests
+  executor_test.cpp fast_math_test.cpp graph_test.cpp plan_test.cpp runtime_test.cpp traffic_test.cpp)
+target_include_directories(cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(cuda_tests PRIVATE -O0)
-softlane_batch(cuda_tests 4)
+softlane_batch(cuda_tests 6)
 softlane_host_settings(cuda_tests)
 target_link_libraries(cuda_tests PRIVATE test_suite tensor_suite softlane_on_host)
 add_suite(cuda cuda_tests portable "Contract.*:Shapes.*:Values.*:Tensors.*:Products.*:Cuda*"
@@ -44,6 +46,7 @@ endif()
 if(SOFTLANE_BUILD_PYTHON)
   add_library(native_on_test_runtime MODULE $<TARGET_OBJECTS:_native> host/python_hooks.cpp)
   softlane_host_settings(native_on_test_runtime)
+  target_include_directories(native_on_test_runtime SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(native_on_test_runtime PRIVATE softlane_on_host nanobind-static)
   set_target_properties(native_on_test_runtime PROPERTIES PREFIX "")
 endif()

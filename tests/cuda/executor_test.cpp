@@ -122,17 +122,35 @@ TEST_F(CudaExecutor, CatchesAnAccessPastTheEnd) {
   });
 }
 
-TEST_F(CudaExecutor, CatchesABlockThatEndsWhileItsClusterReadsFromIt) {
-  const Body body = [](float* data, bool errs) {
-    device::store_shared(4 * thread(), 10.0F + device::block_index());
-    device::sync_cluster();
-    device::store_global(data + device::block_index() * kThreads + thread(),
-                         device::load_cluster<float>(1 - device::block_index(), 0));
-    if (!errs) device::meet_cluster();
-  };
-  expect_caught("shared memory", body, 2);
+enum class Slip { kOpensLate, kSendsEarly, kReadsEarly, kEndsEarly, kExpectsMore, kExpectsLess };
+
+/// Each of two blocks sends its number to the other, which stores it.
+template <Slip kSlip>
+void exchange_numbers(float* data, bool errs) {
+  const auto slips = [&](Slip slip) { return errs && slip == kSlip; };
+  const int packs = slips(Slip::kExpectsMore) ? 2 : (slips(Slip::kExpectsLess) ? 0 : 1);
+  const int block = device::block_index();
+  if (slips(Slip::kOpensLate)) device::arrive_at_cluster();
+  if (thread() == 0) device::open_mailbox(0, packs * kPackBytes);
+  if (!slips(Slip::kOpensLate)) device::arrive_at_cluster();
+  if (!slips(Slip::kSendsEarly) || thread() != 0) device::wait_for_cluster();
+  if (thread() != 0) return;
+  device::send(1 - block, 0, kPackBytes, {{static_cast<std::uint32_t>(10 + block)}});
+  if (slips(Slip::kEndsEarly)) return;
+  if (!slips(Slip::kReadsEarly) || block == 0) device::await_mail(0);
+  device::store_global(data + block, static_cast<float>(device::load_shared(kPackBytes).word[0]));
+  if (slips(Slip::kReadsEarly) && block == 1) device::await_mail(0);
+}
+
+TEST_F(CudaExecutor, CatchesEachSlipInAClustersExchange) {
+  expect_caught("opens after the arrival", exchange_numbers<Slip::kOpensLate>, 2);
+  expect_caught("may not have started", exchange_numbers<Slip::kSendsEarly>, 2);
+  expect_caught("a race in shared memory", exchange_numbers<Slip::kReadsEarly>, 2);
+  expect_caught("may still be sending to", exchange_numbers<Slip::kEndsEarly>, 2);
+  expect_caught("never fills", exchange_numbers<Slip::kExpectsMore>, 2);
+  expect_caught("more mail than", exchange_numbers<Slip::kExpectsLess>, 2);
   EXPECT_EQ(data()[0], 11);
-  EXPECT_EQ(data()[kThreads], 10);
+  EXPECT_EQ(data()[1], 10);
 }
 
 TEST_F(CudaExecutor, SharedMemoryIsNanUntilACopyHasBeenWaitedFor) {

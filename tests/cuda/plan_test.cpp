@@ -28,6 +28,15 @@ void for_each_op_and_type(F f) {
   }
 }
 
+std::set<Tier> tiers_of(OpKind op, bool has_clusters) {
+  std::set<Tier> tiers = {Tier::kRegisters, Tier::kBlock, Tier::kSplit, Tier::kAcross};
+  // With nothing to reduce, there is no reason to keep a long row together.
+  if (op == OpKind::kIndexLossBackward) return tiers;
+  tiers.insert(Tier::kStreamed);
+  if (has_clusters) tiers.insert(Tier::kCluster);
+  return tiers;
+}
+
 TEST(CudaPlan, TheContractSuiteReachesEveryTierWithEveryOp) {
   for_each_op_and_type([](OpKind op, DType dtype) {
     std::set<Tier> reached;
@@ -39,11 +48,27 @@ TEST(CudaPlan, TheContractSuiteReachesEveryTierWithEveryOp) {
         if (plan.tier == Tier::kAcross) splits_across.insert(plan.geometry.parts > 1);
       }
     }
-    std::set<Tier> expected = {Tier::kRegisters, Tier::kBlock, Tier::kSplit, Tier::kAcross};
-    // With nothing to reduce, there is no reason to keep a long row together.
-    if (op != OpKind::kIndexLossBackward) expected.insert({Tier::kCluster, Tier::kStreamed});
-    EXPECT_EQ(reached, expected);
+    EXPECT_EQ(reached, tiers_of(op, true));
     EXPECT_EQ(splits_across.size(), 2);
+  });
+}
+
+// These are the shapes that scripts/gpu-check runs under compute-sanitizer.
+TEST(CudaPlan, TheContractSuiteReachesEveryTierOnEachRealCard) {
+  for_each_op_and_type([](OpKind op, DType dtype) {
+    for (const Limits& limits : {kH100, kA100, kRtx3090}) {
+      std::set<Tier> reached;
+      std::set<bool> splits_across;
+      for (const auto& shapes : {one_of_each_tier(dtype), shapes_that_fill(limits, dtype)}) {
+        for (const Dims& shape : shapes) {
+          const Plan plan = plan_for(op, dtype, shape, limits);
+          reached.insert(plan.tier);
+          if (plan.tier == Tier::kAcross) splits_across.insert(plan.geometry.parts > 1);
+        }
+      }
+      EXPECT_EQ(reached, tiers_of(op, limits.cluster_blocks > 1)) << limits.multiprocessors;
+      EXPECT_EQ(splits_across.size(), 2);
+    }
   });
 }
 
@@ -73,7 +98,8 @@ TEST(CudaPlan, RowsStayOnTheChipAsFarAsTheCardAllows) {
 void expect_covers(const Plan& plan, std::int64_t rows, std::int64_t row_bytes,
                    const Limits& limits) {
   const cuda::Geometry& g = plan.geometry;
-  const std::int64_t part_bytes = g.chunks * g.chunk_packs * g.cluster * cuda::kPackBytes;
+  const std::int64_t part_bytes =
+      std::int64_t{g.chunks} * g.chunk_packs * g.cluster * cuda::kPackBytes;
   // An odd row may start at the last element of a pack.
   EXPECT_GE(part_bytes * g.parts,
             row_bytes + (rows > 1 && row_bytes % 16 != 0 && g.team > 1 ? 8 : 0));

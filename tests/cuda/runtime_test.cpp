@@ -137,6 +137,35 @@ TEST(CudaStreams, CopiesKeepTheOrderOfBothStreams) {
   EXPECT_THAT(values, ElementsAre(1, 2, 3, 4));
 }
 
+TEST(CudaKernels, PlainCallsOnHalvesTakeTheLeanKernels) {
+  using core::OpKind;
+  const auto is_general = [](OpKind op) {
+    const cuda::OpKernels kernels =
+        cuda::runtime().kernels(op, DType::kBFloat16, cuda::Accuracy::kFast);
+    const auto launches = cuda::host::take_journal().launches;
+    return launches.contains(kernels.in_registers.general) ||
+           launches.contains(kernels.in_shared_memory.general);
+  };
+  for (const std::int64_t classes : {128, 4096, 50257}) {
+    const Array x(DType::kBFloat16, {2, classes}, {}, Values(2 * classes, 0));
+    const Array loss(DType::kBFloat16, {});
+    const Array saved(DType::kFloat32, {2, 2});
+    for (const DType label_type : {DType::kInt64, DType::kInt32}) {
+      const Array labels(label_type, 2, {}, {1, -100});
+      const bool is_unusual = label_type != DType::kInt64;
+      cuda::host::take_journal();
+      ops::cross_entropy_forward(x, labels, loss, saved);
+      EXPECT_EQ(is_general(OpKind::kIndexLoss), is_unusual);
+      ops::cross_entropy_backward(x, labels, saved, loss.view(), x);
+      EXPECT_EQ(is_general(OpKind::kIndexLossBackward), is_unusual);
+      ops::cross_entropy_with_grad(x, labels, {}, loss, x);
+      EXPECT_EQ(is_general(OpKind::kIndexLoss), is_unusual);
+    }
+    ops::softmax(x, x);
+    EXPECT_FALSE(is_general(OpKind::kSoftmax));
+  }
+}
+
 TEST(CudaMemory, FreedMemoryIsKeptUntilTheCacheIsEmptied) {
   cuda::empty_cache();
   ASSERT_EQ(cuda::memory_allocated(1), 0);

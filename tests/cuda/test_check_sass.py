@@ -6,6 +6,7 @@ from pathlib import Path
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "check_sass.py"
 SOURCE = """
+#include <initializer_list>
 __global__ void Spilling(float* x, int n) {
   float counts[256] = {};
   for (int i = 0; i < n; ++i) counts[int(x[i])] += 1;
@@ -14,6 +15,18 @@ __global__ void Spilling(float* x, int n) {
 __global__ void NarrowInRegisters(float* x) { x[threadIdx.x] += 1; }
 __global__ void NarrowInSharedMemory(float* x, int n) {
   for (int i = threadIdx.x; i < n; i += blockDim.x) atomicAdd(x, x[i]);
+  __threadfence();
+  x[0] = __shfl_xor_sync(~0U, x[threadIdx.x], 1);
+}
+__global__ void SlowLeanInSharedMemory(float* x, int n) {
+  extern __shared__ float4 packs[];
+  float sum = 0;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < n; i += blockDim.x) {
+    const float4 p = packs[i];
+    for (float y : {p.x, p.y, p.z, p.w, 3 * p.x, 3 * p.y, 3 * p.z, 3 * p.w}) sum += expf(y);
+  }
+  x[threadIdx.x] = sum;
 }
 """
 
@@ -35,6 +48,9 @@ def test_slow_kernels_are_reported(tmp_path):
         "InSharedMemoryPfi has no loop of 128-bit loads",
         "InSharedMemoryPfi has no code for clusters",
         "InSharedMemoryPfi has a floating-point atomic",
+        "InSharedMemoryPfi has a device-wide memory barrier",
+        "SlowLeanInSharedMemoryPfi has sum loops of [",
+        "SlowLeanInSharedMemoryPfi has no cap loop",
         "is for [90], not for",
         "has no PTX",
     ]:

@@ -2,8 +2,9 @@
 #include <gtest/gtest.h>
 
 #include "global_memory.h"
+#include "ops/cross_entropy.h"
+#include "ops/softmax.h"
 #include "planning.h"
-#include "softlane/ops.h"
 #include "support/array.h"
 #include "support/formats.h"
 
@@ -53,9 +54,9 @@ TEST(CudaTraffic, OnChipTiersReadAndWriteEachElementOnce) {
                      cuda::runtime().limits(0));
         ASSERT_EQ(plan.tier, tier);
         const Moved moved = measure(is_loss, dtype, shape, 0);
-        // Each thread of a team also asks for the label's logit: one broadcast for a warp.
+        // A team's first warp also asks for the label's logit, which is one broadcast.
         const std::int64_t at_labels =
-            is_loss ? moved.bytes / shape[1] * plan.geometry.team * plan.geometry.cluster : 0;
+            is_loss ? moved.bytes / shape[1] * std::min(plan.geometry.team, cuda::kWarpSize) : 0;
         EXPECT_EQ(moved.input.read, moved.bytes + at_labels);
         EXPECT_EQ(moved.output.written, moved.bytes);
         EXPECT_EQ(moved.input.written + moved.output.read, 0);
@@ -76,6 +77,32 @@ TEST(CudaTraffic, AnOddWidthStillMovesInPacks) {
           EXPECT_GE(moved.output.in_packs, 0.95 * moved.output.written);
           EXPECT_GE(moved.input.read, moved.bytes);
         }
+      }
+    }
+  }
+}
+
+TEST(CudaTraffic, HalvesMoveInPacksUnderALoadStep) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    for (const Dims& shape : {Dims{8, 1024}, Dims{2, 50257}}) {
+      const Values ones(shape[0] * shape[1], 1);
+      const Array x(dtype, shape, {.at_start = true}, ones);
+      const Array mask(dtype, shape, {.at_start = true}, ones);
+      const Array out(dtype, shape, {.at_start = true});
+      const Array labels(DType::kInt64, shape[0], {}, Values(shape[0], 3));
+      const Array loss(DType::kFloat32, {});
+      for (const View* const hidden : std::array<const View*, 2>{&mask.view(), nullptr}) {
+        ops::masked_softmax(x, out, 1, {0.5, hidden}, {});
+      }
+      for (const core::Scaling scaling : {core::Scaling{0.5, 0}, core::Scaling{1, 30}}) {
+        ops::run({"loss", x, labels, {}, &loss.view(), &out.view(), {}, {}, {}, {}, {scaling}}, {});
+      }
+      cuda::synchronize(0);
+      for (const Array* const array : {&x, &mask, &out}) {
+        const Traffic traffic = cuda::host::find_allocation(array->view().data())->traffic;
+        const auto bytes = static_cast<double>(2 * ones.size() * (array == &mask ? 1 : 4));
+        EXPECT_GE(traffic.in_packs, 0.99 * bytes);
+        EXPECT_LE(traffic.read + traffic.written, 1.02 * bytes);
       }
     }
   }

@@ -14,10 +14,30 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_generate_tests(metafunc):
+    is_real = metafunc.config.getoption("--test-runtime") is None
+    names = ["torch", "cupy", "jax"] if is_real else ["like_cupy", "like_jax"]
     if "library" in metafunc.fixturenames:
-        is_real = metafunc.config.getoption("--test-runtime") is None
-        names = ["torch", "cupy", "jax"] if is_real else ["like_cupy", "like_jax"]
         metafunc.parametrize("library", names, indirect=True)
+    if "graph_library" in metafunc.fixturenames:
+        metafunc.parametrize("graph_library", names[:-1], indirect=True)
+
+
+def _capture_with_torch(torch, work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    return result, graph.replay
+
+
+def _capture_with_cupy(cupy, work):
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            result = work()
+        finally:
+            graph = stream.end_capture()
+    return result, graph.launch
 
 
 def _real(name):
@@ -27,6 +47,8 @@ def _real(name):
             put=lambda x, device=0: module.from_numpy(np.asarray(x)).to(f"cuda:{device}"),
             get=lambda x: x.cpu().numpy(),
             side_stream=lambda: module.cuda.stream(module.cuda.Stream()),
+            assign=lambda array, x: array.copy_(module.from_numpy(x)),
+            capture=lambda work: _capture_with_torch(module, work),
         )
     if name == "cupy":
 
@@ -35,7 +57,11 @@ def _real(name):
                 return module.asarray(x)
 
         return SimpleNamespace(
-            put=put, get=module.asnumpy, side_stream=lambda: module.cuda.Stream(non_blocking=True)
+            put=put,
+            get=module.asnumpy,
+            side_stream=lambda: module.cuda.Stream(non_blocking=True),
+            assign=lambda array, x: array.set(x),
+            capture=lambda work: _capture_with_cupy(module, work),
         )
     module.config.update("jax_enable_x64", True)
     return SimpleNamespace(
@@ -58,7 +84,16 @@ def gpu():
 @pytest.fixture
 def library(request, monkeypatch):
     """Has put(array, device), get(array), side_stream() and is_read_only."""
-    name = request.param
+    return _library_named(request.param, monkeypatch)
+
+
+@pytest.fixture
+def graph_library(request, monkeypatch):
+    """Also has assign(array, values), and capture(work), which gives a result and its replay."""
+    return _library_named(request.param, monkeypatch)
+
+
+def _library_named(name, monkeypatch):
     if name.startswith("like_"):
         import stand_ins  # noqa: PLC0415
 

@@ -35,14 +35,32 @@ def test_a_bad_label_gives_nan_until_a_later_call_raises(stand_ins, monkeypatch)
 
 
 def test_a_result_too_large_for_the_device_is_a_memory_error(stand_ins, monkeypatch):
-    cupy = stand_ins.like_cupy(monkeypatch)
-    x = cupy.put(np.zeros(4, np.float32))
+    jax = stand_ins.like_jax(monkeypatch)
+    x = jax.put(np.zeros(4, np.float32))
     huge = type(x)(np.broadcast_to(x.layout, (1 << 36, 4)), 0)
     with pytest.raises(MemoryError, match=f"could not allocate {1 << 40} bytes on cuda:0"):
         sl.softmax(huge)
     result = sl.softmax(x)
     assert sl.cuda.memory_allocated(0) == 16
-    assert cupy.get(result).tolist() == [0.25] * 4
+    assert jax.get(result).tolist() == [0.25] * 4
+
+
+def test_pytorchs_tensors_may_be_on_another_gpu_than_its_current_one(stand_ins, monkeypatch):
+    torch = stand_ins.like_torch(monkeypatch)
+    x = torch.put(np.zeros(4), 1)
+    assert torch.get(sl.softmax(x)).tolist() == [0.25] * 4
+    assert sl.from_dlpack(x).tolist() == [0] * 4
+
+
+def test_dropped_memory_is_given_back_by_the_next_call_that_needs_some(stand_ins, monkeypatch):
+    jax = stand_ins.like_jax(monkeypatch)
+    x = jax.put(np.zeros(4, np.float32))
+    for make in (lambda: sl.softmax(x), lambda: jax.from_dlpack(sl.zeros(4, device="cuda:0"))):
+        sl.cuda.synchronize(0)
+        before = sl.cuda.memory_allocated(0)
+        for _ in range(5):
+            make()
+        assert sl.cuda.memory_allocated(0) == before + 16
 
 
 def test_the_result_keeps_the_order_of_dims_in_memory(stand_ins, monkeypatch):

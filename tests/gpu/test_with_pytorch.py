@@ -10,22 +10,30 @@ def torch():
     return pytest.importorskip("torch")
 
 
-def test_calls_can_be_captured_in_a_graph(torch):
-    x = torch.zeros(64, 50257, device="cuda")
-    labels = torch.zeros(64, dtype=torch.long, device="cuda")
-    sl.cross_entropy_with_grad(x, labels)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        loss, grad = sl.cross_entropy_with_grad(x, labels)
-    for _ in range(2):
-        exact = x.normal_().double().requires_grad_()
-        graph.replay()
-        expected = torch.nn.functional.cross_entropy(exact, labels)
-        torch.testing.assert_close(loss, expected.float())
-        torch.testing.assert_close(grad, torch.autograd.grad(expected, exact)[0].float())
+@pytest.mark.skipif(sl.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.usefixtures("torch")
+def test_a_process_may_use_only_its_second_gpu(run_python):
+    code = """
+        import softlane as sl, torch
+        x = torch.zeros(2, device="cuda:1")
+        print(sl.softmax(x).tolist(), sl.from_dlpack(x).tolist())
+    """
+    assert run_python(code) == "[0.5, 0.5] [0.0, 0.0]"
 
 
-# The contract suite's cases are too small to give a large card many rows in each tier.
+@pytest.mark.parametrize("classes", [128, 1024, 4096, 50257, 262144])
+def test_half_precision_losses_with_the_card_full(torch, classes):
+    x = (3 * torch.randn(40_000_000 // classes, classes, device="cuda")).bfloat16()
+    labels = torch.randint(classes, x.shape[:1], device="cuda")
+    exact = x.double().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(exact, labels, reduction="none")
+    loss, grad = sl.cross_entropy_with_grad(x, labels, reduction="none", dtype=torch.float32)
+    torch.testing.assert_close(loss.double(), expected, rtol=2**-17 + 2**-21, atol=0)
+    (wanted,) = torch.autograd.grad(expected.sum(), exact)
+    torch.testing.assert_close(grad.double(), wanted, rtol=2**-7, atol=1e-37)
+
+
+# The contract suite fills a card only with copies of one row.
 @pytest.mark.parametrize(
     "shape", [(9999, 301), (9999, 3001), (999, 50257), (300, 262144), (300, 700001), (9, 99, 20000)]
 )

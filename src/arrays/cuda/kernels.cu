@@ -118,8 +118,7 @@ struct Reduce {
         partial =
             gather(a, row, task / a.rows * a.team + team.rank(), std::int64_t{parts} * a.team);
       }
-      team.reduce(partial, Partial<T>(),
-                  [&](Partial<T>& x, const Partial<T>& y) { join(a.op, x, y); });
+      team.reduce(partial, [&](Partial<T>& x, const Partial<T>& y) { join(a.op, x, y); });
       if (task >= tasks || !team.is_leader()) continue;
       if (parts > 1) {
         device::store_global(partials + task, partial);

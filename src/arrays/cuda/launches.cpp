@@ -69,7 +69,12 @@ void run(const ReduceProblem& problem, int device) {
       parts,
       false,
       parts > 1 ? queue.scratch(problem.rows * parts * sizeof(Partial<double>)) : nullptr,
-      {input.data, input.dtype, {}, queue.translate(input.rows), queue.translate(input.classes)},
+      {input.data,
+       input.dtype,
+       {},
+       false,
+       queue.translate(input.rows),
+       queue.translate(input.classes)},
       queue.translate(problem.values),
       queue.translate(problem.indices)};
   const cuda::Kernel kernel = find_kernels(input.dtype).reduce;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/row_op.h"
+#include "cuda/kernels/fast_math.h"
 #include "cuda/kernels/row_memory.h"
 
 namespace softlane::cuda {
@@ -21,15 +22,20 @@ class Accessor {
   using Value = Pack<T, kAccuracy>;
   using Real = typename Value::Real;
 
+  /// `first` is input 0 after the load step.
   template <class Holder>
-  SOFTLANE_INLINE Accessor(const Holder& holder, int slot, int position, const ClassValues& classes)
+  SOFTLANE_INLINE Accessor(const Pack<T>& first, const Holder& holder, int slot, int position,
+                           const ClassValues& classes)
       : position_(position), span_(holder.span), classes_(classes) {
+    inputs_[0] = Value(first);
     SOFTLANE_UNROLL
-    for (int i = 0; i < kInputs; ++i) inputs_[i] = Value(decode<T>(holder.input(i, slot)));
+    for (int i = 1; i < kInputs; ++i) inputs_[i] = Value(decode<T>(holder.input(i, slot)));
   }
 
   SOFTLANE_INLINE const Value& input(int i) const { return inputs_[i]; }
-  SOFTLANE_INLINE static Value row(const Scalar<Real>& value) { return Value(value.lane[0]); }
+  SOFTLANE_INLINE static Value row(const Scalar<Real, kAccuracy>& value) {
+    return Value(value.lane[0]);
+  }
   SOFTLANE_INLINE void keep(const Value& values) const { kept_ = values; }
   SOFTLANE_INLINE Value kept() const { return kept_; }
 
@@ -39,15 +45,12 @@ class Accessor {
         [&](int i) { return device::load_global<Real>(first + i * sizeof(Real)); });
   }
 
-  /// Counted from the label, so every row's `label_index` is 0.
-  SOFTLANE_INLINE Value class_index() const {
-    return Value::generate(
-        [&](int i) { return position_ + i == classes_.label ? Real{0} : Real{1}; });
+  SOFTLANE_INLINE auto is_label() const {
+    return Value::mask_where([&](int i) { return classes_.label - position_ == i; });
   }
 
   SOFTLANE_INLINE auto before_label() const {
-    const Value index = Value::generate([](int i) { return static_cast<Real>(i); });
-    return less(index, Value(static_cast<Real>(classes_.label - position_)));
+    return Value::mask_where([&](int i) { return i < classes_.label - position_; });
   }
 
   SOFTLANE_INLINE bool may_hold_label() const {
@@ -69,30 +72,51 @@ class Accessor {
   ClassValues classes_;
 };
 
-/// One thread's share of an op's sums. Terms are added in pairs, and each pair joins a compensated
-/// sum, so the error does not grow with the width. A rough sum, of one chunk, is not compensated.
+/// One thread's share of an op's sums over a chunk.
+///
+/// Exact terms are added in pairs, and each pair joins a compensated (Kahan) sum, so the error does
+/// not grow with the width. Fast terms are added a pack at a time, and need no compensation: a
+/// thread has few packs in a chunk, and chunks are merged exactly.
 template <class Op, class Real, Accuracy kAccuracy>
 class Sums {
-  using R = Scalar<Real>;
+  using R = Scalar<Real, kAccuracy>;
+  static constexpr bool kIsExact = kAccuracy == Accuracy::kExact;
   static constexpr int kSums = Op::kTraits.sums;
-  static constexpr Real kSeed = kAccuracy == Accuracy::kExact ? Op::kTraits.seed : 0;
+  static constexpr Real kSeed = Op::kTraits.seed;
 
  public:
-  using Totals = core::Totals<R, kSums>;
-
   SOFTLANE_INLINE Sums() {
-    SOFTLANE_UNROLL
-    for (core::Wide<Real>& sum : sums_) sum = {kSeed, 0};
+    if constexpr (kIsExact) {
+      SOFTLANE_UNROLL
+      for (core::Wide<Real>& sum : sums_) sum.hi = kSeed;
+    }
   }
 
   template <class V>
   SOFTLANE_INLINE void add(int i, const V& terms) {
-    SOFTLANE_UNROLL
-    for (int k = 0; k < V::kSize; k += 2) {
-      const auto next = core::fast_two_sum(sums_[i].hi, terms.lane[k] + terms.lane[k + 1]);
-      sums_[i].hi = next.hi;
-      if constexpr (kAccuracy == Accuracy::kExact) sums_[i].lo += next.lo;
+    const auto pair = [&](int k) { return terms.lane[k] + terms.lane[k + 1]; };
+    if constexpr (kIsExact) {
+      SOFTLANE_UNROLL
+      for (int k = 0; k < V::kSize; k += 2) {
+        const auto next = core::fast_two_sum(sums_[i].hi, pair(k));
+        sums_[i] = {next.hi, sums_[i].lo + next.lo};
+      }
+    } else {
+      static_assert(V::kSize == 8);
+      sums_[i] += (pair(0) + pair(2)) + (pair(4) + pair(6));
     }
+  }
+
+  /// Each addition is skipped by a predicate, which takes one instruction less than a selection.
+  template <class V>
+  SOFTLANE_INLINE void add_unless(int i, const typename V::Mask& skip,
+                                  const V& terms) requires(!kIsExact) {
+    Real sum = skip.lane[0] ? 0 : terms.lane[0];
+    SOFTLANE_UNROLL
+    for (int k = 1; k < V::kSize; ++k) {
+      if (!skip.lane[k]) sum += terms.lane[k];
+    }
+    sums_[i] += sum;
   }
 
   template <class Mask>
@@ -103,16 +127,36 @@ class Sums {
     }
   }
 
-  SOFTLANE_INLINE Totals totals() const {
-    Totals totals{};
+  /// Call once, after the last add().
+  SOFTLANE_INLINE void drop_seed() {
+    if constexpr (kIsExact && kSeed != 0) {
+      SOFTLANE_UNROLL
+      for (core::Wide<Real>& sum : sums_) sum.hi -= kSeed;
+    }
+  }
+
+  /// Adds another thread's share.
+  SOFTLANE_INLINE void join(const Op& op, const Sums& other) {
+    core::for_each_sum(op, [&](int i) { sums_[i] = sums_[i] + other.sums_[i]; });
+    if constexpr (Op::kTraits.counts) count_ += other.count_;
+  }
+
+  SOFTLANE_INLINE core::Totals<R, kSums> totals() const {
+    core::Totals<R, kSums> totals;
     SOFTLANE_UNROLL
-    for (int i = 0; i < kSums; ++i) totals.sum[i] = {R(sums_[i].hi - kSeed), R(sums_[i].lo)};
+    for (int i = 0; i < kSums; ++i) {
+      if constexpr (kIsExact) {
+        totals.sum[i] = core::splat<R>(sums_[i]);
+      } else {
+        totals.sum[i] = core::widen(R(sums_[i]));
+      }
+    }
     totals.count = R(count_);
     return totals;
   }
 
  private:
-  core::Wide<Real> sums_[core::array_size(kSums)];
+  std::conditional_t<kIsExact, core::Wide<Real>, Real> sums_[core::array_size(kSums)]{};
   Real count_ = 0;
 };
 

@@ -12,6 +12,8 @@
 
 #define SOFTLANE_UNROLL _Pragma("unroll")
 #define SOFTLANE_NO_UNROLL _Pragma("unroll 1")
+#define SOFTLANE_HAS_CLUSTERS \
+  (__CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
 
 namespace softlane::cuda::device {
 
@@ -25,6 +27,21 @@ __global__ __launch_bounds__(kMostThreads, K::kBlocksPerMultiprocessor) void ker
 template <class K>
 const void* entry() {
   return reinterpret_cast<const void*>(&kernel<K>);
+}
+
+template <class K, class Constants>
+struct WithConstants : K {
+  SOFTLANE_INLINE static void run(typename K::Arguments arguments) {
+    Constants::for_each_constant(arguments, [](auto& argument, auto value) { argument = value; });
+    K::run(arguments);
+  }
+};
+
+/// The same kernel for calls in which some arguments are constants (see cuda/lean.h). The compiler
+/// leaves out the tests and the code that only other values need.
+template <class K, class Constants>
+const void* entry_with_constants() {
+  return entry<WithConstants<K, Constants>>();
 }
 
 SOFTLANE_INLINE int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -49,20 +66,21 @@ SOFTLANE_INLINE T shuffle_xor(const T& value, int lanes) {
 SOFTLANE_INLINE void sync_warp() { __syncwarp(); }
 SOFTLANE_INLINE void sync_block() { __syncthreads(); }
 
-SOFTLANE_INLINE void sync_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+/// The two halves of a cluster's barrier. It orders no access to memory but open_mailbox().
+SOFTLANE_INLINE void arrive_at_cluster() {
+#if SOFTLANE_HAS_CLUSTERS
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
 
-/// Waits for the cluster without ordering memory, so that a block need not see its stores out.
-SOFTLANE_INLINE void meet_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+SOFTLANE_INLINE void wait_for_cluster() {
+#if SOFTLANE_HAS_CLUSTERS
+  asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
 }
 
-// An address must be aligned as T is. Shared memory is addressed in bytes from its start.
+// An address must be aligned as T is. An address in shared memory is shared_start() plus some
+// bytes.
 
 /// The compiler moves its own vector type in one instruction, but may take a struct apart.
 template <class T>
@@ -88,35 +106,96 @@ SOFTLANE_INLINE void store_global(void* to, const T& value) {
   }
 }
 
-SOFTLANE_INLINE std::byte* shared_memory(int offset) {
+// The same value. The compiler would otherwise work it out again at every use in a loop.
+
+template <class T>
+SOFTLANE_INLINE T* in_register(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+SOFTLANE_INLINE int in_register(int value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+SOFTLANE_INLINE int shared_start() {
   extern __shared__ uint4 shared[];
-  return reinterpret_cast<std::byte*>(shared) + offset;
+  return static_cast<int>(__cvta_generic_to_shared(shared));
 }
 
-template <class T>
-SOFTLANE_INLINE T load_shared(int offset) {
-  const Moved<T> value = *reinterpret_cast<const Moved<T>*>(shared_memory(offset));
-  return core::bits_as<T>(value);
+SOFTLANE_INLINE Raw load_shared(int address) {
+  Raw pack;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+               : "r"(address)
+               : "memory");
+  return pack;
 }
 
-template <class T>
-SOFTLANE_INLINE void store_shared(int offset, const T& value) {
-  *reinterpret_cast<Moved<T>*>(shared_memory(offset)) = core::bits_as<Moved<T>>(value);
+SOFTLANE_INLINE void store_shared(int address, const Raw& pack) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pack.word[0]),
+               "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
+               : "memory");
 }
 
-/// From the shared memory of the block that has `rank` in this cluster.
-template <class T>
-SOFTLANE_INLINE T load_cluster([[maybe_unused]] int rank, int offset) {
-#if __CUDA_ARCH__ >= 900
-  return *static_cast<const T*>(__cluster_map_shared_rank(shared_memory(offset), rank));
-#else
-  return load_shared<T>(offset);
+// A mailbox is an mbarrier at `mailbox` in shared memory, which counts the bytes that the blocks of
+// the cluster send. Unlike a cluster's barrier that orders memory, it needs no device-wide fence.
+
+/// One thread calls this, before arrive_at_cluster(). The mailbox is full after `bytes` bytes.
+SOFTLANE_INLINE void open_mailbox([[maybe_unused]] int mailbox, [[maybe_unused]] int bytes) {
+#if SOFTLANE_HAS_CLUSTERS
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], 1;\n\t"
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n\t"
+      "fence.mbarrier_init.release.cluster;" ::"r"(mailbox),
+      "r"(bytes)
+      : "memory");
 #endif
 }
 
+/// Writes to the address `to` in the block that has `rank` in the cluster. Call wait_for_cluster()
+/// first.
+SOFTLANE_INLINE void send([[maybe_unused]] int rank, [[maybe_unused]] int mailbox,
+                          [[maybe_unused]] int to, [[maybe_unused]] const Raw& pack) {
+#if SOFTLANE_HAS_CLUSTERS
+  const auto remote = [rank](int local) {
+    unsigned address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(local), "r"(rank));
+    return address;
+  };
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(remote(to)),
+      "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
+      "r"(remote(mailbox))
+      : "memory");
+#endif
+}
+
+/// Waits until this block's mailbox is full. The block must not end before that.
+SOFTLANE_INLINE void await_mail([[maybe_unused]] int mailbox) {
+#if SOFTLANE_HAS_CLUSTERS
+  unsigned is_full;
+  do {
+    asm volatile(
+        "{\n\t.reg .pred full;\n\t"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%1], 0;\n\t"
+        "selp.u32 %0, 1, 0, full;\n\t}"
+        : "=r"(is_full)
+        : "r"(mailbox)
+        : "memory");
+  } while (is_full == 0);
+#endif
+}
+
+/// Starts to bring a line of global memory into L2.
+SOFTLANE_INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 /// Starts to copy one pack to shared memory. It takes no register, so any number can be in flight.
-SOFTLANE_INLINE void copy_pack(int offset, const void* from) {
-  const auto to = static_cast<unsigned>(__cvta_generic_to_shared(shared_memory(offset)));
+SOFTLANE_INLINE void copy_pack(int to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to),
                "l"(__cvta_generic_to_global(from))
                : "memory");
@@ -164,11 +243,21 @@ SOFTLANE_INLINE std::uint32_t maximum_of_pairs(std::uint32_t a, std::uint32_t b)
 }
 
 /// 2^x to 2 ULP, in one instruction. A subnormal result is 0.
-SOFTLANE_INLINE float rough_exp2(float x) {
+SOFTLANE_INLINE float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+/// 1 / x to 1 ULP, in one instruction. A subnormal argument or result counts as 0.
+SOFTLANE_INLINE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+/// The nearest number from 0 to 1. NaN gives 0.
+SOFTLANE_INLINE float clamp_to_unit(float x) { return __saturatef(x); }
 
 /// cos(pi x), which unlike cos needs no table in local memory.
 SOFTLANE_INLINE float cos_pi(float x) { return cospif(x); }

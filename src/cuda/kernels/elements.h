@@ -56,30 +56,70 @@ SOFTLANE_INLINE Raw encode(const Pack<T>& pack) {
   return raw;
 }
 
-template <class T>
-SOFTLANE_INLINE core::ComputeType<T> largest_in(const Raw& raw) {
-  if constexpr (core::Half<T>) {
-    const std::uint32_t pair =
-        device::maximum_of_pairs<T>(device::maximum_of_pairs<T>(raw.word[0], raw.word[1]),
-                                    device::maximum_of_pairs<T>(raw.word[2], raw.word[3]));
-    const Pack<T> x = decode<T>({{pair}});
-    return device::maximum(x.lane[0], x.lane[1]);
-  } else {
-    const Pack<T> x = decode<T>(raw);
-    T largest = x.lane[0];
-    SOFTLANE_UNROLL
-    for (int i = 1; i < Pack<T>::kSize; ++i) largest = device::maximum(largest, x.lane[i]);
-    return largest;
-  }
+/// The lanes of `piece(0)`, `piece(1)` and so on, side by side.
+template <class V, class Piece, class F>
+SOFTLANE_INLINE V join_pieces(F&& piece) {
+  constexpr int kPieces = V::kSize / Piece::kSize;
+  Piece pieces[kPieces];
+  SOFTLANE_UNROLL
+  for (int i = 0; i < kPieces; ++i) pieces[i] = piece(i);
+  return V::generate([&](int i) { return pieces[i / Piece::kSize].lane[i % Piece::kSize]; });
 }
+
+template <class Real, class V>
+SOFTLANE_INLINE Real largest_of(Real first, const V& others) {
+  SOFTLANE_UNROLL
+  for (const Real x : others.lane) first = device::maximum(first, x);
+  return first;
+}
+
+/// The largest element of several packs. Halves are compared two at a time, as they are stored.
+template <class T>
+class RunningMaximum {
+  using Real = core::ComputeType<T>;
+
+ public:
+  SOFTLANE_INLINE RunningMaximum() {
+    if constexpr (core::Half<T>) {
+      largest_ = device::round_pair<T>(-core::infinity<Real>(), -core::infinity<Real>());
+    } else {
+      largest_ = -core::infinity<Real>();
+    }
+  }
+
+  SOFTLANE_INLINE void add(const Raw& raw) {
+    if constexpr (core::Half<T>) {
+      SOFTLANE_UNROLL
+      for (const std::uint32_t pair : raw.word) {
+        largest_ = device::maximum_of_pairs<T>(largest_, pair);
+      }
+    } else {
+      largest_ = largest_of(largest_, decode<T>(raw));
+    }
+  }
+
+  SOFTLANE_INLINE Real value() const {
+    if constexpr (core::Half<T>) {
+      const Pack<T> x = decode<T>({{largest_}});
+      return device::maximum(x.lane[0], x.lane[1]);
+    } else {
+      return largest_;
+    }
+  }
+
+ private:
+  std::conditional_t<core::Half<T>, std::uint32_t, Real> largest_;
+};
 
 SOFTLANE_INLINE std::int64_t offset_of(const Axis& axis, std::int64_t index) {
   std::int64_t offset = 0;
   SOFTLANE_NO_UNROLL
   for (int d = 0; d < axis.inner_dims; ++d) {
-    const Dim dim = d < Axis::kNearDims
-                        ? axis.near[d]
-                        : device::load_global<Dim>(axis.far + (d - Axis::kNearDims));
+    // A run-time index would put a lean kernel's copy of its arguments in local memory.
+    static_assert(Axis::kNearDims == 2);
+    const Dim dim = d == 0   ? Dim(axis.near[0])
+                    : d == 1 ? Dim(axis.near[1])
+                             : device::load_global<Dim>(axis.far + (d - Axis::kNearDims));
     const auto outer = static_cast<std::int64_t>(static_cast<std::uint64_t>(index) /
                                                  static_cast<std::uint64_t>(dim.size));
     offset += (index - outer * dim.size) * dim.stride;
@@ -142,13 +182,27 @@ SOFTLANE_INLINE void store_real(std::byte* to, DType dtype, Real x) {
   }
 }
 
+/// Whether one instruction moves an element of the line as a T. Most lines are like that, and the
+/// general way takes thirty.
+template <class T>
+SOFTLANE_INLINE bool is_array_of(const Line& line) {
+  constexpr DType kType = dtype_of<T>();
+  return line.is_regular && line.dtype == kType;
+}
+
 template <class Real>
 SOFTLANE_INLINE Real read(const Line& line, std::int64_t index) {
+  if (is_array_of<Real>(line)) [[likely]] {
+    return device::load_global<Real>(line.data + index * line.axis.stride);
+  }
   return load_real<Real>(line.data + offset_of(line.axis, index), line.dtype);
 }
 
 template <class Real>
 SOFTLANE_INLINE void write(const Line& line, std::int64_t index, Real x) {
+  if (is_array_of<Real>(line)) [[likely]] {
+    return device::store_global(line.data + index * line.axis.stride, x);
+  }
   store_real(line.data + offset_of(line.axis, index), line.dtype, x);
 }
 

@@ -9,8 +9,8 @@
 //   load(i, memory, padding)       starts to fetch the chunk of input i
 //   await()                        ends the fetches
 //   for_each_pack(f)               calls f(slot, position) for this thread's packs
-//   replace(slot, values)          in shared memory only: new values for input 0
-//   input(i, slot), keep(slot, values), kept(slot)
+//   input(i, slot)                 a pack as it was loaded
+//   keep(slot, values), kept(slot) a pack in the compute type, which may take the place of input 0
 //   store(memory, position, values)
 #pragma once
 
@@ -80,7 +80,10 @@ class InSharedMemory {
   static constexpr bool kHoldsWholeRows = false;
 
   SOFTLANE_INLINE InSharedMemory(const Geometry& geometry, const Team& team)
-      : plane_bytes_(geometry.plane_bytes), team_(team) {}
+      : first_slot_(device::in_register(device::shared_start() + kExchangeBytes +
+                                        device::thread_index() * kPackBytes)),
+        plane_bytes_(geometry.plane_bytes),
+        team_(team) {}
 
   Span span;
 
@@ -113,10 +116,7 @@ class InSharedMemory {
       resume = at;
       const int last = span.end - margin - V::kSize;
       if (skew == 0) {
-        SOFTLANE_NO_UNROLL
-        for (; resume.position <= last; advance(resume)) {
-          device::copy_pack(plane + resume.slot, memory.address(resume.position));
-        }
+        copy(plane, memory, resume, last);
       } else {
         load_skewed(plane, memory, resume, last);
       }
@@ -127,11 +127,7 @@ class InSharedMemory {
   SOFTLANE_INLINE static void await() { device::await_copies(); }
 
   SOFTLANE_INLINE Raw input(int i, int slot) const {
-    return device::load_shared<Raw>(i * plane_bytes_ + slot);
-  }
-
-  SOFTLANE_INLINE static void replace(int slot, const V& values) {
-    device::store_shared(slot, encode<T>(values));
+    return device::load_shared(i * plane_bytes_ + slot);
   }
 
   SOFTLANE_INLINE void keep(int slot, const V& values) const {
@@ -143,12 +139,9 @@ class InSharedMemory {
   }
 
   SOFTLANE_INLINE V kept(int slot) const {
-    Kept parts[kKeptPieces];
-    SOFTLANE_UNROLL
-    for (int piece = 0; piece < kKeptPieces; ++piece) {
-      parts[piece] = decode<Real>(device::load_shared<Raw>(kept_plane(piece) + slot));
-    }
-    return V::generate([&](int i) { return parts[i / Kept::kSize].lane[i % Kept::kSize]; });
+    return join_pieces<V, Kept>([&](int piece) SOFTLANE_INLINE_LAMBDA {
+      return decode<Real>(device::load_shared(kept_plane(piece) + slot));
+    });
   }
 
   /// An output of Access::kPacks has no skew, as it is what the row was cut by.
@@ -165,15 +158,13 @@ class InSharedMemory {
   /// The packs that are fetched through registers at once, to have enough bytes in flight.
   static constexpr int kBatch = 2;
 
-  /// One of this thread's packs. Its slot is its offset in the first plane.
+  /// One of this thread's packs. Its slot is its address in the first plane.
   struct Cursor {
     int slot;
     int position;
   };
 
-  SOFTLANE_INLINE Cursor first() const {
-    return {kExchangeBytes + device::thread_index() * kPackBytes, team_.rank() * V::kSize};
-  }
+  SOFTLANE_INLINE Cursor first() const { return {first_slot_, team_.rank() * V::kSize}; }
 
   SOFTLANE_INLINE void advance(Cursor& at, int packs = 1) const {
     at.slot += packs * device::block_threads() * kPackBytes;
@@ -182,7 +173,26 @@ class InSharedMemory {
 
   SOFTLANE_INLINE int kept_plane(int piece) const { return piece * kInputs * plane_bytes_; }
 
-  /// Loads from `at` on, up to position `last`, and moves `at` past those packs.
+  // These two load from `at` on, up to position `last`, and move `at` past those packs.
+
+  SOFTLANE_INLINE void copy(int plane, const RowMemory<T>& memory, Cursor& at, int last) const {
+    constexpr int kUnroll = 4;
+    const int step = team_.threads() * V::kSize;
+    const std::byte* from = memory.address(at.position);
+    const auto copy_next = [&]() SOFTLANE_INLINE_LAMBDA {
+      device::copy_pack(plane + at.slot, from);
+      from += static_cast<unsigned>(team_.threads() * kPackBytes);
+      advance(at);
+    };
+    SOFTLANE_NO_UNROLL
+    while (at.position <= last - (kUnroll - 1) * step) {
+      SOFTLANE_UNROLL
+      for (int i = 0; i < kUnroll; ++i) copy_next();
+    }
+    SOFTLANE_NO_UNROLL
+    while (at.position <= last) copy_next();
+  }
+
   SOFTLANE_INLINE void load_skewed(int plane, const RowMemory<T>& memory, Cursor& at,
                                    int last) const {
     Cursor second = at;
@@ -223,6 +233,7 @@ class InSharedMemory {
     }
   }
 
+  int first_slot_;
   int plane_bytes_;
   Team team_;
 };

@@ -13,16 +13,22 @@ struct Label {
   Kind kind;
 };
 
+SOFTLANE_INLINE std::int64_t read_integer(const Line& line, std::int64_t index) {
+  if (is_array_of<std::int64_t>(line)) [[likely]] {
+    return device::load_global<std::int64_t>(line.data + index * line.axis.stride);
+  }
+  // The integer dtypes are the signed and then the unsigned ones, each by size.
+  const int number = static_cast<int>(line.dtype) - static_cast<int>(DType::kInt8);
+  const int bytes = 1 << (number % 4);
+  const std::uint64_t bits = load_bits(line.data + offset_of(line.axis, index), bytes);
+  const int unused = line.dtype < DType::kUInt8 ? 64 - 8 * bytes : 0;
+  return static_cast<std::int64_t>(bits << unused) >> unused;
+}
+
 SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row,
                                  std::int64_t classes) {
-  const Line& labels = weights.labels;
-  // The integer dtypes are the signed and then the unsigned ones, each by size.
-  const int number = static_cast<int>(labels.dtype) - static_cast<int>(DType::kInt8);
-  const int bytes = 1 << (number % 4);
-  const bool is_signed = labels.dtype < DType::kUInt8;
-  const std::uint64_t bits = load_bits(labels.data + offset_of(labels.axis, row), bytes);
-  const int unused = is_signed ? 64 - 8 * bytes : 0;
-  const std::int64_t value = static_cast<std::int64_t>(bits << unused) >> unused;
+  const std::int64_t value = read_integer(weights.labels, row);
+  const bool is_signed = weights.labels.dtype < DType::kUInt8;
   if (weights.ignored.exists && value == weights.ignored.label && (is_signed || value >= 0)) {
     return {value, Label::Kind::kIgnored};
   }

@@ -6,13 +6,10 @@
 
 #include "core/constants.h"
 #include "core/dispatch.h"
+#include "cuda/kernel.h"
 #include "cuda/kernels/device.h"
 
 namespace softlane::cuda {
-
-/// A GPU has time for about 40 instructions on a half-precision element, and the exact exponential
-/// and sum take half of that. So forgiving ops (see core::OpTraits) get rough ones for half types.
-enum class Accuracy { kExact, kRough };
 
 template <class T, Accuracy kAccuracy, int... I>
 struct LanesOf {
@@ -35,6 +32,11 @@ struct LanesOf {
     return of(f(I)...);
   }
 
+  /// Without the first lane, and with `last` after the others.
+  SOFTLANE_INLINE V shifted_down(T last) const {
+    return of((I + 1 < kSize ? lane[(I + 1) % kSize] : last)...);
+  }
+
   friend SOFTLANE_INLINE V operator+(const V& a, const V& b) {
     return of(a.lane[I] + b.lane[I]...);
   }
@@ -45,7 +47,12 @@ struct LanesOf {
     return of(a.lane[I] * b.lane[I]...);
   }
   friend SOFTLANE_INLINE V operator/(const V& a, const V& b) {
-    return of(a.lane[I] / b.lane[I]...);
+    if constexpr (kAccuracy == Accuracy::kFast) {
+      // The formulas divide only by sums of exponentials, which are far from the ends of the range.
+      return of(a.lane[I] * device::fast_reciprocal(b.lane[I])...);
+    } else {
+      return of(a.lane[I] / b.lane[I]...);
+    }
   }
   friend SOFTLANE_INLINE V operator-(const V& a) { return of(-a.lane[I]...); }
 
@@ -56,14 +63,6 @@ struct LanesOf {
     return fused_mul_add(a, b, c);
   }
   friend SOFTLANE_INLINE V times_one_plus(const V& a, const V& b) { return fused_mul_add(b, a, a); }
-
-  /// Takes the place of core::scaled_exp. It is within 2^-17 where the result matters.
-  friend SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder,
-                                      const V& /*floor*/) requires(kAccuracy == Accuracy::kRough) {
-    using C = core::Constants<T>;
-    const V power = mul_add(x, V(C::kLog2E), rounder - V(C::kRounder + C::kBias));
-    return of(device::rough_exp2(power.lane[I])...);
-  }
 
   friend SOFTLANE_INLINE V maximum(const V& a, const V& b) {
     return of(device::maximum(a.lane[I], b.lane[I])...);
@@ -76,6 +75,10 @@ struct LanesOf {
   struct Mask {
     bool lane[kSize];
   };
+  template <class F>
+  SOFTLANE_INLINE static Mask mask_where(F&& f) {
+    return {{f(I)...}};
+  }
   friend SOFTLANE_INLINE Mask equal(const V& a, const V& b) {
     return {{a.lane[I] == b.lane[I]...}};
   }
@@ -121,16 +124,12 @@ struct LanesFor<T, kAccuracy, std::integer_sequence<int, I...>> {
 };
 
 /// A per-row value. Each thread of a team has its own copy.
-template <class Real>
-using Scalar = LanesOf<Real, Accuracy::kExact, 0>;
+template <class Real, Accuracy kAccuracy>
+using Scalar = LanesOf<Real, kAccuracy, 0>;
 
 /// A pack of elements of type T, in the type that they are computed in.
 template <class T, Accuracy kAccuracy = Accuracy::kExact>
 using Pack = typename LanesFor<core::ComputeType<T>, kAccuracy,
                                std::make_integer_sequence<int, kPackBytes / sizeof(T)>>::Type;
-
-template <class Op, class T>
-inline constexpr Accuracy kAccuracyFor =
-    core::Half<T>&& Op::kTraits.forgiving ? Accuracy::kRough : Accuracy::kExact;
 
 }  // namespace softlane::cuda

@@ -1,7 +1,11 @@
-// The load step (core/load_step.h), on a chunk that has arrived in shared memory.
+// The load step (core/load_step.h): a soft cap, a scale and a mask, for a chunk that has arrived.
 #pragma once
 
+#include <algorithm>
+
+#include "cuda/kernels/fast_math.h"
 #include "cuda/kernels/row_memory.h"
+#include "cuda/kernels/team.h"
 
 namespace softlane::cuda {
 
@@ -21,36 +25,148 @@ SOFTLANE_INLINE int visible_end(const WalkArguments& a, std::int64_t row, const 
   return seen < span.end ? static_cast<int>(seen < 0 ? 0 : seen) : span.end;
 }
 
-template <class Real>
-SOFTLANE_INLINE Real mask_value(const std::byte* from, DType dtype) {
-  if (dtype != DType::kBool) return load_real<Real>(from, dtype);
-  return device::load_global<std::uint8_t>(from) != 0 ? 0 : -core::infinity<Real>();
-}
+/// One chunk of one row of the mask, for logits of type T. It is read once, so it is not held.
+template <class T>
+class MaskRow {
+  using V = Pack<T>;
+  using Real = typename V::Real;
 
-template <bool kMasks, class Holder>
-SOFTLANE_INLINE void scale_and_mask(const WalkArguments& a, std::int64_t row,
-                                    const Holder& holder) {
-  using Real = typename Holder::Element;
-  using V = Pack<Real>;
-  const Span& span = holder.span;
-  const Matrix& mask = a.load.mask;
-  const bool has_mask = kMasks && mask.data != nullptr;
-  const std::int64_t start = has_mask ? offset_of(mask.rows, row) : 0;
-  holder.for_each_pack([&](int slot, int position) SOFTLANE_INLINE_LAMBDA {
-    const V loaded = decode<Real>(holder.input(0, slot));
-    V x = scaler<Real>(a)(loaded);
-    if (has_mask) {
-      x = core::masked(
-          x, V::generate([&](int i) SOFTLANE_INLINE_LAMBDA {
-            const std::int64_t offset = start + (span.origin + position + i) * mask.classes.stride;
-            return span.has(position + i) ? mask_value<Real>(mask.data + offset, mask.dtype) : 0;
+ public:
+  SOFTLANE_INLINE MaskRow(const Matrix& mask, std::int64_t row, const Span& span)
+      : mask_(mask),
+        span_(span),
+        start_(device::in_register(mask.data + offset_of(mask.rows, row) +
+                                   span.origin * mask.classes.stride)) {}
+
+  /// Otherwise each pack's part of the mask would make its own trip to memory, one after another.
+  SOFTLANE_INLINE void prefetch(const Team& team) const {
+    constexpr int kLineBytes = 128;
+    if (mask_.access != Access::kPacks) return;
+    const auto size = static_cast<int>(mask_.classes.stride);
+    SOFTLANE_NO_UNROLL
+    for (int at = span_.begin * size + team.rank() * kLineBytes; at < span_.end * size;
+         at += team.threads() * kLineBytes) {
+      device::prefetch(start_ + at);
+    }
+  }
+
+  /// Calls `loop(apply)` once, with an `apply(x, position)` that masks a pack of logits.
+  template <class Loop>
+  SOFTLANE_INLINE void specialize(Loop&& loop) const {
+    constexpr DType kOwnType = dtype_of<T>();
+    const auto loop_for = [&]<class Stored>(std::type_identity<Stored>) SOFTLANE_INLINE_LAMBDA {
+      constexpr int kAlignment = std::min<int>(V::kSize * sizeof(Stored), kPackBytes);
+      const bool is_aligned =
+          mask_.access == Access::kPacks && misalignment(start_, kAlignment) == 0;
+      loop([&](const V& x, int position) SOFTLANE_INLINE_LAMBDA {
+        if (is_aligned && span_.has_all(position, V::kSize)) [[likely]] {
+          return apply_pack<Stored>(x, position);
+        }
+        return apply_elements<Stored>(x, position);
+      });
+    };
+    if (mask_.dtype == DType::kBool) return loop_for(std::type_identity<bool>{});
+    if (mask_.access != Access::kAnyhow) {
+      if (mask_.dtype == kOwnType) return loop_for(std::type_identity<T>{});
+      // Under autocast the scores are halves and the mask is not.
+      if constexpr (core::Half<T>) {
+        if (mask_.dtype == DType::kFloat32) return loop_for(std::type_identity<float>{});
+      }
+    }
+    loop([&](const V& x, int position) SOFTLANE_INLINE_LAMBDA {
+      return core::masked(x, generate_in_turn<V>([&](int i) SOFTLANE_INLINE_LAMBDA {
+                            const int at = position + i;
+                            return span_.has(at) ? load_real<Real>(address(at), mask_.dtype)
+                                                 : Real{0};
+                          }));
+    });
+  }
+
+ private:
+  SOFTLANE_INLINE const std::byte* address(int position) const {
+    return start_ + position * mask_.classes.stride;
+  }
+
+  template <class IsHidden>
+  SOFTLANE_INLINE static V hide(const V& x, IsHidden&& is_hidden) {
+    return select(V::mask_where(is_hidden), -core::infinity<V>(), x);
+  }
+
+  template <class Stored>
+  SOFTLANE_INLINE V apply_pack(const V& x, int position) const {
+    const std::byte* const first = start_ + static_cast<unsigned>(position) * sizeof(Stored);
+    if constexpr (std::is_same_v<Stored, bool>) {
+      using Flags = BitsOf<bool[V::kSize]>;
+      const auto flags = device::load_global<Flags>(first);
+      return hide(x, [&](int i) {
+        return (static_cast<std::uint32_t>(flags >> i / 4 * 32) & 0xffU << i % 4 * 8) == 0;
+      });
+    } else {
+      return core::masked(
+          x, join_pieces<V, Pack<Stored>>([&](int piece) SOFTLANE_INLINE_LAMBDA {
+            return decode<Stored>(device::load_global<Raw>(first + piece * kPackBytes));
           }));
     }
-    // Padding stays as it is.
-    Holder::replace(slot, V::generate([&](int i) {
-                      return span.has(position + i) ? x.lane[i] : loaded.lane[i];
-                    }));
+  }
+
+  template <class Stored>
+  SOFTLANE_INLINE V apply_elements(const V& x, int position) const {
+    constexpr bool kIsBool = std::is_same_v<Stored, bool>;
+    using Bits = std::conditional_t<kIsBool, std::uint8_t, BitsOf<Stored>>;
+    Bits bits[V::kSize];
+    load_elements(address(position), mask_.classes.stride, span_, position, Bits{0}, bits);
+    if constexpr (kIsBool) {
+      return hide(x, [&](int i) { return bits[i] == 0; });
+    } else {
+      return core::masked(
+          x, V::generate([&](int i) { return to_real<Real>(core::bits_as<Stored>(bits[i])); }));
+    }
+  }
+
+  const Matrix& mask_;
+  Span span_;
+  /// The element at position 0.
+  const std::byte* start_;
+};
+
+/// Waits for the holder's loads, takes each of this thread's packs through the load step, and
+/// leaves the results as the holder's kept values. Returns the largest. Positions outside the row
+/// get `padding`.
+template <class Op, class Holder, class Real>
+SOFTLANE_INLINE Real stage_logits(const WalkArguments& a, std::int64_t row, const Team& team,
+                                  Real padding, Holder& holder) {
+  using T = typename Holder::Element;
+  using V = Pack<T>;
+  const Span& span = holder.span;
+  Real largest = -core::infinity<Real>();
+  const auto stage = [&](auto&& step) SOFTLANE_INLINE_LAMBDA {
+    Holder::await();
+    holder.for_each_pack([&](int slot, int position) SOFTLANE_INLINE_LAMBDA {
+      V x = step(decode<T>(holder.input(0, slot)), position);
+      if (!span.has_all(position, V::kSize)) [[unlikely]] {
+        x = V::generate([&](int i) { return span.has(position + i) ? x.lane[i] : padding; });
+      }
+      holder.keep(slot, x);
+      largest = largest_of(largest, x);
+    });
+  };
+  const core::Scaler<Real>& scaling = scaler<Real>(a);
+  if constexpr (Op::kTraits.masks) {
+    if (a.load.mask.data != nullptr) {
+      const MaskRow<T> mask(a.load.mask, row, span);
+      mask.prefetch(team);
+      mask.specialize([&](auto&& apply) SOFTLANE_INLINE_LAMBDA {
+        stage([&](const V& x, int position)
+                  SOFTLANE_INLINE_LAMBDA { return apply(x * V(scaling.factor()), position); });
+      });
+      return largest;
+    }
+  }
+  // Only a loss may have a cap.
+  stage([&](const V& x, int /*position*/) SOFTLANE_INLINE_LAMBDA {
+    return Op::kTraits.has_target ? scaling(x) : x * V(scaling.factor());
   });
+  return largest;
 }
 
 }  // namespace softlane::cuda

@@ -22,6 +22,27 @@ struct Span {
   }
 };
 
+/// Reads the elements of a pack one by one, `stride` bytes apart. Those outside the row are
+/// `filler`.
+template <class Bits, int kSize>
+SOFTLANE_INLINE void load_elements(const std::byte* first, std::int64_t stride, const Span& span,
+                                   int position, Bits filler, Bits (&bits)[kSize]) {
+  SOFTLANE_UNROLL
+  for (int i = 0; i < kSize; ++i, first += stride) {
+    bits[i] = span.has(position + i) ? device::load_global<Bits>(first) : filler;
+  }
+}
+
+/// Lane i is `f(i)`, from a loop that is not unrolled. The lanes move down by one at each step, as
+/// a run-time index would put them in local memory.
+template <class V, class F>
+SOFTLANE_INLINE V generate_in_turn(F&& f) {
+  V values(0);
+  SOFTLANE_NO_UNROLL
+  for (int i = 0; i < V::kSize; ++i) values = values.shifted_down(f(i));
+  return values;
+}
+
 /// One chunk of one row of a matrix, for a kernel whose elements are of type T.
 template <class T>
 class RowMemory {
@@ -31,18 +52,23 @@ class RowMemory {
 
  public:
   SOFTLANE_INLINE RowMemory(const Matrix& matrix, std::byte* row, const Span& span)
-      : matrix_(matrix), row_(row), span_(span) {}
+      : matrix_(matrix),
+        row_(row),
+        start_(device::in_register(row + span.origin * std::int64_t{sizeof(T)})),
+        span_(span) {}
 
   SOFTLANE_INLINE Access access() const { return matrix_.access; }
 
   // The next five are for Access::kPacks.
 
   SOFTLANE_INLINE std::byte* address(int position) const {
-    return row_ + span_.origin * std::int64_t{sizeof(T)} + position * int{sizeof(T)};
+    return start_ + static_cast<unsigned>(position) * sizeof(T);
   }
 
   /// How far the packs lie from where they could be moved in one piece.
-  SOFTLANE_INLINE int skew() const { return misalignment(address(0), kPackBytes); }
+  SOFTLANE_INLINE int skew() const {
+    return matrix_.is_skewed ? misalignment(address(0), kPackBytes) : 0;
+  }
 
   /// For no skew.
   SOFTLANE_INLINE Raw load(int position, Real padding) const {
@@ -92,16 +118,12 @@ class RowMemory {
     });
   }
 
-  /// For Access::kAnyhow. The lanes move down by one at each step, as a run-time index would put
-  /// them in local memory.
+  /// For Access::kAnyhow.
   SOFTLANE_INLINE Raw gather_anyhow(int position, Real padding) const {
-    V values(padding);
-    SOFTLANE_NO_UNROLL
-    for (int at = position; at < position + kSize; ++at) {
-      values =
-          shifted(values, span_.has(at) ? load_real<Real>(nested(at), matrix_.dtype) : padding);
-    }
-    return encode<T>(values);
+    return encode<T>(generate_in_turn<V>([&](int i) SOFTLANE_INLINE_LAMBDA {
+      const int at = position + i;
+      return span_.has(at) ? load_real<Real>(nested(at), matrix_.dtype) : padding;
+    }));
   }
 
   SOFTLANE_INLINE void scatter(int position, V values) const {
@@ -113,7 +135,7 @@ class RowMemory {
     SOFTLANE_NO_UNROLL
     for (int at = position; at < position + kSize; ++at) {
       if (span_.has(at)) store_real(nested(at), matrix_.dtype, values.lane[0]);
-      values = shifted(values, 0);
+      values = values.shifted_down(0);
     }
   }
 
@@ -136,20 +158,13 @@ class RowMemory {
     return row_ + offset_of(matrix_.classes, span_.origin + position);
   }
 
-  SOFTLANE_INLINE static V shifted(const V& values, Real last) {
-    return V::generate([&](int i) { return i + 1 < kSize ? values.lane[(i + 1) % kSize] : last; });
-  }
-
   template <class Stored>
   SOFTLANE_INLINE Raw gather_as(const std::byte* first, std::int64_t stride, int position,
                                 Real padding) const {
     using Bits = BitsOf<Stored>;
-    const auto filler = core::bits_as<Bits>(to_element<Stored>(padding));
     Bits bits[kSize];
-    SOFTLANE_UNROLL
-    for (int i = 0; i < kSize; ++i, first += stride) {
-      bits[i] = span_.has(position + i) ? device::load_global<Bits>(first) : filler;
-    }
+    load_elements(first, stride, span_, position, core::bits_as<Bits>(to_element<Stored>(padding)),
+                  bits);
     if constexpr (core::Half<T>) {
       const auto pair = [&](int i) { return std::uint32_t{bits[i + 1]} << 16U | bits[i]; };
       return {{pair(0), pair(2), pair(4), pair(6)}};
@@ -171,6 +186,8 @@ class RowMemory {
 
   const Matrix& matrix_;
   std::byte* row_;
+  /// For Access::kPacks, the element at position 0.
+  std::byte* start_;
   Span span_;
 };
 

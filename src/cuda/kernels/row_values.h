@@ -11,16 +11,18 @@ namespace softlane::cuda {
 class PlainValues {
  public:
   static constexpr bool kIgnoresRows = false;
-  static constexpr bool kReadsLogits = false;
 
   template <class Op>
   SOFTLANE_INLINE static Op make([[maybe_unused]] const WalkArguments& a) {
     Op op;
-    if constexpr (Op::kTraits.masks) op.is_masked = a.load.is_causal || a.load.mask.data != nullptr;
+    if constexpr (Op::kTraits.masks) {
+      op.is_masked = a.load.is_causal || (a.load.changes_values && a.load.mask.data != nullptr);
+    }
     return op;
   }
 
-  SOFTLANE_INLINE PlainValues(const WalkArguments& a, const Part& part) : a_(a), row_(part.row) {}
+  SOFTLANE_INLINE PlainValues(const WalkArguments& a, const Part& part)
+      : a_(a), row_(part.row), is_writer_(part.has(0)) {}
 
   SOFTLANE_INLINE static bool is_live() { return true; }
   SOFTLANE_INLINE static core::NoInputs inputs() { return {}; }
@@ -29,6 +31,7 @@ class PlainValues {
   template <class Row>
   SOFTLANE_INLINE void write([[maybe_unused]] const Row& row) const {
     if constexpr (requires { row.result; }) {
+      if (!is_writer_) return;
       const auto result = row.result.lane[0];
       cuda::write(a_.row_output, row_,
                   a_.classes > 0 ? result : -core::infinity<std::decay_t<decltype(result)>>());
@@ -38,16 +41,17 @@ class PlainValues {
  private:
   const WalkArguments& a_;
   std::int64_t row_;
+  bool is_writer_;
 };
 
-template <class Real, core::Labels kLabels, bool kIsBackward>
+template <class T, Accuracy kAccuracy, core::Labels kLabels, bool kIsBackward>
 class LossValues {
-  using R = Scalar<Real>;
+  using Real = core::ComputeType<T>;
+  using R = Scalar<Real, kAccuracy>;
   static constexpr bool kHasLabels = kLabels == core::Labels::kIndex;
 
  public:
   static constexpr bool kIgnoresRows = true;
-  static constexpr bool kReadsLogits = kHasLabels;
 
   template <class Op>
   SOFTLANE_INLINE static Op make(const WalkArguments& a) {
@@ -57,14 +61,21 @@ class LossValues {
     } else {
       op.settings = a.loss.float_settings;
     }
-    if (op.settings.smoothed)
+    if constexpr (kAccuracy == Accuracy::kFast) {
+      // Calls with these go to the exact kernels, so their code can be left out here.
+      op.settings.smoothed = op.settings.weighted = op.settings.log_probs = false;
+    }
+    if (op.settings.smoothed) {
       op.settings.total_weight = core::split<Real>(read(a.loss.total_weight));
+    }
     return op;
   }
 
-  SOFTLANE_INLINE LossValues(const WalkArguments& a, const Part& part) : a_(a), row_(part.row) {
+  SOFTLANE_INLINE LossValues(const WalkArguments& a, const Part& part)
+      : a_(a), row_(part.row), logits_(part.logits) {
     const RowWeights& weights = a.loss.weights;
-    stores_log_probs_ = !kIsBackward && a.loss.float_settings.log_probs;
+    stores_log_probs_ =
+        !kIsBackward && kAccuracy == Accuracy::kExact && a.loss.float_settings.log_probs;
     is_live_ = part.exists && a.classes > 0 && read(a.loss.norm).divisor.hi != 0;
     if (weights.sample_weight.data != nullptr) {
       const auto weight = read<double>(weights.sample_weight, row_);
@@ -75,33 +86,26 @@ class LossValues {
       label_ = read_label(weights, row_, a.loss.all_classes);
       is_live_ = is_live_ && label_.kind == Label::Kind::kClass;
     }
-    // Only the part that has the label reads its logit, which the gradient may come to replace.
-    // So only that part knows the loss.
+    // Only the block that has the label reads its logit, which the gradient may come to replace.
+    // So only that block knows the loss.
     is_writer_ = part.has(holds_label() ? own_label() : 0);
-    if (holds_label() && is_writer_) {
-      const Matrix& logits = a.inputs[0];
-      label_logit_ =
-          load_real<Real>(part.logits + offset_of(logits.classes, own_label()), logits.dtype);
-    }
   }
 
   SOFTLANE_INLINE bool is_live() const { return is_live_ || stores_log_probs_; }
 
   SOFTLANE_INLINE core::LossInputs<R> inputs() const {
     const LossArguments& loss = a_.loss;
-    const double grad_output = loss.grad_output.data != nullptr
-                                   ? read<double>(loss.grad_output, row_)
-                                   : loss.scalar_grad_output;
     core::LossInputs<R> in{};
-    in.upstream = narrowed(read(loss.norm).inverse) * narrowed(core::widen(grad_output));
+    in.upstream =
+        narrowed(read(loss.norm).inverse) * (loss.grad_output.data != nullptr
+                                                 ? read_wide(loss.grad_output, row_)
+                                                 : narrowed(core::widen(loss.scalar_grad_output)));
     in.sample_weight = sample_weight_;
     if (loss.weights.sample_weight.data != nullptr) in.upstream = in.upstream * sample_weight_;
-    in.label_logit = R(label_logit_);
-    if (kHasLabels && a_.load.changes_values) in.label_logit = scaler<Real>(a_)(in.label_logit);
+    if (holds_label() && is_writer_) in.label_logit = label_logit();
     in.label_weight = core::widen(R(1));
     if (kHasLabels && is_live_ && loss.weights.class_weight.data != nullptr) {
-      in.label_weight =
-          narrowed(core::widen(read<double>(loss.weights.class_weight, label_.value)));
+      in.label_weight = read_wide(loss.weights.class_weight, label_.value);
     }
     if (kHasLabels && !kIsBackward && !holds_label()) in.label_weight = core::widen(R(0));
     if (kHasLabels && kIsBackward && loss.entropy.data != nullptr) {
@@ -160,10 +164,27 @@ class LossValues {
     return core::splat<R>(core::split<Real>(x));
   }
 
+  /// The line may hold doubles where the rows are computed in float.
+  SOFTLANE_INLINE static core::Wide<R> read_wide(const Line& line, std::int64_t index) {
+    if (is_array_of<Real>(line)) return core::widen(R(read<Real>(line, index)));
+    return narrowed(core::widen(read<double>(line, index)));
+  }
+
+  /// After the load step.
+  SOFTLANE_INLINE R label_logit() const {
+    const Matrix& logits = a_.inputs[0];
+    const R x(
+        logits.access == Access::kPacks
+            ? to_real<Real>(core::bits_as<T>(
+                  device::load_global<BitsOf<T>>(logits_ + own_label() * sizeof(T))))
+            : load_real<Real>(logits_ + offset_of(logits.classes, own_label()), logits.dtype));
+    return a_.load.changes_values ? scaler<Real>(a_)(x) : x;
+  }
+
   const WalkArguments& a_;
   std::int64_t row_;
+  const std::byte* logits_;
   Label label_{0, Label::Kind::kClass};
-  Real label_logit_ = 0;
   core::Wide<R> sample_weight_ = core::widen(R(1));
   bool is_live_;
   bool is_writer_;

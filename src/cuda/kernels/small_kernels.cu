@@ -29,7 +29,7 @@ struct Sum {
         sum.add(a.terms == Of::kClassWeights ? copy_class_weight(a, i) : row_weight(a, i));
       }
     }
-    team.reduce(sum, LossSum(), [](LossSum& x, const LossSum& other) { x.add(other); });
+    team.reduce(sum, [](LossSum& x, const LossSum& other) { x.add(other); });
     if (team.rank() != 0) return;
     if (device::grid_blocks() > 1) {
       device::store_global(a.partial_sums + device::block_index(), sum);

@@ -1,6 +1,8 @@
 // The threads that share a row, and how they combine what each has found.
 #pragma once
 
+#include <cstring>
+
 #include "cuda/kernels/device.h"
 
 namespace softlane::cuda {
@@ -9,7 +11,9 @@ namespace softlane::cuda {
 /// calls, whether or not its team has a row.
 class Team {
  public:
-  SOFTLANE_INLINE Team(int threads, int blocks) : threads_(threads), blocks_(blocks) {}
+  /// `fits_warp` is for a caller that knows at compile time that the team has at most 32 threads.
+  SOFTLANE_INLINE Team(int threads, int blocks, bool fits_warp = false)
+      : threads_(threads), blocks_(blocks), spans_warps_(!fits_warp && threads > kWarpSize) {}
 
   /// The team's threads in this block, and this thread's place among them.
   SOFTLANE_INLINE int threads() const { return threads_; }
@@ -25,68 +29,134 @@ class Team {
            divide(device::thread_index(), threads_);
   }
 
-  /// Call last: a block's shared memory ends with it, and the others may still be reading there.
-  SOFTLANE_INLINE void leave() const {
-    if (blocks_ > 1) device::meet_cluster();
-  }
-
-  /// Orders this block's part of the team's accesses to memory.
-  SOFTLANE_INLINE void sync() const {
-    threads_ > kWarpSize ? device::sync_block() : device::sync_warp();
-  }
+  /// Whether this thread is in the first of the team's warps in its block. Only that warp gets the
+  /// result of reduce(), and so only it works out what a row's statistics come to.
+  SOFTLANE_INLINE bool is_first_warp() const { return !spans_warps_ || rank() < kWarpSize; }
 
   /// What reduce() does, for a team of `lanes` threads within a warp.
   template <class T, class Join>
   SOFTLANE_INLINE static void reduce_lanes(T& value, int lanes, Join join) {
+    // For a small value, the loop would cost twice as much as its body.
+    if (sizeof(T) <= kPackBytes && lanes == kWarpSize) {
+      SOFTLANE_UNROLL
+      for (int step = 1; step < kWarpSize; step *= 2) join(value, device::shuffle_xor(value, step));
+      return;
+    }
     SOFTLANE_NO_UNROLL
     for (int step = 1; step < lanes; step *= 2) join(value, device::shuffle_xor(value, step));
   }
 
-  /// Joins every thread's `value` with `join(value, other)`, in an order that the team's size
-  /// fixes. If `join` commutes, all threads get the same bits. `nothing` changes no value.
-  template <class T, class Join>
-  SOFTLANE_INLINE void reduce(T& value, const T& nothing, Join join) {
+  /// Joins the `value` of the team's threads in this block with `join(value, other)`, in an order
+  /// that the team's size fixes. If `join` commutes, all threads of the first warp get the same
+  /// bits, and with kEveryWarp all others do too.
+  template <bool kEveryWarp = false, class T, class Join>
+  SOFTLANE_INLINE void reduce(T& value, Join join) {
     static_assert(sizeof(T) <= kExchangeSlotBytes);
-    int lanes = threads_ < kWarpSize ? threads_ : kWarpSize;
-    SOFTLANE_NO_UNROLL
-    for (bool is_last = threads_ <= kWarpSize;; is_last = true) {
-      reduce_lanes(value, lanes, join);
-      if (is_last) return;
-      lanes = exchange(value, nothing, join);
+    reduce_lanes(value, spans_warps_ ? kWarpSize : threads_, join);
+    if (!spans_warps_) return;
+    const int area = next_area();
+    const int lane = rank() & (kWarpSize - 1);
+    if (lane == 0) store(area + divide(rank(), kWarpSize) * kExchangeSlotBytes, value);
+    device::sync_block();
+    if (!kEveryWarp && !is_first_warp()) return;
+    const int warps = divide(threads_, kWarpSize);
+    value = load<T>(area + (lane & (warps - 1)) * kExchangeSlotBytes);
+    reduce_lanes(value, warps, join);
+  }
+
+  /// Gives the first warp's `value` to the block's other warps. No thread of the team in this block
+  /// goes on before the first warp's earlier reads are complete.
+  template <class T>
+  SOFTLANE_INLINE void broadcast(T& value) {
+    static_assert(sizeof(T) <= kExchangeBytes / 2);
+    if (!spans_warps_) return device::sync_warp();
+    const int area = next_area();
+    if (rank() == 0) store(area, value);
+    device::sync_block();
+    value = load<T>(area);
+  }
+
+  // A cluster exchanges one value, of type T, in three steps. The first two are for every thread,
+  // and whatever is done between them hides the wait for the other blocks to start.
+
+  SOFTLANE_INLINE bool is_cluster() const { return blocks_ > 1; }
+
+  template <class T>
+  SOFTLANE_INLINE void open_mailbox(const Geometry& geometry) const {
+    static_assert(sizeof(T) <= kMailSlotBytes);
+    if (rank() == 0) {
+      device::open_mailbox(device::shared_start() + geometry.mailbox,
+                           blocks_ * int{sizeof(Packs<T>)});
     }
+    device::arrive_at_cluster();
+  }
+
+  SOFTLANE_INLINE static void await_open_mailboxes() { device::wait_for_cluster(); }
+
+  /// For the first warp of each block: joins the blocks' values. Each block's first thread gets the
+  /// same bits, whether or not `join` commutes.
+  template <class T, class Join>
+  SOFTLANE_INLINE void reduce_blocks(const Geometry& geometry, T& value, Join join) const {
+    const int mailbox = device::shared_start() + geometry.mailbox;
+    const auto slot = [&](int sender) { return mailbox + kPackBytes + sender * kMailSlotBytes; };
+    if (rank() < blocks_) {
+      for_each_pack(value, [&](int offset, const Raw& pack) {
+        device::send(rank(), mailbox, slot(block()) + offset, pack);
+      });
+    }
+    device::await_mail(mailbox);
+    value = load<T>(slot(rank() & (blocks_ - 1)));
+    reduce_lanes(value, blocks_, join);
   }
 
  private:
+  /// The bytes of a T in whole packs, which move 128 bits at a time.
+  template <class T>
+  struct Packs {
+    static constexpr int kCount = (sizeof(T) + kPackBytes - 1) / kPackBytes;
+
+    Raw pack[kCount];
+  };
+
+  /// Calls `f(offset, pack)` for each pack of the value.
+  template <class T, class F>
+  SOFTLANE_INLINE static void for_each_pack(const T& value, F&& f) {
+    Packs<T> packs{};
+    memcpy(&packs, &value, sizeof(T));
+    SOFTLANE_UNROLL
+    for (int i = 0; i < Packs<T>::kCount; ++i) f(i * kPackBytes, packs.pack[i]);
+  }
+
+  template <class T>
+  SOFTLANE_INLINE static void store(int address, const T& value) {
+    for_each_pack(
+        value, [&](int offset, const Raw& pack) { device::store_shared(address + offset, pack); });
+  }
+
+  template <class T>
+  SOFTLANE_INLINE static T load(int address) {
+    Packs<T> packs;
+    SOFTLANE_UNROLL
+    for (int i = 0; i < Packs<T>::kCount; ++i) {
+      packs.pack[i] = device::load_shared(address + i * kPackBytes);
+    }
+    T value;
+    memcpy(static_cast<void*>(&value), &packs, sizeof(T));
+    return value;
+  }
+
   /// By a power of two.
   SOFTLANE_INLINE static int divide(int x, int divisor) { return x >> device::log2(divisor); }
 
-  /// Deals the results of the team's warps out to the lanes of each warp. Returns after how many
-  /// lanes they repeat.
-  template <class T, class Join>
-  SOFTLANE_INLINE int exchange(T& value, const T& nothing, Join join) {
-    // Exchanges take two areas in turn, so that each one's barrier also ends the last one's reads.
+  /// Exchanges take two areas in turn, so that each one's barrier also ends the last one's reads.
+  SOFTLANE_INLINE int next_area() {
     area_ = kExchangeBytes / 2 - area_;
-    const auto slot = [&](int warp) { return area_ + warp * kExchangeSlotBytes; };
-    const int lane = device::thread_index() % kWarpSize;
-    if (lane == 0) device::store_shared(slot(device::thread_index() / kWarpSize), value);
-    const int warps = threads_ / kWarpSize;
-    if (blocks_ == 1) {
-      device::sync_block();
-      value = device::load_shared<T>(slot(lane & (warps - 1)));
-      return warps;
-    }
-    device::sync_cluster();
-    const int all = warps * blocks_;
-    value = nothing;
-    SOFTLANE_NO_UNROLL
-    for (int i = lane & (all - 1); i < all; i += kWarpSize) {
-      join(value, device::load_cluster<T>(divide(i, warps), slot(i & (warps - 1))));
-    }
-    return all < kWarpSize ? all : kWarpSize;
+    return device::shared_start() + area_;
   }
 
   int threads_;
   int blocks_;
+  bool spans_warps_;
   int area_ = 0;
 };
 

@@ -5,11 +5,14 @@
 //
 //   RowValues::make<Op>(arguments) -> the op
 //   RowValues(arguments, part)
-//   kIgnoresRows, kReadsLogits
+//   kIgnoresRows
 //   is_live()                  whether the row is to be read. If not, its results are zeros
-//   inputs()                   for the op's finish()
+//   inputs()                   for the op's finish(). It may read the logits
 //   class_values(span)
-//   write(row)                 called by one thread for each part
+//   write(row)                 called by one thread for each Part
+//
+// Each block reduces its own classes under its own maximum, as an online softmax does. The blocks
+// of a cluster then exchange their statistics once. One warp of each block finishes the row.
 #pragma once
 
 #include "cuda/kernels/accessor.h"
@@ -18,9 +21,9 @@
 
 namespace softlane::cuda {
 
-/// The classes of a row that one team takes.
+/// The classes of a row that a team takes in one block.
 struct Part {
-  /// If not, the team only keeps the rest of its warp company.
+  /// Threads without a row must still join their warp's shuffles.
   bool exists;
   std::int64_t row;
   /// The start of the row in input 0.
@@ -32,31 +35,40 @@ struct Part {
   SOFTLANE_INLINE bool has(std::int64_t c) const { return c >= first_class && c < end_class; }
 };
 
-template <class Op, class RowValues, class Holder>
+template <class Op, class RowValues, class Holder, Accuracy kAccuracy>
 class Walk {
   using T = typename Holder::Element;
   using V = Pack<T>;
   using Real = typename V::Real;
-  using R = Scalar<Real>;
+  using R = Scalar<Real, kAccuracy>;
   using Stats = typename Op::Stats;
+  using Row = typename Op::Row;
   using Shift = core::Shift<R>;
-  static constexpr int kInputs = Op::kTraits.inputs;
-  static constexpr bool kReduces = Op::kTraits.sums > 0;
+  static constexpr core::OpTraits kTraits = Op::kTraits;
+  static constexpr bool kReduces = kTraits.sums > 0;
   static constexpr bool kWhole = Holder::kHoldsWholeRows;
-  static constexpr bool kHasLoadStep = !kWhole && !core::Half<T>;
-  static constexpr bool kMasks = kHasLoadStep && Op::kTraits.masks;
-  static constexpr bool kCaps = kHasLoadStep && RowValues::kIgnoresRows;
-  static constexpr Accuracy kAccuracy = kAccuracyFor<Op, T>;
-  using At = Accessor<T, kInputs, kAccuracy>;
+  static constexpr bool kIsFast = kAccuracy == Accuracy::kFast;
+  /// The exact kernels for short rows have no registers to spare for it.
+  static constexpr bool kHasLoadStep = kTraits.has_load_step && (!kWhole || kIsFast);
+  static constexpr bool kMasks = kHasLoadStep && kTraits.masks;
+  static constexpr bool kCaps = kHasLoadStep && kTraits.has_target;
+  /// Whether the loops have a second copy, for rows that need no option and no offset. A dense loss
+  /// would spill with one, and the exact kernel of a half-precision loss gets no such rows.
+  static constexpr bool kHasPlainLoops =
+      kTraits.inputs == 1 && !(core::Half<T> && kTraits.has_target && !kIsFast);
+  static constexpr bool kNeedsManyRegisters =
+      kWhole ? kTraits.has_target || kHasLoadStep : kTraits.has_target && kReduces;
+  using At = Accessor<T, kTraits.inputs, kAccuracy>;
 
  public:
   using Arguments = WalkArguments;
   /// This caps the registers, at 80 or 128. Shared memory has room for three large blocks.
   static constexpr int kBlocksPerMultiprocessor =
-      std::is_same_v<Real, double> ? 1 : (RowValues::kIgnoresRows ? 2 : 3);
+      std::is_same_v<Real, double> ? 1 : (kNeedsManyRegisters ? 2 : 3);
 
   SOFTLANE_INLINE static void run(const Arguments& a) {
-    Team team(a.geometry.team, kWhole ? 1 : a.geometry.cluster);
+    Team team(a.geometry.team, kWhole || !kReduces ? 1 : a.geometry.cluster, kWhole);
+    if (team.is_cluster()) team.open_mailbox<Stats>(a.geometry);
     const Op op = RowValues::template make<Op>(a);
     const int parts = kWhole ? 1 : a.geometry.parts;
     // One task for each team: a loop over tasks would hold a quarter more registers.
@@ -64,18 +76,43 @@ class Walk {
     const std::int64_t task = exists ? a.first_task + team.number() : 0;
     const std::int64_t part = parts > 1 ? task / a.rows : 0;
     Walk(a, op, team, task - part * a.rows).take(part, exists);
-    team.leave();
   }
 
  private:
+  /// What the store step needs of a finished row.
+  struct Finished {
+    Row row;
+    R max;
+  };
+
+  /// What a loop over packs has to know. See for_each_pack().
+  struct Loop {
+    const Op& op;
+    bool is_plain;
+    bool is_staged;
+    /// Whether logits that are not staged have a scale.
+    bool is_scaled;
+
+    SOFTLANE_INLINE Shift adapt(Shift shift) const {
+      if (is_plain) shift.has_offset = false;
+      return shift;
+    }
+  };
+
   SOFTLANE_INLINE Walk(const Arguments& a, const Op& op, Team& team, std::int64_t row)
       : a_(a), op_(op), team_(team), row_(row), holder_(a.geometry, team) {}
 
-  SOFTLANE_INLINE bool stores() const { return Op::kTraits.stores && a_.output.data != nullptr; }
-  SOFTLANE_INLINE bool keeps() const {
-    return Op::kTraits.keeps && (kWhole || (kAccuracy == Accuracy::kExact && a_.geometry.keeps));
+  SOFTLANE_INLINE bool stores() const { return kTraits.stores && a_.has_output; }
+  SOFTLANE_INLINE bool is_staged() const { return kHasLoadStep && a_.geometry.is_staged; }
+  SOFTLANE_INLINE bool is_scaled() const { return kHasLoadStep && a_.load.changes_values; }
+  /// Whether staged logits have a cap.
+  SOFTLANE_INLINE bool is_capped() const { return kCaps && scaler<Real>(a_).is_capped(); }
+  /// The gradient of a cap needs the staged logits, which kept values would replace.
+  SOFTLANE_INLINE bool keeps(bool is_staged) const {
+    return kTraits.keeps && (kWhole ? !(kCaps && is_staged) : !kIsFast && a_.geometry.keeps);
   }
-  SOFTLANE_INLINE std::int64_t chunks() const { return kWhole ? 1 : a_.geometry.chunks; }
+  SOFTLANE_INLINE Steps steps() const { return kWhole || !kReduces ? Steps::kAll : a_.steps; }
+  SOFTLANE_INLINE int chunks() const { return kWhole ? 1 : a_.geometry.chunks; }
   SOFTLANE_INLINE int chunk_size() const { return a_.geometry.chunk_packs * V::kSize; }
 
   SOFTLANE_INLINE std::byte* start_in(const Matrix& matrix) const {
@@ -89,70 +126,144 @@ class Walk {
     const bool by_output = stores() && a_.output.access == Access::kPacks;
     const int skew = misalignment(by_output ? output_ : logits_, kPackBytes) / int{sizeof(T)};
     const int before = by_output || a_.inputs[0].access == Access::kPacks ? skew : 0;
-    const std::int64_t part_size = chunks() * chunk_size() * (kWhole ? 1 : a_.geometry.cluster);
-    const std::int64_t first_class = part * part_size - before;
-    origin_ = first_class + std::int64_t{team_.block()} * chunk_size();
+    // A row is either split into parts or spread over a cluster, so one of these numbers is 0.
+    const std::int64_t part_size = std::int64_t{chunks()} * chunk_size();
+    origin_ = (part + team_.block()) * part_size - before;
 
-    const RowValues values(a_, {exists, row_, logits_, first_class, first_class + part_size});
+    const RowValues values(a_, {exists, row_, logits_, origin_, origin_ + part_size});
     const bool is_live = exists && values.is_live();
-    const Steps steps = kWhole ? Steps::kAll : a_.steps;
     auto* const saved = reinterpret_cast<Stats*>(a_.part_statistics) + row_;
+    const int last = chunks() - 1;
     Stats stats{};
     if constexpr (kReduces) {
-      stats = steps == Steps::kFinish ? device::load_global<Stats>(saved) : reduce(values, is_live);
-      if (steps == Steps::kReduce) {
+      stats =
+          steps() == Steps::kFinish ? device::load_global<Stats>(saved) : reduce(values, is_live);
+      if (steps() == Steps::kReduce) {
         if (exists && team_.is_leader()) device::store_global(saved + part * a_.rows, stats);
         return;
       }
+    } else {
+      // These loads are in flight while the row is finished.
+      fetch(last, is_live);
     }
 
-    const typename Op::Row row = op_.finish(stats, values.inputs());
-    if (exists && team_.is_leader()) values.write(row);
-    if constexpr (Op::kTraits.stores) {
+    if (team_.is_cluster()) Team::await_open_mailboxes();
+    Finished finished;
+    if (team_.is_first_warp()) finished = finish(stats, values, exists);
+    if constexpr (kTraits.stores) {
       if (!stores()) return;
-      // The output may be the logits, and every thread has read the one at the label.
-      if (RowValues::kReadsLogits) kWhole ? device::sync_warp() : team_.sync();
-      const bool holds_last = kReduces && steps == Steps::kAll;
+      // This also keeps the gradient from replacing the label's logit before that has been read.
+      team_.broadcast(finished);
       // Backwards: the last chunk is still here, and those before it are the likeliest in L2.
       SOFTLANE_NO_UNROLL
-      for (std::int64_t chunk = chunks(); chunk-- > 0;) {
-        if (!holds_last || chunk + 1 < chunks()) load(chunk, is_live);
+      for (int chunk = last; chunk >= 0; --chunk) {
+        const bool is_fetched = chunk == last && steps() == Steps::kAll;
+        if (!is_fetched) fetch(chunk, is_live);
+        if (!is_fetched || !kReduces) receive();
         enter(chunk, exists);
-        store(values.class_values(holder_.span), stats, row, is_live);
+        store(values.class_values(holder_.span), finished, is_live);
       }
     }
   }
 
-  SOFTLANE_INLINE void enter(std::int64_t chunk, bool has_classes) {
+  SOFTLANE_INLINE void enter(int chunk, bool has_classes) {
     Span& span = holder_.span;
-    span.origin = origin_ + chunk * chunk_size();
+    span.origin = origin_ + std::int64_t{chunk} * chunk_size();
     const std::int64_t left = has_classes && a_.classes > 0 ? a_.classes - span.origin : 0;
     span.begin = span.origin < 0 ? static_cast<int>(-span.origin) : 0;
     span.end = left < chunk_size() ? static_cast<int>(left < 0 ? 0 : left) : chunk_size();
   }
 
-  SOFTLANE_INLINE void load(std::int64_t chunk, bool is_live) {
+  /// What input `i` has outside the row.
+  SOFTLANE_INLINE static Real padding(int i) {
+    return i == 0 && kTraits.shifts ? -core::infinity<Real>() : 0;
+  }
+
+  /// Starts a chunk's loads.
+  SOFTLANE_INLINE void fetch(int chunk, bool is_live) {
     enter(chunk, is_live);
     if constexpr (kMasks) visible_end_ = holder_.span.end = visible_end(a_, row_, holder_.span);
     Holder::for_each_input([&](int i) SOFTLANE_INLINE_LAMBDA {
       const Matrix& input = a_.inputs[i];
-      const Real padding = i == 0 && Op::kTraits.shifts ? -core::infinity<Real>() : 0;
       holder_.load(i, RowMemory<T>(input, i == 0 ? logits_ : start_in(input), holder_.span),
-                   padding);
+                   padding(i));
     });
-    Holder::await();
+  }
+
+  /// Waits for those loads, and stages the logits if the load step needs that. Returns the largest
+  /// of this thread's staged logits.
+  SOFTLANE_INLINE Real receive() {
     if constexpr (kHasLoadStep) {
-      if (a_.load.changes_values) scale_and_mask<kMasks>(a_, row_, holder_);
+      if (is_staged()) return stage_logits<Op>(a_, row_, team_, padding(0), holder_);
+    }
+    Holder::await();
+    return 0;
+  }
+
+  /// A pack of input 0, after the load step.
+  SOFTLANE_INLINE V logits(const Loop& loop, int slot) const {
+    if constexpr (kHasLoadStep && core::Half<T>) {
+      if (loop.is_staged) return holder_.kept(slot);
+      const V x = decode<T>(holder_.input(0, slot));
+      return loop.is_scaled ? x * V(scaler<Real>(a_).factor()) : x;
+    } else {
+      // Floats and doubles are staged in place.
+      return decode<T>(holder_.input(0, slot));
     }
   }
 
-  /// The part's statistics, kept running from chunk to chunk.
+  /// The largest of this thread's logits, if they are not staged.
+  SOFTLANE_INLINE Real largest_logit() const {
+    RunningMaximum<T> max;
+    holder_.for_each_pack([&](int slot, int /*position*/)
+                              SOFTLANE_INLINE_LAMBDA { max.add(holder_.input(0, slot)); });
+    return is_scaled() ? max.value() * scaler<Real>(a_).factor() : max.value();
+  }
+
+  /// Calls `f(loop, slot, position)` for this thread's packs. `is_plain` says whether the row is
+  /// read and has no offset. If the op has no options either, it gets a copy of the loop in which
+  /// all of that is constant.
+  template <class F>
+  SOFTLANE_INLINE void for_each_pack([[maybe_unused]] bool is_plain, F&& f) const {
+    const auto run = [&](const Loop& loop) SOFTLANE_INLINE_LAMBDA {
+      holder_.for_each_pack([&](int slot, int position)
+                                SOFTLANE_INLINE_LAMBDA { f(loop, slot, position); });
+    };
+    if constexpr (kHasPlainLoops) {
+      Op plain = op_;
+      if constexpr (kTraits.has_target) {
+        is_plain = is_plain && op_.is_plain();
+        plain.make_plain();
+      }
+      if (is_plain) [[likely]] {
+        if constexpr (kHasLoadStep && core::Half<T>) {
+          if (is_staged()) return run({plain, true, true, false});
+          if (!kWhole && !is_scaled()) return run({plain, true, false, false});
+          return run({plain, true, false, is_scaled()});
+        } else {
+          return run({plain, true, is_staged(), false});
+        }
+      }
+    }
+    run({op_, false, is_staged(), is_scaled()});
+  }
+
+  /// The statistics of this block's part, kept running from chunk to chunk by its first warp.
   SOFTLANE_INLINE Stats reduce(const RowValues& values, bool is_live) {
     Stats stats{};
     SOFTLANE_NO_UNROLL
-    for (std::int64_t chunk = 0; chunk < chunks(); ++chunk) {
-      load(chunk, is_live);
-      const Stats next = reduce_chunk(values.class_values(holder_.span));
+    for (int chunk = 0; chunk < chunks(); ++chunk) {
+      fetch(chunk, is_live);
+      const Real staged_max = receive();
+      Shift shift{};
+      if constexpr (kTraits.shifts) {
+        R max(is_staged() ? staged_max : largest_logit());
+        team_.template reduce<true>(max, [](R& x, const R& other) { x = maximum(x, other); });
+        shift = core::shift_for(max);
+      }
+      const auto totals = add_up(shift, values.class_values(holder_.span));
+      if (!team_.is_first_warp()) continue;
+      const Stats next = op_.summarize(shift, totals);
       if (chunk == 0) {
         stats = next;
       } else {
@@ -162,81 +273,71 @@ class Walk {
     return stats;
   }
 
-  template <class Value, class Join>
-  SOFTLANE_INLINE void reduce_team(Value& value, [[maybe_unused]] const Value& nothing, Join join) {
-    if constexpr (kWhole) {
-      Team::reduce_lanes(value, team_.threads(), join);
-    } else {
-      team_.reduce(value, nothing, join);
+  SOFTLANE_INLINE auto add_up(const Shift& shift, const ClassValues& classes) {
+    using OwnSums = Sums<Op, Real, kAccuracy>;
+    OwnSums sums;
+    for_each_pack(!shift.has_offset,
+                  [&](const Loop& loop, int slot, int position) SOFTLANE_INLINE_LAMBDA {
+                    const At at(logits(loop, slot), holder_, slot, position, classes);
+                    loop.op.gather(at, loop.adapt(shift), sums);
+                    if (keeps(loop.is_staged)) holder_.keep(slot, V(at.kept()));
+                  });
+    sums.drop_seed();
+    team_.reduce(sums, [&](OwnSums& x, const OwnSums& other) { x.join(op_, other); });
+    return sums.totals();
+  }
+
+  /// For the first warp. `own` covers this block's part, or for a split row all of it.
+  SOFTLANE_INLINE Finished finish(const Stats& own, const RowValues& values, bool exists) const {
+    const auto inputs = values.inputs();
+    Stats stats = own;
+    if (team_.is_cluster()) {
+      team_.reduce_blocks(a_.geometry, stats,
+                          [&](Stats& x, const Stats& other) { x = op_.merge(x, other); });
     }
-  }
-
-  template <class F>
-  SOFTLANE_INLINE void for_each_pack(F&& f) const {
-    const auto loop = [&](const Op& op) SOFTLANE_INLINE_LAMBDA {
-      holder_.for_each_pack([&](int slot, int position)
-                                SOFTLANE_INLINE_LAMBDA { f(op, slot, position); });
-    };
-    // With a second copy of its loops, a dense loss would spill.
-    if constexpr (kInputs == 1) {
-      core::specialize(op_, loop);
-    } else {
-      loop(op_);
+    Finished finished{op_.finish(stats, inputs), R(0)};
+    if (exists && team_.rank() == 0) values.write(finished.row);
+    if constexpr (kTraits.keeps) {
+      finished.max = stats.max;
+      // What this block has kept is under its own maximum. The accessors know where the label is.
+      if (team_.is_cluster() && keeps(is_staged())) {
+        finished.row = op_.narrow(finished.row, stats.max, own.max, 0);
+      }
     }
+    return finished;
   }
 
-  SOFTLANE_INLINE R find_maximum() {
-    const R lowest = -core::infinity<R>();
-    R max = lowest;
-    holder_.for_each_pack([&](int slot, int /*position*/) SOFTLANE_INLINE_LAMBDA {
-      max = maximum(max, R(largest_in<T>(holder_.input(0, slot))));
-    });
-    reduce_team(max, lowest, [](R& x, const R& other) { x = maximum(x, other); });
-    return max;
-  }
-
-  SOFTLANE_INLINE Stats reduce_chunk(const ClassValues& classes) {
-    Shift shift{};
-    if constexpr (Op::kTraits.shifts) shift = core::shift_for(find_maximum());
-    Sums<Op, Real, kAccuracy> sums;
-    for_each_pack([&](const Op& op, int slot, int position) SOFTLANE_INLINE_LAMBDA {
-      const At at(holder_, slot, position, classes);
-      op.gather(at, shift, sums);
-      if (keeps()) holder_.keep(slot, V(at.kept()));
-    });
-    using Totals = core::Totals<R, Op::kTraits.sums>;
-    Totals totals = sums.totals();
-    reduce_team(totals, Totals{},
-                [&](Totals& x, const Totals& other) { core::add_totals(op_, x, other); });
-    return op_.summarize(shift, totals);
-  }
-
-  SOFTLANE_INLINE void store(const ClassValues& classes, [[maybe_unused]] const Stats& stats,
-                             const typename Op::Row& row, bool is_live) {
+  SOFTLANE_INLINE void store(const ClassValues& classes, const Finished& finished, bool is_live) {
+    constexpr bool kRowHasShift = requires { finished.row.shift; };
     const RowMemory<T> output(a_.output, output_, holder_.span);
-    [[maybe_unused]] Shift shift{};
-    if constexpr (Op::kTraits.keeps) {
-      if (!keeps()) shift = core::shift_for(stats.max);
+    Shift shift{};
+    if constexpr (kRowHasShift) {
+      shift = finished.row.shift;
+    } else if constexpr (kTraits.keeps) {
+      if (!keeps(is_staged())) shift = core::shift_for(finished.max);
     }
-    for_each_pack([&](const Op& op, int slot, int position) SOFTLANE_INLINE_LAMBDA {
+    const bool is_ignored = RowValues::kIgnoresRows && !is_live;
+    const auto store_pack = [&](const Loop& loop, int slot, int position) SOFTLANE_INLINE_LAMBDA {
       V result(0);
-      if (!RowValues::kIgnoresRows || is_live) {
-        const At at(holder_, slot, position, classes);
+      if (loop.is_plain || !is_ignored) {
+        const At at(logits(loop, slot), holder_, slot, position, classes);
         if (kMasks && position >= visible_end_) {
           at.keep(typename At::Value(0));
-        } else if (keeps()) {
+        } else if (keeps(loop.is_staged)) {
           at.keep(typename At::Value(holder_.kept(slot)));
-        } else if constexpr (Op::kTraits.keeps) {
+        } else if constexpr (kTraits.keeps) {
           NoSums none;
-          op.gather(at, shift, none);
+          loop.op.gather(at, loop.adapt(shift), none);
         }
-        result = V(op.output(at, row));
-        if (kCaps && scaler<Real>(a_).is_capped()) {
+        Row row = finished.row;
+        if constexpr (kRowHasShift) row.shift = loop.adapt(shift);
+        result = V(loop.op.output(at, row));
+        if (loop.is_staged && is_capped())
           result = scaler<Real>(a_).through_cap(result, V(at.input(0)));
-        }
       }
       holder_.store(output, position, result);
-    });
+    };
+    for_each_pack(!shift.has_offset && !is_ignored, store_pack);
   }
 
   const Arguments& a_;
@@ -250,33 +351,6 @@ class Walk {
   /// Where a causal row's loads have stopped in the chunk at hand.
   int visible_end_ = 0;
   Holder holder_;
-};
-
-/// Merges the statistics of each split row's parts into those of its first, in a fixed order.
-/// A team is at most a warp, and at most as many threads as there are parts.
-template <class Op, class RowValues>
-struct JoinParts {
-  using Arguments = WalkArguments;
-  using Stats = typename Op::Stats;
-  static constexpr int kBlocksPerMultiprocessor = 1;
-
-  SOFTLANE_INLINE static void run(const Arguments& a) {
-    const Team team(a.geometry.team, 1);
-    const Op op = RowValues::template make<Op>(a);
-    const auto merge = [&](Stats& stats, const Stats& other) { stats = op.merge(stats, other); };
-    const std::int64_t row = a.first_task + team.number();
-    const bool exists = row < a.rows;
-    auto* const parts = reinterpret_cast<Stats*>(a.part_statistics) + row;
-    Stats stats{};
-    if (exists) stats = device::load_global<Stats>(parts + team.rank() * a.rows);
-    SOFTLANE_NO_UNROLL
-    for (int part = team.rank() + team.threads(); exists && part < a.geometry.parts;
-         part += team.threads()) {
-      merge(stats, device::load_global<Stats>(parts + part * a.rows));
-    }
-    Team::reduce_lanes(stats, team.threads(), merge);
-    if (exists && team.is_leader()) device::store_global(parts, stats);
-  }
 };
 
 }  // namespace softlane::cuda

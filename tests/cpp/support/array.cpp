@@ -72,7 +72,7 @@ Array::Array(DType dtype, const Dims& shape, Placement placement, const Values& 
     }
     elements_ = std::move(longer);
   }
-  for (std::size_t i = 0; i < values.size(); ++i) encode(dtype, values[i], elements_.at(i));
+  assign(values);
   if (device.type == DeviceType::kCuda) move_to(device, lowest, lowest + reach + item);
 }
 
@@ -81,10 +81,17 @@ void Array::move_to(Device device, std::byte* lowest, std::byte* end) {
   constexpr std::uintptr_t kAlignment = 256;
   mirrored_ = {lowest - reinterpret_cast<std::uintptr_t>(lowest) % kAlignment, end};
   on_device_ = cuda::Buffer(mirrored_.size(), {device.index});
-  cuda::copy_to_device(on_device_.data(), on_device_.stream(), mirrored_.data(), mirrored_.size());
+  assign({});
   const std::ptrdiff_t origin = static_cast<std::byte*>(view_->data()) - mirrored_.data();
   view_ = std::make_unique<MutableView>(on_device_.data() + origin, view_->dtype(), view_->shape(),
                                         view_->strides(), device);
+}
+
+void Array::assign(const Values& values) const {
+  for (std::size_t i = 0; i < values.size(); ++i)
+    encode(view_->dtype(), values[i], elements_.at(i));
+  if (mirrored_.empty()) return;
+  cuda::copy_to_device(on_device_.data(), on_device_.stream(), mirrored_.data(), mirrored_.size());
 }
 
 void Array::refresh() const {

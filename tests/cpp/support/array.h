@@ -50,6 +50,9 @@ class Array {
   /// The first element, in every place of `shape`.
   View broadcast(const Dims& shape) const;
 
+  /// Replaces the elements.
+  void assign(const Values& values) const;
+
   /// As stored, so rounded to the dtype.
   Values values() const;
 

@@ -133,6 +133,14 @@ struct Outputs {
   Values log_prob = {};
 };
 
+/// The shape without dim 1.
+Dims batch_shape(const Dims& shape);
+
+/// The contract's one exception: on a GPU, a float32 result of half-precision logits may be off by
+/// a further 2^-17 of the sum of its terms' magnitudes. Returns that share, or 0 where it has no
+/// use.
+double fast_exp_share(const Case& c);
+
 /// The position of row `row`, class `c` in row-major order.
 struct Indexer {
   explicit Indexer(const Dims& shape);

@@ -1,26 +1,32 @@
 // Checks the contract without a test framework: all of it, or the clauses whose names contain one
-// of the arguments. With SOFTLANE_TEST_DEVICE=cuda it runs on the GPUs.
+// of the arguments. With SOFTLANE_TEST_DEVICE=cuda it runs on the GPUs. With --list before the
+// arguments it prints the clauses' names instead, so that a script can deal them out to processes.
 #include <algorithm>
 #include <iostream>
+#include <span>
+#include <string_view>
 
 #include "support/clauses.h"
 
 int main(int count, char** arguments) {
+  const bool lists = count > 1 && std::string_view(arguments[1]) == "--list";
+  const auto parts = std::span(arguments, count).subspan(lists ? 2 : 1);
   int passed = 0;
   int failed = 0;
   for (const softlane::test::Clause& clause : softlane::test::contract_clauses()) {
     const auto is_named = [&](const char* part) {
       return clause.name.find(part) != std::string::npos;
     };
-    if (count > 1 && std::none_of(arguments + 1, arguments + count, is_named)) continue;
+    if (!parts.empty() && std::none_of(parts.begin(), parts.end(), is_named)) continue;
     try {
-      clause.check();
+      if (!lists) clause.check();
+      std::cout << (lists ? "" : "passed ") + clause.name + '\n' << std::flush;
       ++passed;
     } catch (const std::exception& error) {
-      std::cout << "FAILED " << clause.name << ": " << error.what() << '\n' << std::flush;
+      std::cout << "FAILED " + clause.name + ": " + error.what() + '\n' << std::flush;
       ++failed;
     }
   }
-  std::cout << passed << " clauses passed, " << failed << " failed\n";
+  if (!lists) std::cout << passed << " clauses passed, " << failed << " failed\n";
   return failed == 0 && passed > 0 ? 0 : 1;
 }

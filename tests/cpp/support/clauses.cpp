@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "support/formats.h"
+#include "support/full_card.h"
 #include "support/heads.h"
 #include "support/plan_shapes.h"
 #include "support/random_cases.h"
@@ -259,6 +260,23 @@ void holds_in_every_tier(const Case& base) {
       c.loss =
           all_options(static_cast<Form>(turn / 2 % 3), static_cast<ops::Reduction>(turn / 5 % 3));
       if (turn % 7 < 3) c.loss = {.form = c.loss.form};
+      if (turn % 7 == 3 || turn % 7 == 4) c.loss.smoothing = 0;
+      expect_contract(c);
+    }
+  }
+}
+
+// A result in the logits' own type would hide all but the largest errors of a fast exponential.
+void gives_float32_results_of_halves(const Case& base) {
+  std::vector<Dims> shapes = {{24, 2}, {24, 200}, {8, 3001}};
+  if (tests_run_on_gpu()) shapes.insert(shapes.end(), {{4, 60001}, {1, 700, 9}});
+  for (int kind = 0; kind < kLogitKinds; ++kind) {
+    for (const Dims& shape : shapes) {
+      Case c = with_shape(base, shape);
+      c.logits = static_cast<Logits>(kind);
+      c.result_type = DType::kFloat32;
+      c.seed = kind + static_cast<unsigned>(c.dtype);
+      c.loss = {.form = Form::kLossOnly, .class_weights = kind % 3 == 0};
       expect_contract(c);
     }
   }
@@ -273,7 +291,7 @@ void holds_for_deeply_nested_rows(const Case& base) {
   expect_contract(c);
 }
 
-enum class Scope { kEveryOp, kSoftmax, kLosses, kIndexLoss, kOnGpu };
+enum class Scope { kEveryOp, kSoftmax, kLosses, kIndexLoss, kRowResultsOfHalves, kOnGpu };
 
 struct Row {
   const char* name;
@@ -303,11 +321,16 @@ constexpr Row kTable[] = {
     {"HoldsWithExtras", holds_with_extras, Scope::kLosses},
     {"TakesLabelsOfAnyIntegerType", takes_labels_of_any_integer_type, Scope::kIndexLoss},
     {"HoldsForRandomCases", holds_for_random_cases, Scope::kEveryOp},
+    {"GivesFloat32ResultsOfHalves", gives_float32_results_of_halves, Scope::kRowResultsOfHalves},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
+    {"HoldsWithTheCardFull", holds_with_the_card_full, Scope::kOnGpu},
     {"HoldsForDeeplyNestedRows", holds_for_deeply_nested_rows, Scope::kEveryOp},
 };
 
-bool applies(Scope scope, Op op) {
+bool applies(Scope scope, Op op, DType dtype) {
+  if (scope == Scope::kRowResultsOfHalves) {
+    return is_half(dtype) && (op == Op::kLogSumExp || op == Op::kIndexLoss);
+  }
   if (scope == Scope::kOnGpu) return tests_run_on_gpu();
   if (scope == Scope::kSoftmax) return op == Op::kSoftmax;
   if (scope == Scope::kIndexLoss) return op == Op::kIndexLoss;
@@ -321,7 +344,7 @@ std::vector<Clause> contract_clauses() {
   for (const Row& row : kTable) {
     for (const Op op : kOps) {
       for (const DType dtype : kFloatTypes) {
-        if (!applies(row.scope, op)) continue;
+        if (!applies(row.scope, op, dtype)) continue;
         clauses.push_back({row.name + ("/" + name_of(op, dtype)),
                            [=] { row.check({.op = op, .dtype = dtype, .shape = {}}); }});
       }

@@ -87,9 +87,14 @@ class Checker {
     return (is_half(type_) ? 1 : count) * T{ulp(type_, static_cast<double>(exact))};
   }
 
-  /// `count` u of `size`, plus the rounding to a half type.
-  T units(T exact, int count, T size) const {
-    const T error = count * kUnit * size;
+  /// What a result of float32, and of no other type, is allowed on top of its ULPs.
+  T for_fast_exp(T size) const {
+    return type_ == DType::kFloat32 ? fast_exp_share(case_) * std::abs(size) : 0;
+  }
+
+  /// `count` u and a `share` of `size`, plus the rounding to a half type.
+  T units(T exact, int count, T size, double share = 0) const {
+    const T error = (count * kUnit + share) * size;
     return error +
            (is_half(type_) ? ulp(type_, static_cast<double>(std::abs(exact) + error)) / 2 : 0);
   }
@@ -140,8 +145,9 @@ class Checker {
     const T flushed = kTiny * at_.classes;
     if (case_.op == Op::kLogSumExp) {
       const T result = exact.max + exact.log_sum;
-      return expect("the logsumexp", row, 0, out_.rows[row], result,
-                    units(result, 4, std::abs(exact.max) + exact.log_sum) + flushed);
+      return expect(
+          "the logsumexp", row, 0, out_.rows[row], result,
+          units(result, 4, std::abs(exact.max) + exact.log_sum, fast_exp_share(case_)) + flushed);
     }
     const Values& got = through_log_prob() ? out_.log_prob : out_.elements;
     for (std::int64_t c = 0; c < at_.classes; ++c) {
@@ -218,7 +224,11 @@ class Checker {
         const T result =
             upstream * total.value() *
             (at_label ? std::expm1(exact.log_prob[c]) : reference_exp(exact.log_prob[c]));
-        expect_element(row, c, result, ulps(result, 8) + flushed * (at_label ? at_.classes : 1));
+        // The saved statistics are float32 results, and a backward pass inherits their error.
+        const T inherited =
+            case_.loss.form == Form::kForwardThenBackward ? for_fast_exp(result) : 0;
+        expect_element(row, c, result,
+                       ulps(result, 8) + inherited + flushed * (at_label ? at_.classes : 1));
       } else {
         const T predicted = through_log_prob() ? reference_exp(T{out_.log_prob[at_(row, c)]})
                                                : total.value() * reference_exp(exact.log_prob[c]);
@@ -264,7 +274,8 @@ class Checker {
         expect_element(row, c, 0, 0);
       }
       if (per_row && !(may_overflow && out_.rows[row] == HUGE_VAL)) {
-        expect("the loss", row, 0, out_.rows[row], loss, weight == 0 ? 0 : ulps(loss, 4) + flushed);
+        expect("the loss", row, 0, out_.rows[row], loss,
+               weight == 0 ? 0 : ulps(loss, 4) + for_fast_exp(loss) + flushed);
       }
       reduced.add(loss);
     }
@@ -273,7 +284,7 @@ class Checker {
     const T result = norm == 0 ? kNan : reduced.value() / norm;
     if (any_may_overflow && std::isfinite(result) && out_.rows[0] == HUGE_VAL) return;
     expect("the reduced loss", 0, 0, out_.rows[0], result,
-           ulps(result, 4) + flushed * at_.rows / norm);
+           ulps(result, 4) + for_fast_exp(result) + flushed * at_.rows / norm);
   }
 
   const Case& case_;
@@ -284,6 +295,13 @@ class Checker {
 };
 
 }  // namespace
+
+double fast_exp_share(const Case& c) {
+  const bool is_plain_loss =
+      c.op == Op::kIndexLoss && c.loss.smoothing == 0 && c.loss.form != Form::kThroughLogProb;
+  const bool applies = tests_run_on_gpu() && is_half(c.dtype) && c.result_type != DType::kFloat64;
+  return applies && (is_plain_loss || c.op == Op::kLogSumExp) ? 0x1p-17 : 0;
+}
 
 void expect_contract(const Case& c) { expect_contract(c, make_inputs(c)); }
 

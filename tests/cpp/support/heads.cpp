@@ -24,7 +24,8 @@ std::vector<Dims> shapes_for(DType dtype) {
     shapes.push_back({3, 197, 5});
     return shapes;
   }
-  // These run in the float or the double kernels.
+  // Halves are staged as floats, and so change tier where floats do.
+  shapes.push_back({9, 520});
   for (const Dims& shape : one_of_each_tier(dtype == DType::kFloat64 ? dtype : DType::kFloat32)) {
     shapes.push_back(shape);
   }
@@ -50,10 +51,11 @@ void check_masks(const Case& c, double scale, std::optional<DType> mask_type, bo
   Values stored = mask;
   for (double& x : stored) x = mask_type == DType::kBool ? static_cast<double>(x == 0) : x;
   const Array x(c.dtype, c.shape, c.input, in.first);
-  const Array bytes(mask_type == DType::kBool ? DType::kUInt8 : c.dtype, c.shape, {}, stored);
-  const View mask_view(bytes.view().data(), mask_type.value_or(c.dtype), c.shape, {},
-                       test_device());
-  const Array out(c.dtype, c.shape, {});
+  const DType type = mask_type.value_or(c.dtype);
+  const Array bytes(type == DType::kBool ? DType::kUInt8 : type, c.shape,
+                    c.others.value_or(Placement{}), stored);
+  const View mask_view(bytes.view().data(), type, c.shape, bytes.view().strides(), test_device());
+  const Array out(c.dtype, c.shape, {.at_start = c.input.at_start});
   BackwardsPool pool(3);
   Workspace workspace;
   ops::masked_softmax(x, out, 1, {scale, mask_type ? &mask_view : nullptr, causal},
@@ -96,8 +98,7 @@ class ExtrasCheck {
  public:
   ExtrasCheck(const Case& c, const ops::LossExtras& extras)
       : case_(c), extras_(extras), at_(c.shape), in_(make_inputs(c)), cut_(at_.classes / 3) {
-    Dims batch = c.shape[0];
-    for (std::size_t d = 2; d < c.shape.size(); ++d) batch.push_back(c.shape[d]);
+    const Dims batch = batch_shape(c.shape);
     const DType wide = c.dtype == DType::kFloat64 ? c.dtype : DType::kFloat32;
     const bool is_dense = c.op == Op::kDenseLoss;
     const Array x(c.dtype, c.shape, c.input, in_.first);
@@ -264,6 +265,20 @@ void holds_with_masks(const Case& base) {
       check_masks(c, turn % 4 == 1 ? 1 : 0.3, mask, shape.size() == 2 && turn % 2 == 1);
     }
   }
+  // A mask's packs may be whole, skewed against those of the logits, strided or misaligned.
+  for (const DType mask :
+       {DType::kBool, DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    for (const Placement place : {Placement{.at_start = true}, Placement{Layout::kPaddedRows},
+                                  Placement{Layout::kReversed}, Placement{.gap = 1}}) {
+      for (const Dims& shape : {Dims{8, 72}, Dims{4, 1203}}) {
+        Case c = base;
+        c.shape = shape;
+        c.input = {.at_start = true};
+        c.others = place;
+        check_masks(c, 0.3, mask, ++turn % 3 == 0);
+      }
+    }
+  }
 }
 
 void holds_with_extras(const Case& base) {
@@ -285,6 +300,14 @@ void holds_with_extras(const Case& base) {
                                    .entropy = entropy};
       ExtrasCheck(c, extras).check();
     }
+    if (base.op == Op::kDenseLoss) continue;
+    // With a load step and nothing else, a GPU has other kernels. Many logits exceed this cap.
+    Case c = base;
+    c.shape = shape;
+    c.seed = ++turn;
+    c.loss = {.ignores = true, .grad_output = true};
+    const ops::LossExtras extras{.scaling = {0.6, turn / 2 % 2 == 0 ? 0 : 4.0}};
+    ExtrasCheck(c, extras).check();
   }
 }
 

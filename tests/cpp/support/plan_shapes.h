@@ -5,7 +5,7 @@
 
 #include "core/row_op.h"
 #include "cpu/tuning.h"
-#include "cuda/arguments.h"
+#include "cuda/runtime.h"
 #include "cuda/tuning.h"
 #include "support/array.h"
 
@@ -25,13 +25,26 @@ inline Layout layout_for_plan(const Dims& shape) {
   return is_padded ? Layout::kPaddedRows : Layout::kDense;
 }
 
-/// On the test runtime's two cards, these reach every tier with every op.
+/// On the test runtime's two small cards, these reach every tier with every op.
 inline std::vector<Dims> one_of_each_tier(DType dtype) {
   const auto wide = [&](std::int64_t bytes) {
     return bytes / static_cast<std::int64_t>(size_of(dtype)) + 1;
   };
   return {{70, 37},          {9, wide(3000)}, {5, wide(20000)}, {17, wide(100000)},
           {1, wide(700000)}, {2, 150, 37},    {9, 70, 500}};
+}
+
+/// The tiers that those leave out on a large card: rows that are too long for it to hold, both few
+/// and enough to fill it, and enough interleaved ones to fill it.
+inline std::vector<Dims> shapes_that_fill(const cuda::Limits& limits, DType dtype) {
+  namespace tuning = cuda::tuning;
+  const auto size = static_cast<std::int64_t>(size_of(dtype));
+  const std::int64_t too_long =
+      std::int64_t{limits.cluster_blocks} * limits.block_shared_bytes / size;
+  const std::int64_t threads = std::int64_t{limits.multiprocessors} * tuning::kFullThreads;
+  return {{2, too_long + 1},
+          {threads / cuda::kMostThreads + 1, too_long},
+          {threads / 32 + 1, tuning::kThreadBytes / size + 3, 32}};
 }
 
 inline std::vector<Dims> shapes_at_gpu_thresholds(DType dtype) {

@@ -46,14 +46,6 @@ class Arrays {
   std::vector<const Array*> outputs_;
 };
 
-Dims batch_shape(const Dims& shape) {
-  Dims batch;
-  for (std::size_t d = 0; d < shape.size(); ++d) {
-    if (d != 1) batch.push_back(shape[d]);
-  }
-  return batch;
-}
-
 /// With the classes moved from dim 1 to the end.
 MutableView classes_last(const MutableView& view) {
   Dims shape = batch_shape(view.shape());
@@ -162,6 +154,14 @@ std::string describe(const Case& c) {
 }
 
 }  // namespace
+
+Dims batch_shape(const Dims& shape) {
+  Dims batch;
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (d != 1) batch.push_back(shape[d]);
+  }
+  return batch;
+}
 
 Broken::Broken(const Case& c, const std::string& what)
     : std::runtime_error(what + "\n" + describe(c)) {}

@@ -6,6 +6,7 @@
 #include <boost/context/pooled_fixedsize_stack.hpp>
 #include <cstring>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "global_memory.h"
@@ -47,23 +48,37 @@ struct History {
   Access read;
 };
 
+/// Stands for the thread in the History of a word that another block has sent.
+constexpr int kMail = -2;
+
+struct Mailbox {
+  /// It is -1 until the mailbox is opened.
+  int address = -1;
+  int missing_bytes = 0;
+  bool is_collected = false;
+  std::vector<int> waiting;
+};
+
 struct Block {
   Meeting meeting;
   std::vector<std::byte> shared;
   std::vector<History> history;
   int running = 0;
-  /// Whether another block has come here since the cluster last met.
-  bool is_visited = false;
+  Mailbox mailbox;
 };
 
 struct Thread {
   fiber resume;
   int shuffles = 0;
+  /// How far it has come through the cluster's one exchange.
+  enum class Exchange { kNotBegun, kArrived, kMet, kHasMail } exchange = Exchange::kNotBegun;
   std::vector<std::pair<int, std::array<std::byte, kPackBytes>>> copies;
 };
 
 /// The blocks that run together: one, unless the launch has clusters.
 class Cluster {
+  using Exchange = Thread::Exchange;
+
  public:
   Cluster(const LaunchShape& shape, int device, Order order)
       : shape_(shape),
@@ -79,8 +94,10 @@ class Cluster {
       block.shared.assign(shape_.shared_bytes, std::byte{0xff});
       block.history.assign(shape_.shared_bytes / 4, {});
       block.running = shape_.threads;
+      block.mailbox = {};
     }
     for (Thread& thread : threads_) {
+      thread.exchange = Exchange::kNotBegun;
       thread.resume = fiber(std::allocator_arg, stacks, [&](fiber&& scheduler) {
         scheduler_ = std::move(scheduler);
         try {
@@ -103,12 +120,18 @@ class Cluster {
     }
     if (!fault_.empty()) throw Fault(fault_);
     if (std::any_of(blocks_.begin(), blocks_.end(), [](const Block& b) { return b.running > 0; })) {
-      throw Fault("a barrier that not all threads reach, in block " + std::to_string(first_block));
+      const bool lacks_mail = std::any_of(blocks_.begin(), blocks_.end(), [](const Block& b) {
+        return !b.mailbox.waiting.empty();
+      });
+      throw Fault(
+          (lacks_mail ? "a mailbox that never fills" : "a barrier that not all threads reach") +
+          (", in block " + std::to_string(first_block)));
     }
   }
 
   void wait_at(Barrier barrier, int line) {
-    const bool of_cluster = barrier >= Barrier::kCluster;
+    const bool of_cluster = barrier == Barrier::kCluster;
+    if (of_cluster) advance(Exchange::kArrived, Exchange::kMet, "a wait without an arrival");
     const bool of_block = barrier == Barrier::kBlock;
     const int size = of_cluster ? static_cast<int>(threads_.size())
                      : of_block ? shape_.threads
@@ -122,13 +145,43 @@ class Cluster {
     meeting.line = line;
     if (++meeting.arrived == size) {
       meeting.arrived = 0;
-      const bool orders = barrier != Barrier::kShuffle && barrier != Barrier::kClusterWithoutMemory;
-      if (orders) meeting.ordered = ++now_;
-      for (Block& other : blocks_) other.is_visited &= !of_cluster;
+      if (barrier != Barrier::kShuffle && !of_cluster) meeting.ordered = ++now_;
       wake(current_ / size * size, size);
     }
-    fiber scheduler = std::move(scheduler_).resume();
-    scheduler_ = std::move(scheduler);
+    suspend();
+  }
+
+  void arrive_at_cluster() { advance(Exchange::kNotBegun, Exchange::kArrived, "a second arrival"); }
+
+  void open_mailbox(int address, int bytes) {
+    advance(Exchange::kNotBegun, Exchange::kNotBegun, "a mailbox that opens after the arrival");
+    reach_shared(block(), address, sizeof(std::uint64_t), sizeof(std::uint64_t), Use::kWrite);
+    block().mailbox.address = address;
+    block().mailbox.missing_bytes = bytes;
+  }
+
+  void send(int rank, int address, int to, const Raw& pack) {
+    advance(Exchange::kMet, Exchange::kMet, "mail for a block that may not have started");
+    if (rank >= shape_.cluster) fail("mail for a block outside the cluster");
+    Block& owner = blocks_[rank];
+    Mailbox& mailbox = owner.mailbox;
+    if (mailbox.address != address) fail("mail for a mailbox that is not open");
+    if ((mailbox.missing_bytes -= kPackBytes) < 0) fail("more mail than a mailbox expects");
+    std::memcpy(reach_shared(owner, to, kPackBytes, kPackBytes, Use::kWrite), &pack, kPackBytes);
+    for (int word = 0; word < Raw::kWords; ++word) owner.history[to / 4 + word].write = {kMail};
+    if (mailbox.missing_bytes > 0) return;
+    for (const int thread : std::exchange(mailbox.waiting, {})) wake(thread, 1);
+  }
+
+  void await_mail(int address) {
+    advance(Exchange::kMet, Exchange::kHasMail, "a wait for a mailbox that may not be open");
+    Mailbox& mailbox = block().mailbox;
+    if (mailbox.address != address) fail("a wait for a mailbox that is not open");
+    if (mailbox.missing_bytes > 0) {
+      mailbox.waiting.push_back(current_);
+      suspend();
+    }
+    mailbox.is_collected = true;
   }
 
   void shuffle(void* value, std::size_t bytes, int lanes, int line) {
@@ -153,17 +206,14 @@ class Cluster {
     if (alignment == kPackBytes) traffic.in_packs += bytes;
   }
 
-  std::byte* reach_shared(int rank, int offset, std::size_t bytes, std::size_t alignment, Use use) {
-    if (rank >= shape_.cluster || offset < 0 ||
-        offset + static_cast<int>(bytes) > shape_.shared_bytes) {
+  Block& block() { return blocks_[shape_.cluster == 1 ? 0 : current_ / shape_.threads]; }
+
+  std::byte* reach_shared(Block& owner, int offset, std::size_t bytes, std::size_t alignment,
+                          Use use) {
+    if (offset < 0 || offset + static_cast<int>(bytes) > shape_.shared_bytes) {
       fail("an access out of bounds in shared memory");
     }
     if ((offset & (alignment - 1)) != 0) fail("a misaligned access to shared memory");
-    Block& owner = rank < 0 ? block() : blocks_[rank];
-    if (rank >= 0 && &owner != &block()) {
-      if (owner.running == 0) fail("an access to the shared memory of a block that has ended");
-      owner.is_visited = true;
-    }
     for (std::size_t word = offset / 4; word < (offset + bytes + 3) / 4; ++word) {
       History& history = owner.history[word];
       if (!is_ordered(history.write) || (use == Use::kWrite && !is_ordered(history.read))) {
@@ -181,7 +231,8 @@ class Cluster {
 
   void copy_pack(int offset, const void* from) {
     check_global(from, kPackBytes, kPackBytes, Use::kRead);
-    std::memset(reach_shared(-1, offset, kPackBytes, kPackBytes, Use::kWrite), 0xff, kPackBytes);
+    std::memset(reach_shared(block(), offset, kPackBytes, kPackBytes, Use::kWrite), 0xff,
+                kPackBytes);
     auto& copy = threads_[current_].copies.emplace_back();
     copy.first = offset;
     std::memcpy(copy.second.data(), from, kPackBytes);
@@ -190,19 +241,28 @@ class Cluster {
   void await_copies() {
     auto& copies = threads_[current_].copies;
     for (const auto& [offset, pack] : copies) {
-      std::memcpy(reach_shared(-1, offset, kPackBytes, kPackBytes, Use::kWrite), pack.data(),
+      std::memcpy(reach_shared(block(), offset, kPackBytes, kPackBytes, Use::kWrite), pack.data(),
                   kPackBytes);
     }
     copies.clear();
   }
 
  private:
-  Block& block() { return blocks_[shape_.cluster == 1 ? 0 : current_ / shape_.threads]; }
   Warp& warp() { return warps_[current_ / kWarpSize]; }
 
   [[noreturn]] static void fail(const std::string& what) {
     throw Fault(what + ", in thread " + std::to_string(position.thread) + " of block " +
                 std::to_string(position.block));
+  }
+
+  /// Lets other threads run until this one is woken.
+  void suspend() {
+    fiber scheduler = std::move(scheduler_).resume();
+    scheduler_ = std::move(scheduler);
+  }
+
+  void advance(Exchange from, Exchange to, const char* otherwise) {
+    if (std::exchange(threads_[current_].exchange, to) != from) fail(otherwise);
   }
 
   /// Woken threads go first, so each warp runs as far ahead of the others as its barriers let it.
@@ -214,8 +274,8 @@ class Cluster {
 
   /// Whether an access is this thread's own, or a barrier has come between.
   bool is_ordered(const History::Access& access) {
-    if (access.thread < 0 || access.thread == current_ || meeting_.ordered > access.time)
-      return true;
+    if (access.thread == kMail) return threads_[current_].exchange == Exchange::kHasMail;
+    if (access.thread < 0 || access.thread == current_) return true;
     if (access.thread / shape_.threads != current_ / shape_.threads) return false;
     return block().meeting.ordered > access.time ||
            (access.thread / kWarpSize == current_ / kWarpSize &&
@@ -224,8 +284,10 @@ class Cluster {
 
   void end_thread() {
     if (!threads_[current_].copies.empty()) fail("a copy that was never waited for");
-    if (--block().running == 0 && block().is_visited) {
-      fail("the end of a block whose shared memory another may still be reading");
+    if (threads_[current_].exchange == Exchange::kArrived) fail("an arrival without a wait");
+    const Mailbox& mailbox = block().mailbox;
+    if (--block().running == 0 && mailbox.address >= 0 && !mailbox.is_collected) {
+      fail("the end of a block that others may still be sending to");
     }
   }
 
@@ -268,9 +330,19 @@ void check_global(const void* address, std::size_t bytes, std::size_t alignment,
   running->check_global(address, bytes, alignment, use);
 }
 
-std::byte* reach_shared(int rank, int offset, std::size_t bytes, std::size_t alignment, Use use) {
-  return running->reach_shared(rank, offset, bytes, alignment, use);
+std::byte* reach_shared(int offset, std::size_t bytes, std::size_t alignment, Use use) {
+  return running->reach_shared(running->block(), offset, bytes, alignment, use);
 }
+
+void arrive_at_cluster() { running->arrive_at_cluster(); }
+
+void open_mailbox(int mailbox, int bytes) { running->open_mailbox(mailbox, bytes); }
+
+void send(int rank, int mailbox, int to, const Raw& pack) {
+  running->send(rank, mailbox, to, pack);
+}
+
+void await_mail(int mailbox) { running->await_mail(mailbox); }
 
 void copy_pack(int offset, const void* from) { running->copy_pack(offset, from); }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <stdexcept>
 
+#include "cuda/kernels/raw.h"
 #include "cuda/runtime.h"
 
 namespace softlane::cuda::host {
@@ -40,10 +41,13 @@ struct Position {
 
 extern Position position;
 
-enum class Barrier { kShuffle, kWarp, kBlock, kCluster, kClusterWithoutMemory };
+enum class Barrier { kShuffle, kWarp, kBlock, kCluster };
 
 /// `line` tells the barriers in a kernel's source apart.
 void wait_at(Barrier barrier, int line);
+
+/// Each thread must call this before it waits at Barrier::kCluster.
+void arrive_at_cluster();
 
 inline constexpr std::size_t kMostShuffledBytes = 128;
 void shuffle(void* value, std::size_t bytes, int lanes, int line);
@@ -52,11 +56,16 @@ enum class Use { kRead, kWrite };
 
 void check_global(const void* address, std::size_t bytes, std::size_t alignment, Use use);
 
-/// The address of shared memory in the block that has `rank` in the cluster; -1 is this block.
-std::byte* reach_shared(int rank, int offset, std::size_t bytes, std::size_t alignment, Use use);
+/// The address of this block's shared memory.
+std::byte* reach_shared(int offset, std::size_t bytes, std::size_t alignment, Use use);
 
 /// The pack arrives only at await_copies().
 void copy_pack(int offset, const void* from);
 void await_copies();
+
+/// A thread may read what has been sent only after its own await_mail().
+void open_mailbox(int mailbox, int bytes);
+void send(int rank, int mailbox, int to, const Raw& pack);
+void await_mail(int mailbox);
 
 }  // namespace softlane::cuda::host

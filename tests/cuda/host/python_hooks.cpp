@@ -1,4 +1,6 @@
 // The test runtime for ctypes, on which tests/gpu builds array libraries of its own.
+#include <cuda_runtime_api.h>
+
 #include "cuda/devices.h"
 #include "cuda/memory.h"
 #include "test_runtime.h"
@@ -20,7 +22,7 @@ void* test_allocate(int device, void* stream, std::size_t bytes) {
 
 void test_free(int device, void* stream, void* data) { runtime().free(data, {device, stream}); }
 
-/// Returns without waiting.
+/// Returns without waiting, so `from` must stay as it is.
 void test_copy(int device, void* stream, void* to, const void* from, std::size_t bytes) {
   runtime().copy(to, from, bytes, {device, stream});
 }
@@ -33,6 +35,25 @@ bool test_wait(int device, void* stream) {
     return false;
   }
   return true;
+}
+
+void test_begin_capture(void* stream) {
+  cudaStreamBeginCapture(static_cast<cudaStream_t>(stream), cudaStreamCaptureModeGlobal);
+}
+
+/// Returns the graph, or null if the capture was spoiled.
+void* test_end_capture(void* stream) {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t ready = nullptr;
+  if (cudaStreamEndCapture(static_cast<cudaStream_t>(stream), &graph) == cudaSuccess) {
+    cudaGraphInstantiate(&ready, graph, 0);
+  }
+  return ready;
+}
+
+bool test_launch_graph(void* graph, void* stream) {
+  return cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), static_cast<cudaStream_t>(stream)) ==
+         cudaSuccess;
 }
 
 int test_take_waits() { return take_journal().waits; }

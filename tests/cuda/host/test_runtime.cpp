@@ -6,9 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <deque>
 #include <functional>
-#include <list>
 #include <map>
 #include <mutex>
 #include <set>
@@ -17,25 +15,10 @@
 #include <vector>
 
 #include "global_memory.h"
+#include "streams.h"
 
 namespace softlane::cuda::host {
 namespace {
-
-struct Queue {
-  int device;
-  std::deque<std::function<void()>> work = {};
-  std::int64_t done = 0;
-
-  std::int64_t end() const { return done + std::ssize(work); }
-
-  void run_until(std::int64_t point) {
-    while (done < point) {
-      work.front()();
-      work.pop_front();
-      ++done;
-    }
-  }
-};
 
 /// An event.
 struct Mark {
@@ -48,7 +31,7 @@ struct Card {
   int multiprocessors;
   int block_shared_bytes;
   int grid_blocks;
-  Queue default_queue;
+  int index;
   std::size_t used = 0;
   std::size_t reserved = 0;
   std::map<const void*, int> shared_bytes_allowed = {};
@@ -57,9 +40,7 @@ struct Card {
 
 struct Machine {
   std::mutex mutex;
-  std::array<Card, 2> cards{Card{9, 2, 227 << 10, INT32_MAX, {0}}, Card{8, 8, 99 << 10, 11, {1}}};
-  /// Newest first. A destroyed stream stays, as its work and its events outlive it.
-  std::list<Queue> queues;
+  std::array<Card, 2> cards{Card{9, 2, 227 << 10, INT32_MAX, 0}, Card{8, 8, 99 << 10, 11, 1}};
   std::string fault;
   bool is_fault_new = false;
   std::optional<Order> order;
@@ -77,7 +58,7 @@ Card& card() { return machine.cards.at(current_device); }
 
 Queue& queue_of(cudaStream_t stream) {
   // DLPack names the default stream 1, as cudaStreamLegacy does.
-  return reinterpret_cast<std::uintptr_t>(stream) <= 1 ? card().default_queue
+  return reinterpret_cast<std::uintptr_t>(stream) <= 1 ? default_queue(current_device)
                                                        : *reinterpret_cast<Queue*>(stream);
 }
 
@@ -86,27 +67,25 @@ void note_fault(const std::string& what) {
 }
 
 /// Ends a wait of the host's, and tells of a fault. Unlike a GPU, the device then works again.
-cudaError_t finish_wait() {
+cudaError_t finish_wait(cudaError_t result) {
   ++machine.journal.waits;
+  if (result != cudaSuccess) return result;
   return std::exchange(machine.is_fault_new, false) ? cudaErrorLaunchFailure : cudaSuccess;
 }
 
-void queue_copy(Queue& queue, void* to, const void* from, std::size_t bytes) {
+/// Even pageable memory is read only when the stream gets there, which CUDA is free to do.
+cudaError_t queue_copy(Queue& queue, void* to, const void* from, std::size_t bytes) {
   const bool to_device = find_allocation(to) != nullptr;
-  // Ordinary host memory is read at once.
-  std::vector<std::byte> staged;
-  if (find_allocation(from) == nullptr) {
-    staged.assign(static_cast<const std::byte*>(from), static_cast<const std::byte*>(from) + bytes);
-  }
-  queue.work.emplace_back([=, staged = std::move(staged)] {
+  const bool from_device = find_allocation(from) != nullptr;
+  return submit(queue, [=] {
     const auto is_usable = [&](const void* address) {
       const Allocation* const allocation = find_allocation(address);
       return allocation != nullptr && allocation->is_live && allocation->holds(address, bytes);
     };
-    if ((to_device && !is_usable(to)) || (staged.empty() && !is_usable(from))) {
+    if ((to_device && !is_usable(to)) || (from_device && !is_usable(from))) {
       return note_fault("a copy out of bounds");
     }
-    std::memcpy(to, staged.empty() ? from : staged.data(), bytes);
+    std::memcpy(to, from, bytes);
   });
 }
 
@@ -138,7 +117,7 @@ Journal take_journal() {
 
 void enqueue(std::function<void(int device)> work) {
   const Lock lock(machine.mutex);
-  card().default_queue.work.emplace_back([work = std::move(work), device = current_device] {
+  submit(default_queue(current_device), [work = std::move(work), device = current_device] {
     try {
       work(device);
     } catch (const Fault& fault) {
@@ -163,6 +142,7 @@ cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorName(cudaError_t /*error*/) { return "from the test runtime"; }
 
 const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorStreamCaptureUnsupported) return "not permitted during a capture";
   return error == cudaErrorLaunchFailure ? machine.fault.c_str() : "an invalid call";
 }
 
@@ -196,16 +176,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device)
 
 cudaError_t cudaDeviceSynchronize() {
   const Lock lock(machine.mutex);
-  for (Queue& queue : machine.queues) {
-    if (queue.device == current_device) queue.run_until(queue.end());
-  }
-  card().default_queue.run_until(card().default_queue.end());
-  return finish_wait();
+  return finish_wait(drain_device(current_device));
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   const Lock lock(machine.mutex);
-  *stream = reinterpret_cast<cudaStream_t>(&machine.queues.emplace_front(Queue{current_device}));
+  *stream =
+      reinterpret_cast<cudaStream_t>(&create_queue(current_device, flags != cudaStreamNonBlocking));
   return cudaSuccess;
 }
 
@@ -213,17 +190,52 @@ cudaError_t cudaStreamDestroy(cudaStream_t /*stream*/) { return cudaSuccess; }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   const Lock lock(machine.mutex);
-  queue_of(stream).run_until(queue_of(stream).end());
-  return finish_wait();
+  return finish_wait(drain(queue_of(stream)));
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  const Lock lock(machine.mutex);
+  const Queue& queue = queue_of(stream);
+  if (is_blocked_by_capture(queue)) return cudaErrorStreamCaptureImplicit;
+  *status = queue.capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  *mode = exchange_capture_mode(*mode);
   return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  const Lock lock(machine.mutex);
+  Queue& queue = queue_of(stream);
+  if (queue.is_default || queue.capture) return cudaErrorStreamCaptureUnsupported;
+  queue.capture = std::make_unique<Capture>(Capture{mode});
+  return cudaSuccess;
+}
+
+/// A graph is never destroyed, and neither is the memory that it has allocated.
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  const Lock lock(machine.mutex);
+  const std::unique_ptr<Capture> capture = std::move(queue_of(stream).capture);
+  if (!capture || capture->is_spoiled) return cudaErrorStreamCaptureInvalidated;
+  *graph = reinterpret_cast<cudaGraph_t>(capture->graph.release());
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph,
+                                 unsigned long long /*flags*/) {
+  *ready = reinterpret_cast<cudaGraphExec_t>(graph);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
+  const Lock lock(machine.mutex);
+  Graph& graph = *reinterpret_cast<Graph*>(ready);
+  if (std::exchange(graph.has_run, true) && !graph.unfreed.empty()) return cudaErrorInvalidValue;
+  return submit(queue_of(stream), [&graph] {
+    for (const Work& node : graph.nodes) node();
+  });
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
@@ -240,20 +252,23 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const Lock lock(machine.mutex);
   Queue& queue = queue_of(stream);
   if (queue.device != current_device) return cudaErrorInvalidResourceHandle;
+  if (queue.capture) return spoil(queue);
   *reinterpret_cast<Mark*>(event) = {&queue, queue.end()};
-  return cudaSuccess;
+  return submit(queue, [] {});
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const Lock lock(machine.mutex);
-  queue_of(stream).work.emplace_back(
-      [mark = *reinterpret_cast<Mark*>(event)] { mark.queue->run_until(mark.point); });
-  return cudaSuccess;
+  Queue& queue = queue_of(stream);
+  if (queue.capture) return spoil(queue);
+  return submit(queue,
+                [mark = *reinterpret_cast<Mark*>(event)] { mark.queue->run_until(mark.point); });
 }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
+  const Lock lock(machine.mutex);
   *pool = reinterpret_cast<cudaMemPool_t>(&machine.cards.at(properties->location.id));
-  return cudaSuccess;
+  return check_unsafe_call();
 }
 
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t /*pool*/, cudaMemPoolAttr /*which*/,
@@ -271,7 +286,7 @@ cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, std::size_t /*bytes*/) {
   const Lock lock(machine.mutex);
   Card& owner = *reinterpret_cast<Card*>(pool);
   owner.reserved = owner.used;
-  return cudaSuccess;
+  return check_unsafe_call();
 }
 
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
@@ -286,29 +301,44 @@ cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_
   const Lock lock(machine.mutex);
   Card& owner = *reinterpret_cast<Card*>(pool);
   if (bytes > kDeviceBytes - owner.used) return cudaErrorMemoryAllocation;
-  owner.used += bytes;
-  owner.reserved = std::max(owner.reserved, owner.used);
-  Allocation& allocation = allocate(bytes, owner.default_queue.device);
+  Queue& queue = queue_of(stream);
+  if (!queue.capture && check_unsafe_call() != cudaSuccess)
+    return cudaErrorStreamCaptureUnsupported;
+  Allocation& allocation = allocate(bytes, owner.index);
   allocation.is_live = false;
-  queue_of(stream).work.emplace_back([&allocation] { allocation.is_live = true; });
   *data = allocation.data;
-  return cudaSuccess;
+  if (queue.capture) {
+    // Such memory is the graph's, and not the pool's.
+    queue.capture->graph->unfreed.insert(*data);
+  } else {
+    owner.used += bytes;
+    owner.reserved = std::max(owner.reserved, owner.used);
+  }
+  return submit(queue, [&allocation] { allocation.is_live = true; });
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
   const Lock lock(machine.mutex);
-  queue_of(stream).work.emplace_back([data] {
-    const Allocation& allocation = *find_allocation(data);
+  Queue& queue = queue_of(stream);
+  Allocation& allocation = *find_allocation(data);
+  if (queue.capture) {
+    if (queue.capture->graph->unfreed.erase(data) == 0) return spoil(queue);
+    return submit(queue, [&allocation] {
+      allocation.is_live = false;
+      std::memset(allocation.data, 0xff, allocation.bytes);
+    });
+  }
+  if (const cudaError_t error = check_unsafe_call(); error != cudaSuccess) return error;
+  return submit(queue, [&allocation] {
     machine.cards.at(allocation.device).used -= allocation.bytes;
     release(allocation);
   });
-  return cudaSuccess;
 }
 
 cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
   const Lock lock(machine.mutex);
   *data = allocate(bytes, Allocation::kHost).data;
-  return cudaSuccess;
+  return check_unsafe_call();
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* address) {
@@ -324,8 +354,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* a
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
   const Lock lock(machine.mutex);
-  queue_copy(queue_of(stream), to, from, bytes);
-  return cudaSuccess;
+  return queue_copy(queue_of(stream), to, from, bytes);
 }
 
 cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device,
@@ -334,8 +363,7 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int f
   if (find_allocation(to)->device != to_device || find_allocation(from)->device != from_device) {
     return cudaErrorInvalidValue;
   }
-  queue_copy(queue_of(stream), to, from, bytes);
-  return cudaSuccess;
+  return queue_copy(queue_of(stream), to, from, bytes);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* compiled, const void* /*kernel*/) {
@@ -370,8 +398,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
 
   const auto& entry = *static_cast<const KernelEntry*>(kernel);
   const auto* const first = static_cast<const std::byte*>(parameters[0]);
-  queue.work.emplace_back([&entry, shape, device = queue.device,
-                           arguments = std::vector(first, first + entry.argument_bytes)] {
+  ++machine.journal.launches[kernel];
+  return submit(queue, [&entry, shape, device = queue.device,
+                        arguments = std::vector(first, first + entry.argument_bytes)] {
     // Not by parity alone: a call of two launches would then always give each the same order.
     const bool forwards = std::popcount(static_cast<unsigned>(machine.executed++)) % 2 == 0;
     try {
@@ -381,7 +410,6 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
       note_fault(fault.what());
     }
   });
-  return cudaSuccess;
 }
 
 }  // extern "C"

@@ -2,10 +2,12 @@
 //
 // It has two small cards. cuda:0 is like an H100, with clusters. cuda:1 is like an RTX 3090, with
 // none, and has a tiny limit on grids. Work waits in its stream until the host asks for it, so
-// whatever is not put in order by an event or a wait comes out wrong.
+// whatever is not put in order by an event or a wait comes out wrong. A stream can be
+// captured into a graph, and a call that CUDA forbids meanwhile spoils the capture.
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 
 #include "executor.h"
@@ -17,6 +19,7 @@ inline constexpr std::size_t kDeviceBytes = 256 << 20;
 struct Journal {
   /// The calls that have made the host wait.
   int waits = 0;
+  std::map<Kernel, int> launches;
 };
 
 /// What has happened since the last call.

@@ -23,6 +23,19 @@ const void* entry() {
   return &kernel;
 }
 
+/// Runs the very code of entry<K>(), which saves compiling it again.
+template <class K, class Constants>
+const void* entry_with_constants() {
+  using Arguments = typename K::Arguments;
+  const auto run = [](const void* given) {
+    Arguments arguments = *static_cast<const Arguments*>(given);
+    Constants::for_each_constant(arguments, [](auto& argument, auto value) { argument = value; });
+    static_cast<const host::KernelEntry*>(entry<K>())->run(&arguments);
+  };
+  static const host::KernelEntry kernel{run, sizeof(Arguments)};
+  return &kernel;
+}
+
 inline int thread_index() { return host::position.thread; }
 inline int block_threads() { return host::position.block_threads; }
 inline int block_index() { return host::position.block; }
@@ -37,11 +50,9 @@ T shuffle_xor(T value, int lanes, int line = __builtin_LINE()) {
 
 inline void sync_warp(int line = __builtin_LINE()) { host::wait_at(host::Barrier::kWarp, line); }
 inline void sync_block(int line = __builtin_LINE()) { host::wait_at(host::Barrier::kBlock, line); }
-inline void sync_cluster(int line = __builtin_LINE()) {
+using host::arrive_at_cluster;
+inline void wait_for_cluster(int line = __builtin_LINE()) {
   host::wait_at(host::Barrier::kCluster, line);
-}
-inline void meet_cluster(int line = __builtin_LINE()) {
-  host::wait_at(host::Barrier::kClusterWithoutMemory, line);
 }
 
 template <class T>
@@ -57,24 +68,33 @@ void store_global(void* to, const T& value) {
 }
 
 template <class T>
-T load_cluster(int rank, int offset) {
-  return core::load_unaligned<T>(
-      host::reach_shared(rank, offset, sizeof(T), alignof(T), host::Use::kRead));
+T in_register(T value) {
+  return value;
 }
 
-template <class T>
+inline int shared_start() { return 0; }
+
+// The kernels move only whole packs of shared memory. The executor's own tests move less.
+
+template <class T = Raw>
 T load_shared(int offset) {
-  return load_cluster<T>(-1, offset);
+  return core::load_unaligned<T>(
+      host::reach_shared(offset, sizeof(T), alignof(T), host::Use::kRead));
 }
 
 template <class T>
 void store_shared(int offset, const T& value) {
-  core::store_unaligned(host::reach_shared(-1, offset, sizeof(T), alignof(T), host::Use::kWrite),
+  core::store_unaligned(host::reach_shared(offset, sizeof(T), alignof(T), host::Use::kWrite),
                         value);
 }
 
 using host::await_copies;
+using host::await_mail;
 using host::copy_pack;
+using host::open_mailbox;
+using host::send;
+
+inline void prefetch(const void* address) { host::check_global(address, 0, 1, host::Use::kRead); }
 
 inline bool claim(std::uint32_t* word, std::uint32_t expected, std::uint32_t desired) {
   if (load_global<std::uint32_t>(word) != expected) return false;
@@ -105,11 +125,26 @@ std::uint32_t maximum_of_pairs(std::uint32_t a, std::uint32_t b) {
   return larger(0) | larger(16);
 }
 
-/// As wrong as the instruction is allowed to be, in a direction that the argument's bits choose.
-inline float rough_exp2(float x) {
-  const float error = core::bits_as<std::uint32_t>(x) % 3 == 0 ? 0x1p-22F : -0x1p-22F;
-  return x < -126 ? 0 : std::exp2(x) * (1 + error);
+/// The farthest float within `ulps` of `exact`, on a side that the bits of `argument` choose. Two
+/// in three are too small, so that the errors of a sum do not cancel. Subnormal results are 0.
+inline float as_wrong_as_allowed(double exact, int ulps, float argument) {
+  if (!std::isnormal(exact)) return static_cast<float>(exact);
+  const double side = core::bits_as<std::uint32_t>(argument) % 3 == 0 ? 1 : -1;
+  const double limit = exact + side * std::ldexp(ulps, std::ilogb(exact) - 23);
+  auto result = static_cast<float>(limit);
+  if (side * (result - limit) > 0) result = std::nextafter(result, static_cast<float>(exact));
+  return std::fpclassify(result) == FP_SUBNORMAL ? 0 : result;
 }
+
+/// The PTX manual allows 2 ULP from the correctly rounded result, and gives 1 for an argument of 0.
+inline float fast_exp2(float x) {
+  return x == 0 ? 1 : as_wrong_as_allowed(static_cast<float>(std::exp2(double{x})), 2, x);
+}
+
+/// The PTX manual allows 1 ULP.
+inline float fast_reciprocal(float x) { return as_wrong_as_allowed(1 / double{x}, 1, x); }
+
+inline float clamp_to_unit(float x) { return x > 0 ? std::fmin(x, 1.0F) : 0; }
 
 template <class T>
 T cos_pi(T x) {
