@@ -1,77 +1,81 @@
-"""Times the ops on a GPU beside PyTorch eager, torch.compile and a device copy.
+"""Times softlane on a GPU beside PyTorch eager, torch.compile and a device copy.
 
 Each contender's calls are captured in a CUDA graph, so the times leave out the host's share. The
-contenders' graphs are replayed in turns, and each result is checked against float64 first.
+fused head cannot be captured, so it and its rivals are timed with that share. The contenders take
+turns, and softlane's result is checked against float64 first.
 """
 
 import argparse
 import json
 import math
 import statistics
+import sys
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import softlane as sl
-from benchmarks.cases import DTYPES, OPS, Case
-from benchmarks.contenders.with_pytorch import call_on_tensors, function_for
+from benchmarks.cases import DTYPES
+from benchmarks.gpu_jobs import JOBS, Arguments, Job, bind
 
 Call = Callable[[], Any]
+# A job, a shape and a dtype.
+Case = tuple[str, str, str]
 
-# One or more for each tier. The classes are always dim 1.
+# One or more for each tier, with those of language models first. The classes are always dim 1.
 SHAPES = (
-    "4194304x10",
-    "1048576x128",
-    "131072x1024",
+    "2048x128256",
+    "4096x50257",
     "32768x4096",
     "4096x32768",
-    "4096x50257",
-    "2048x128256",
     "1024x262144",
+    "131072x1024",
+    "1048576x128",
+    "4194304x10",
     "1x128256",
     "4x33554432",
     "64x21x256x256",
 )
+# The jobs that get every shape even in a quick run, and the shapes that the others get.
+HEADLINE_JOBS = ("loss", "cross_entropy_index", "softmax")
+HEADLINE_SHAPES = SHAPES[:3]
 # From this size an input is far beyond the caches, and should move at this share of a copy's speed.
 LARGE_BYTES = 100e6
 TARGET = 0.9
 
 
-def arguments_for(case: Case, device: str) -> tuple[Any, Any]:
-    """Returns the op's first and last argument, the same on every run."""
-    torch.manual_seed(0)
-    dtype = getattr(torch, case.dtype)
-    x = 3 * torch.randn(case.shape, device=device)
-    second = x
-    if case.op.endswith("_backward"):
-        x, second = torch.randn_like(x), getattr(torch, case.op.removesuffix("_backward"))(x, 1)
-    elif case.op == "cross_entropy_dense":
-        second = torch.randn_like(x).softmax(1)
-    elif case.op == "cross_entropy_index":
-        batch = case.shape[:1] + case.shape[2:]
-        return x.to(dtype), torch.randint(case.shape[1], batch, device=device)
-    return x.to(dtype), second.to(dtype)
+def cases_of(options: argparse.Namespace) -> list[Case]:
+    """Returns the cases, with the most telling first in case the time runs out."""
+    cases = [
+        (job, shape, dtype)
+        for job in options.ops
+        for shape in options.shapes
+        for dtype in options.dtypes
+        # A head's weight is a row for each class, and its products grow with both dims.
+        if job != "head" or shape in HEADLINE_SHAPES or shape not in SHAPES
+    ]
+
+    def rank(case: Case) -> tuple[bool, bool, bool]:
+        job, shape, dtype = case
+        return shape not in HEADLINE_SHAPES, dtype != "bfloat16", job not in HEADLINE_JOBS
+
+    if options.quick:
+        cases = [c for c in cases if c[0] in HEADLINE_JOBS or rank(c)[:2] == (False, False)]
+    return sorted(cases, key=rank)
 
 
-def softlane_call(op: str, x: Any, second: Any) -> Call:
-    """Returns a call that gives the result, or for a loss its gradient."""
-    if op.startswith("cross_entropy"):
-        return lambda: sl.cross_entropy_with_grad(x, second, dtype=torch.float32)[1]
-    function = getattr(sl, op)
-    return lambda: function(x, second, 1) if op.endswith("_backward") else function(x, 1)
-
-
-def relative_error(op: str, x: Any, second: Any) -> float:
+def relative_error(job: Job, arguments: Arguments) -> float:
     """Returns softlane's largest error, as a share of the largest exact result."""
-    wide = second.double() if second.is_floating_point() else second
-    exact = call_on_tensors(op, x.double().clone(), wide, function_for(op))()
-    return float((softlane_call(op, x, second)() - exact).abs().max() / exact.abs().max())
+    wide = tuple(x.double() if x.is_floating_point() else x for x in arguments)
+    exact = bind(job.eager, wide, job.eager_needs_autograd)()
+    own = bind(job.own, arguments, job.own_needs_autograd)()
+    return float((own - exact).abs().max() / exact.abs().max())
 
 
-def timer(call: Call, repeats: int, device: str) -> Callable[[], float]:
+def timer(call: Call, repeats: int, device: str, captures: bool) -> Callable[[], float]:
     """Returns a function that gives the seconds that one call takes."""
     if device == "cpu":
 
@@ -82,21 +86,27 @@ def timer(call: Call, repeats: int, device: str) -> Callable[[], float]:
 
         return on_host
 
+    def repeat() -> None:
+        for _ in range(repeats):
+            call()
+
     # The stream of the capture must have seen the call before, for autograd's sake.
-    stream = torch.cuda.Stream()
+    stream = torch.cuda.Stream() if captures else torch.cuda.current_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
             call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        for _ in range(repeats):
-            call()
+    run = repeat
+    if captures:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            repeat()
+        run = graph.replay
 
     def on_gpu() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        graph.replay()
+        run()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3 / repeats
@@ -106,43 +116,50 @@ def timer(call: Call, repeats: int, device: str) -> Callable[[], float]:
 
 def measure(case: Case, device: str, rounds: int, compiles: bool) -> dict[str, Any]:
     """Returns one row of the results."""
-    x, second = arguments_for(case, device)
-    error = relative_error(case.op, x, second)
-    if not error <= 8 * torch.finfo(x.dtype).eps:
-        raise SystemExit(f"{case}: softlane's result is off by {error:.3g}")
+    name, shape, dtype = case
+    job, sizes = JOBS[name], [int(size) for size in shape.partition("+")[0].split("x")]
+    torch.manual_seed(0)
+    arguments = job.draw(3 * torch.randn(sizes, device=device), getattr(torch, dtype))
+    error = relative_error(job, arguments)
+    if not error <= 8 * torch.finfo(arguments[0].dtype).eps * (1 if job.passes else 16):
+        raise ArithmeticError(f"softlane's result is off by {error:.3g}")
 
-    eager = function_for(case.op)
-    source = torch.zeros(case.bytes_moved // 2, dtype=torch.uint8, device=device)
-    target = torch.empty_like(source)
     calls = {
-        "softlane": softlane_call(case.op, x, second),
-        "pytorch": call_on_tensors(case.op, x.detach(), second, eager),
-        "copy": lambda: target.copy_(source),
+        "softlane": bind(job.own, arguments, job.own_needs_autograd),
+        "pytorch": bind(job.eager, arguments, job.eager_needs_autograd),
     }
+    moved = job.bytes_moved(arguments)
+    if moved is not None:
+        source = torch.zeros(moved // 2, dtype=torch.uint8, device=device)
+        target = torch.empty_like(source)
+        calls["copy"] = lambda: target.copy_(source)
     if compiles:
         torch.compiler.reset()
-        compiled = torch.compile(lambda *a: eager(*a), dynamic=False, fullgraph=True)
-        calls["compile"] = call_on_tensors(case.op, x.detach(), second, compiled)
-    is_large = x.nbytes > LARGE_BYTES
-    timers = {name: timer(call, 5 if is_large else 50, device) for name, call in calls.items()}
-    turns = [{name: run() for name, run in timers.items()} for _ in range(rounds)]
-    seconds = {name: statistics.median(turn[name] for turn in turns) for name in timers}
+        compiled = torch.compile(lambda *a: job.eager(*a), dynamic=False, fullgraph=True)
+        calls["compile"] = bind(compiled, arguments, job.eager_needs_autograd)
+    is_large = moved is not None and arguments[0].nbytes > LARGE_BYTES
+    repeats = 1 if moved is None else 5 if is_large else 50
+    timers = {key: timer(call, repeats, device, moved is not None) for key, call in calls.items()}
+    turns = [{key: run() for key, run in timers.items()} for _ in range(rounds)]
+    seconds = {key: statistics.median(turn[key] for turn in turns) for key in timers}
     return {
-        "op": case.op,
-        "shape": case.shape_name,
-        "dtype": case.dtype,
+        "op": name,
+        "shape": shape,
+        "dtype": dtype,
         "is_large": is_large,
+        # Under a soft cap and on short rows, instructions and not memory set the pace.
+        "has_target": is_large and name != "loss_softcap" and sizes[1] > 1024,
         "error": error,
-        "terabytes_per_second": case.bytes_moved / seconds["softlane"] / 1e12,
+        "terabytes_per_second": moved and moved / seconds["softlane"] / 1e12,
         "seconds": seconds,
-        "speedup": {name: seconds[name] / seconds["softlane"] for name in seconds},
+        "speedup": {key: seconds[key] / seconds["softlane"] for key in seconds},
     }
 
 
 def summary(results: list[dict[str, Any]]) -> str:
     """Returns the geometric mean against eager, and how many large inputs reach the target."""
     mean = math.exp(statistics.mean(math.log(r["speedup"]["pytorch"]) for r in results))
-    large = [result["speedup"]["copy"] for result in results if result["is_large"]]
+    large = [result["speedup"]["copy"] for result in results if result["has_target"]]
     return (
         f"Geometric mean: {mean:.2f}x PyTorch eager. {sum(share >= TARGET for share in large)} of "
         f"{len(large)} large inputs reach {TARGET:.0%} of a copy's bandwidth."
@@ -150,37 +167,49 @@ def summary(results: list[dict[str, Any]]) -> str:
 
 
 def main() -> None:
-    """Measures the cases, and writes the results after each."""
+    """Measures the cases, and writes the results after each. It goes on after one that fails."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ops", nargs="+", default=list(OPS), choices=OPS)
+    parser.add_argument("--ops", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--shapes", nargs="+", default=SHAPES)
     parser.add_argument("--dtypes", nargs="+", default=list(DTYPES), choices=DTYPES)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--output", type=Path, default=Path("gpu.json"))
+    parser.add_argument("--quick", action="store_true", help="fewer cases, and no torch.compile")
     parser.add_argument(
         "--compile-seconds",
         type=float,
-        default=330,
+        default=200,
         help="after this long the remaining cases go without torch.compile",
     )
     options = parser.parse_args()
     card = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
     results: list[dict[str, Any]] = []
+    failures: list[str] = []
     start = time.monotonic()
-    # The headline ops first, in case the time for torch.compile runs out.
-    for op in sorted(options.ops, key=lambda op: op not in {"softmax", "cross_entropy_index"}):
-        for shape in options.shapes:
-            for dtype in options.dtypes:
-                case = Case.of(op, shape, dtype, "normal", 1)
-                compiles = time.monotonic() - start < options.compile_seconds
-                results.append(measure(case, options.device, options.rounds, compiles))
-                ratios = results[-1]["speedup"].items()
-                line = "  ".join(f"{x:5.2f}x {name}" for name, x in ratios if name != "softlane")
-                print(f"{op:21} {shape:14} {dtype:9} {line}", flush=True)
-                report = {"card": card, "torch": torch.__version__, "results": results}
-                options.output.write_text(json.dumps(report, indent=1))
-    print(f"{card}. {summary(results)}")
+    cases = cases_of(options)
+    for number, case in enumerate(cases, 1):
+        label = f"{number:3}/{len(cases)} {case[0]:21} {case[1]:14} {case[2]:9}"
+        compiles = not options.quick and time.monotonic() - start < options.compile_seconds
+        try:
+            results.append(measure(case, options.device, options.rounds, compiles))
+            ratios = results[-1]["speedup"].items()
+            line = "  ".join(f"{x:5.2f}x {name}" for name, x in ratios if name != "softlane")
+        except Exception as error:
+            traceback.print_exc()
+            line = f"FAILED: {error}"
+            failures.append(f"{' '.join(case)}: {error}")
+        print(label, line, flush=True)
+        report = {
+            "card": card,
+            "torch": torch.__version__,
+            "results": results,
+            "failures": failures,
+        }
+        options.output.write_text(json.dumps(report, indent=1))
+    if results:
+        print(f"{card}. {summary(results)}")
+    sys.exit(f"{len(failures)} cases failed" if failures else None)
 
 
 if __name__ == "__main__":

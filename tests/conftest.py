@@ -42,7 +42,20 @@ def torch():
 
 @pytest.fixture(scope="session")
 def jnp():
+    """JAX would put its arrays on a GPU where there is one. The tests that want that say so."""
+    jax = _optional("jax")
+    jax.config.update("jax_default_device", jax.devices("cpu")[0])
     return _optional("jax.numpy")
+
+
+@pytest.fixture(scope="session")
+def pyplot():
+    return _optional("matplotlib.pyplot")
+
+
+@pytest.fixture(scope="session")
+def sklearn():
+    return _optional("sklearn")
 
 
 @pytest.fixture(scope="session")

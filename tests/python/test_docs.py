@@ -59,7 +59,11 @@ def test_the_gpu_benchmark_runs_on_the_cpu_too(tmp_path):
     flags = ["--device", "cpu", "--shapes", "3x50x2", "--rounds", "1", "--compile-seconds", "0"]
     assert "Geometric mean" in run("-m", "benchmarks.gpu", *flags, "--output", tmp_path / "r.json")
     results = json.loads((tmp_path / "r.json").read_text())["results"]
-    assert [set(result["seconds"]) for result in results] == 14 * [{"softlane", "pytorch", "copy"}]
+    assert len(results) == 32
+    assert (results[0]["op"], results[0]["dtype"]) == ("loss", "bfloat16")
+    for result in results:
+        rivals = {"pytorch"} if result["op"] == "head" else {"pytorch", "copy"}
+        assert set(result["seconds"]) == {"softlane", *rivals}
 
 
 @pytest.mark.usefixtures("torch")

@@ -24,12 +24,12 @@ def source_of(name):
 
 
 @pytest.fixture
-def plots(monkeypatch):
-    import matplotlib.pyplot as plt  # noqa: PLC0415
-
+def plots(pyplot, monkeypatch):
     shown = []
-    plt.switch_backend("agg")
-    monkeypatch.setattr(plt, "show", lambda: (shown.append(plt.gca().get_lines()), plt.close()))
+    pyplot.switch_backend("agg")
+    monkeypatch.setattr(
+        pyplot, "show", lambda: (shown.append(pyplot.gca().get_lines()), pyplot.close())
+    )
     return shown
 
 
@@ -50,7 +50,8 @@ def torch_with_the_same_draws(torch, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["softmax_layer.py", "small_model.py", "tour.py", "temperature.ipynb"]
 )
-def test_an_example_prints_what_pytorch_prints(name, capsys, plots):
+def test_an_example_prints_what_pytorch_prints(name, capsys, request):
+    plots = request.getfixturevalue("plots") if name.endswith("ipynb") else None
     exec(source_of(name), {})
     own = capsys.readouterr().out
     exec(source_of(name).replace("softlane", "torch"), {})
@@ -75,6 +76,7 @@ def test_an_example_prints_what_pytorch_prints(name, capsys, plots):
         assert len(plots[0]) == 3
 
 
+@pytest.mark.usefixtures("sklearn")
 @pytest.mark.parametrize("flags", [[], ["--autocast"]], ids=["float32", "autocast"])
 def test_a_network_learns_the_digits(flags, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train_digits.py", *flags])
