@@ -6,9 +6,14 @@
 #include <span>
 #include <string_view>
 
+#include "softlane/cuda.h"
 #include "support/clauses.h"
 
 int main(int count, char** arguments) {
+  if (softlane::test::tests_run_on_gpu() && !softlane::cuda::is_available()) {
+    std::cerr << "There is no usable GPU: " << softlane::cuda::status() << '\n';
+    return 1;
+  }
   const bool lists = count > 1 && std::string_view(arguments[1]) == "--list";
   const auto parts = std::span(arguments, count).subspan(lists ? 2 : 1);
   int passed = 0;
