@@ -49,6 +49,11 @@ def jnp():
 
 
 @pytest.fixture(scope="session")
+def stats():
+    return _optional("scipy.stats")
+
+
+@pytest.fixture(scope="session")
 def pyplot():
     return _optional("matplotlib.pyplot")
 

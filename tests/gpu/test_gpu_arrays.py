@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from scipy import special
+import textbook
 
 import softlane as sl
 
@@ -27,11 +27,11 @@ def test_each_function_gives_an_array_of_the_same_kind(library, shape, dtype):
     x, grad = logits(shape, dtype), logits(shape, dtype)[::-1].copy()
     on_gpu, grad_on_gpu = library.put(x), library.put(grad)
     x, grad = x.astype(np.float64), grad.astype(np.float64)
-    p, log_p = special.softmax(x, 1).astype(dtype), special.log_softmax(x, 1).astype(dtype)
+    p, log_p = textbook.softmax(x, 1).astype(dtype), textbook.log_softmax(x, 1).astype(dtype)
     table = [
-        (sl.softmax(on_gpu, 1), special.softmax(x, 1)),
-        (sl.log_softmax(on_gpu, 1), special.log_softmax(x, 1)),
-        (sl.logsumexp(on_gpu, (0, 1)), special.logsumexp(x, (0, 1))),
+        (sl.softmax(on_gpu, 1), textbook.softmax(x, 1)),
+        (sl.log_softmax(on_gpu, 1), textbook.log_softmax(x, 1)),
+        (sl.logsumexp(on_gpu, (0, 1)), textbook.logsumexp(x, (0, 1))),
         (
             sl.softmax_backward(grad_on_gpu, library.put(p), 1),
             p * (grad - (grad * p).sum(1, keepdims=True)),
@@ -52,7 +52,7 @@ def test_the_loss_takes_its_options_from_the_gpu_and_a_number_as_grad_output(lib
         library.put(x), library.put(labels), library.put(weight), grad_output=2.0
     )
     masses = np.eye(50)[labels.clip(0)] * weight * (labels >= 0)[:, None]
-    log_p = special.log_softmax(x.astype(np.float64), 1)
+    log_p = textbook.log_softmax(x.astype(np.float64), 1)
     assert_close(library.get(loss), -(masses * log_p).sum() / masses.sum())
     exact = 2 * (masses.sum(1, keepdims=True) * np.exp(log_p) - masses) / masses.sum()
     assert_close(library.get(grad), exact)
@@ -78,7 +78,7 @@ def test_work_is_ordered_with_a_stream_that_is_not_the_default(library):
         result = sl.softmax(sl.log_softmax(library.put(x)))
         library.put(np.zeros_like(x))
         got = library.get(result)
-    np.testing.assert_allclose(got, special.softmax(x.astype(np.float64), 1), 1e-5)
+    np.testing.assert_allclose(got, textbook.softmax(x.astype(np.float64), 1), 1e-5)
 
 
 def test_out_may_be_the_input(library):

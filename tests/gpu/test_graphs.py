@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from scipy import special
+import textbook
 
 import softlane as sl
 
@@ -18,7 +18,7 @@ def test_a_captured_loss_is_replayed_on_new_logits(graph_library, classes):
         logits = np.random.default_rng(seed).standard_normal((2, classes))
         graph_library.assign(x, logits)
         replay()
-        exact = special.softmax(logits, 1)
+        exact = textbook.softmax(logits, 1)
         assert graph_library.get(loss) == pytest.approx(-np.log(exact[[0, 1], labels]).mean())
         exact[[0, 1], labels] -= 1
         np.testing.assert_allclose(graph_library.get(grad), exact / 2, 1e-12)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import softlane as sl
 
@@ -73,7 +72,7 @@ def test_printing_is_pytorchs(torch):
             assert texts[0][2].split() == texts[1][2].split()
 
 
-def test_draws_have_their_distributions(device):
+def test_draws_have_their_distributions(device, stats):
     sl.manual_seed(1)
     for dtype in (sl.float32, sl.float64):
         assert (
