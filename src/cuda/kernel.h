@@ -12,8 +12,8 @@ namespace softlane::cuda {
 /// The address by which the CUDA runtime knows a kernel. Each takes one argument.
 using Kernel = const void*;
 
-/// How exponentials are taken. An H100 has time for about 15 instructions on each half-precision
-/// element that it moves, and the exact exponential and its compensated sum take 21.
+/// How exponentials are taken. An H100 has time for about 15 instructions each time that it moves a
+/// half-precision element, and the exact exponential and its compensated sum take 21.
 enum class Accuracy {
   /// As on the CPU.
   kExact,

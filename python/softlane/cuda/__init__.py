@@ -68,7 +68,10 @@ def check_errors() -> None:
 
 
 def memory_allocated(device: object = None) -> int:
-    """Returns the bytes on a GPU that softlane has allocated and that are still in use."""
+    """Returns the bytes on a GPU that softlane has allocated and that are still in use.
+
+    Memory that was shared with another library counts until `synchronize` at the latest.
+    """
     return _native.cuda_memory_allocated(_index("memory_allocated", device))
 
 
