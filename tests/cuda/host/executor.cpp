@@ -166,7 +166,8 @@ class Cluster {
     Block& owner = blocks_[rank];
     Mailbox& mailbox = owner.mailbox;
     if (mailbox.address != address) fail("mail for a mailbox that is not open");
-    if ((mailbox.missing_bytes -= kPackBytes) < 0) fail("more mail than a mailbox expects");
+    mailbox.missing_bytes -= kPackBytes;
+    if (mailbox.missing_bytes < 0) fail("more mail than a mailbox expects");
     std::memcpy(reach_shared(owner, to, kPackBytes, kPackBytes, Use::kWrite), &pack, kPackBytes);
     for (int word = 0; word < Raw::kWords; ++word) owner.history[to / 4 + word].write = {kMail};
     if (mailbox.missing_bytes > 0) return;
