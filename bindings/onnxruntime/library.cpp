@@ -87,12 +87,16 @@ class Catalog {
   }
 
   void add_to(const Api& api, OrtSessionOptions* options) const {
-    // A custom op in Microsoft's domain raises that domain's default version to 1000. ONNX Runtime
-    // then cannot find the ops that it fuses others into, unless the model names version 1.
-    const bool is_asked =
-        api.get<int>(abi::HasSessionConfigEntry, options, "softlane.microsoft_domain") != 0;
+    const auto has_entry = [&](const char* key) {
+      return api.get<int>(abi::HasSessionConfigEntry, options, key) != 0;
+    };
+    // A custom op raises its domain's default version to 1000. For a model that does not name a
+    // version, ONNX Runtime then cannot find its own ops there: in Microsoft's domain those that it
+    // fuses others into, and in ONNX's those that only the model's functions import.
     for (const auto& [name, domain] : domains_) {
-      if (name != kMicrosoftDomain || is_asked) api.check(abi::AddCustomOpDomain, options, domain);
+      if (name == kMicrosoftDomain && !has_entry("softlane.microsoft_domain")) continue;
+      if (name.empty() && has_entry("softlane.without_onnx_domain")) continue;
+      api.check(abi::AddCustomOpDomain, options, domain);
     }
   }
 

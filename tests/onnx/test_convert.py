@@ -137,6 +137,7 @@ def test_the_command_writes_nothing_after_a_fault(onnx, external_model, tmp_path
     assert "No such file" in refusal(external_model.with_name("absent.onnx"))
     assert "is not an ONNX model" in refusal(weight)
     assert "must be a file in a folder that exists" in refusal(external_model, tmp_path / "a" / "b")
+    assert "may be a file that" in refusal(external_model, weight)
     weight.write_bytes(b"short")
     assert "is 1200 bytes from byte 0, but 'w' has 5" in refusal(external_model)
     model = onnx.load(external_model, load_external_data=False)
@@ -164,16 +165,16 @@ def test_registering_twice_leaves_other_models_as_they_were(onnx, ort):
     np.testing.assert_allclose(y, np.tanh(1.5), rtol=1e-6)
     with pytest.raises(ValueError, match="have been registered without it"):
         softlane.onnx.register(options, microsoft_domain=True)
+    with pytest.raises(ValueError, match="have been registered with it"):
+        softlane.onnx.register(options, onnx_domain=False)
 
 
 @pytest.fixture(scope="module")
 def compile_with_headers():
-    found = subprocess.run(
-        [ROOT / "scripts" / "find-onnxruntime"], capture_output=True, check=False
-    )
-    if found.returncode != 0:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(found.stderr.decode())
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-isystem", found.stdout.strip()]
+    headers = Path(os.environ.get("ONNXRUNTIME_HEADERS", ROOT / "build/tools/include/onnxruntime"))
+    if not headers.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{headers} is missing")
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-isystem", headers]
     return lambda *arguments: subprocess.run([*compiler, *arguments], check=True)
 
 

@@ -1,13 +1,14 @@
 """Converts an ONNX model to use softlane's ops. External data goes to one file, <output>.data."""
 
 import argparse
+import contextlib
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from softlane._replace import replacing
 from softlane.onnx._convert import convert_in_place
 
 # ONNX asks for offsets that can be mapped into memory on any system.
@@ -55,6 +56,23 @@ def _gather_data(tensors: list[Any], folder: Path, data: BinaryIO, name: str) ->
             tensor.external_data.add(key=key, value=str(value))
 
 
+def _check_targets(source: Path, tensors: list[Any], target: Path, data: Path) -> None:
+    """Refuses to overwrite a part of the input, unless the output replaces all of it."""
+    parts = {
+        (source.parent / entry.value).resolve()
+        for tensor in tensors
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    is_lost = target.resolve() in parts
+    if tensors and target.resolve() != source.resolve():
+        is_lost |= data.resolve() in {source.resolve(), *parts}
+    if is_lost:
+        raise ValueError(
+            f"output is {target}, but neither it nor {data.name} may be a file that {source} needs"
+        )
+
+
 def _convert_file(source: Path, target: Path) -> str:
     import onnx  # noqa: PLC0415 - so that its absence is reported as any other fault
     from google.protobuf.message import DecodeError  # noqa: PLC0415
@@ -67,14 +85,16 @@ def _convert_file(source: Path, target: Path) -> str:
         raise ValueError(f"{source} is not an ONNX model")
     summary = convert_in_place(model)
 
+    tensors = list(_external_tensors(model))
+    data = target.with_name(f"{target.name}.data")
+    _check_targets(source, tensors, target, data)
     # Nothing is replaced until all is written, so the output may be the input.
-    with tempfile.TemporaryDirectory(dir=target.parent) as draft:
-        if tensors := list(_external_tensors(model)):
-            with Path(draft, f"{target.name}.data").open("wb") as data:
-                _gather_data(tensors, source.parent, data, f"{target.name}.data")
-        Path(draft, target.name).write_bytes(model.SerializeToString())
-        for file in sorted(Path(draft).iterdir()):
-            file.replace(target.with_name(file.name))
+    with contextlib.ExitStack() as drafts:
+        file = drafts.enter_context(replacing(target))
+        if tensors:
+            _gather_data(tensors, source.parent, drafts.enter_context(replacing(data)), data.name)
+        file.write(model.SerializeToString())
+        file.flush()
     return summary
 
 
