@@ -1,7 +1,8 @@
 """Weights in safetensors files."""
 
+import errno
+import io
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -9,15 +10,23 @@ from typing import BinaryIO
 
 import numpy as np
 
+from softlane._creation import tensor
 from softlane._interop import dtype_name
 from softlane._kinds import DeviceLike
 from softlane._native import Tensor
+from softlane._replace import replacing
 from softlane._tensor import from_bytes, to_bytes
 
 _NAMES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "I64": "int64",
     "BOOL": "bool",
 }  # fmt: skip
+# Tensors have only one integer dtype, so these become int64.
+_INTEGERS = {
+    "I8": "i1", "I16": "<i2", "I32": "<i4", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8"
+}  # fmt: skip
+# The format keeps its metadata under this name.
+_METADATA = "__metadata__"
 
 
 def _safetensors(op: str) -> ModuleType:
@@ -37,7 +46,13 @@ def save(obj: Mapping[str, Tensor], f: str | os.PathLike[str] | BinaryIO) -> Non
     if not isinstance(obj, Mapping):
         raise TypeError(f"save: obj is of type {type(obj).__name__}, but must be a dict of tensors")
     for name, value in obj.items():
-        if not (isinstance(name, str) and isinstance(value, Tensor)):
+        if not isinstance(name, str):
+            raise TypeError(f"save: obj has the key {name!r}, but its keys must be strings")
+        if name == _METADATA:
+            raise ValueError(
+                f"save: obj has the key {name!r}, which safetensors reserves; rename it"
+            )
+        if not isinstance(value, Tensor):
             raise TypeError(
                 f"save: obj[{name!r}] is of type {type(value).__name__}, but must be a Tensor"
             )
@@ -52,14 +67,25 @@ def save(obj: Mapping[str, Tensor], f: str | os.PathLike[str] | BinaryIO) -> Non
         for name, x in obj.items()
     }
     content = safetensors.serialize(specifications, metadata={"format": "pt"})
-    if not isinstance(f, str | os.PathLike):
-        f.write(content)
-        return
-    path = Path(f).resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
+    if isinstance(f, str | os.PathLike):
+        with replacing(f) as file:
+            file.write(content)
+    else:
+        _write_all(f, content)
+
+
+def _write_all(file: BinaryIO, content: bytes) -> None:
+    """An unbuffered file may take only a part of each write."""
+    rest: bytes | memoryview = content
+    while rest:
+        taken = file.write(rest)
+        # Other objects with a `write` often take everything and return nothing.
+        if taken is None and not isinstance(file, io.RawIOBase):
+            return
+        if not taken:
+            code = errno.EAGAIN if taken is None else errno.EIO
+            raise OSError(code, f"save: f took no more, with {len(rest)} bytes left to write")
+        rest = memoryview(rest)[taken:]
 
 
 def load(
@@ -68,7 +94,10 @@ def load(
     *,
     weights_only: bool = True,  # noqa: ARG001
 ) -> dict[str, Tensor]:
-    """Reads a safetensors file, onto the CPU or `map_location`. It holds only weights."""
+    """Reads a safetensors file, onto the CPU or `map_location`. It holds only weights.
+
+    Integers of any size become int64.
+    """
     safetensors = _safetensors("load")
     content = Path(f).read_bytes() if isinstance(f, str | os.PathLike) else f.read()
     try:
@@ -77,10 +106,16 @@ def load(
         raise ValueError(f"load: {f} is not a safetensors file ({error})") from None
     result = {}
     for name, entry in sorted(entries):
-        if entry["dtype"] not in _NAMES:
-            raise TypeError(
-                f"load: {name!r} has dtype {entry['dtype']}, but must be in {', '.join(_NAMES)}"
-            )
-        values = from_bytes(entry["data"], tuple(entry["shape"]), _NAMES[entry["dtype"]])
+        kind, shape = entry["dtype"], tuple(entry["shape"])
+        if kind in _NAMES:
+            values = from_bytes(entry["data"], shape, _NAMES[kind])
+        elif kind in _INTEGERS:
+            integers = np.frombuffer(entry["data"], _INTEGERS[kind]).reshape(shape)
+            if integers.max(initial=0) >= 2**63:
+                raise TypeError(f"load: {name!r} holds {integers.max()}, but must fit int64")
+            values = tensor(integers)
+        else:
+            accepted = ", ".join([*_NAMES, *_INTEGERS])
+            raise TypeError(f"load: {name!r} has dtype {kind}, but must be in {accepted}")
         result[name] = values.to(map_location)
     return result
