@@ -11,6 +11,7 @@ add_library(softlane_tensor OBJECT
   src/arrays/cuda/launches.cpp
   src/nn/modules.cpp
   src/nn/optim.cpp
+  src/nn/steps.cpp
   src/tensor/autocast.cpp
   src/tensor/backward.cpp
   src/tensor/compute.cpp

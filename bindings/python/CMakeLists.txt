@@ -7,12 +7,14 @@ string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   arguments.cpp array.cpp call.cpp module.cpp
   tensor_arguments.cpp tensor_class.cpp tensor_exchange.cpp tensor_functions.cpp
-  torch_abi.cpp torch_calls.cpp torch_overrides.cpp)
+  thread_exit.cpp torch_abi.cpp torch_calls.cpp torch_overrides.cpp)
 softlane_compile_settings(_native)
 softlane_batch(_native 6)
 target_link_libraries(_native PRIVATE softlane::softlane Python::NumPy)
 # Another library in the process may have a CUDA runtime of its own.
 target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+# See thread_exit.cpp.
+target_link_options(_native PRIVATE LINKER:--wrap=__gxx_personality_v0)
 install(TARGETS _native DESTINATION softlane COMPONENT python)
 target_compile_definitions(_native PRIVATE
   SOFTLANE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"

@@ -186,6 +186,7 @@ void define_module(nb::module_& module) {
   module.def("get_num_threads", get_num_threads);
   module.def("isa", isa);
   module.def("version", version);
+  module.def("empty_cache", arrays::empty_cache);
   module.def("cache_limit", arrays::cache_limit);
   define_cuda(module);
   define_tensor(module);

@@ -1,9 +1,11 @@
 // The tensor library beside its class. The signatures that users see are in the Python package.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
 #include "nn/parameters.h"
+#include "nn/steps.h"
 #include "softlane/softlane.h"
 #include "tensor/compute.h"
 #include "tensor_arguments.h"
@@ -123,37 +125,57 @@ void define_layers(nb::module_& module) {
   });
 }
 
+Tensor stored_tensor(const nb::dict& state, const char* name) {
+  return read_optional_tensor("step", name, state.get(name, nb::none()));
+}
+
+/// The options of a group of parameters, checked. Python keeps each parameter's state.
 void define_optimizers(nb::module_& module) {
-  using optim::Adam;
+  using optim::AdamOptions;
   using optim::GradScaler;
-  using optim::SGD;
-  nb::class_<SGD>(module, "SGD")
+  using optim::SGDOptions;
+  nb::class_<SGDOptions>(module, "SGD")
       .def("__init__",
-           [](SGD* self, handle parameters) {
-             new (self) SGD(read_tensors("SGD", "a parameter", parameters));
+           [](SGDOptions* self, handle parameters, double lr, double momentum, double dampening,
+              double weight_decay, bool nesterov) {
+             detail::check_leaves(read_tensors("SGD", "a parameter", parameters));
+             detail::check_options(*new (self)
+                                       SGDOptions{lr, momentum, dampening, weight_decay, nesterov});
            })
-      .def("configure",
-           [](SGD& self, double lr, double momentum, double dampening, double weight_decay,
-              bool nesterov) {
-             self.set_options({lr, momentum, dampening, weight_decay, nesterov});
-           })
-      .def("step", &SGD::step);
-  nb::class_<Adam>(module, "Adam")
+      .def("step", [](const SGDOptions& self, const Tensor& parameter, const nb::dict& state) {
+        Tensor velocity = stored_tensor(state, "momentum_buffer");
+        detail::sgd_step(parameter, velocity, self);
+        state["momentum_buffer"] = to_python(velocity);
+      });
+  nb::class_<AdamOptions>(module, "Adam")
       .def("__init__",
-           [](Adam* self, handle parameters) {
-             new (self) Adam(read_tensors("Adam", "a parameter", parameters));
+           [](AdamOptions* self, handle parameters, double lr, double beta1, double beta2,
+              double eps, double weight_decay) {
+             detail::check_leaves(read_tensors("Adam", "a parameter", parameters));
+             detail::check_options(*new (self) AdamOptions{lr, beta1, beta2, eps, weight_decay});
            })
-      .def("configure",
-           [](Adam& self, double lr, double beta1, double beta2, double eps, double weight_decay) {
-             self.set_options({lr, beta1, beta2, eps, weight_decay});
-           })
-      .def("step", &Adam::step);
+      .def("step", [](const AdamOptions& self, const Tensor& parameter, const nb::dict& state) {
+        Tensor mean = stored_tensor(state, "exp_avg");
+        Tensor square = stored_tensor(state, "exp_avg_sq");
+        auto steps = nb::cast<std::int64_t>(state.get("step", nb::int_(0)));
+        detail::adam_step(parameter, mean, square, steps, self);
+        state["step"] = steps;
+        state["exp_avg"] = to_python(mean);
+        state["exp_avg_sq"] = to_python(square);
+      });
+  using ScalerFields = std::tuple<double, double, double, std::int64_t, std::int64_t, bool>;
   nb::class_<GradScaler>(module, "GradScaler")
       .def(
           "__init__",
           [](GradScaler* self, double scale, double growth, double backoff, std::int64_t interval) {
             new (self) GradScaler({scale, growth, backoff, interval});
           })
+      .def("__getstate__",
+           [](GradScaler& self) { return ScalerFields(detail::GradScalerState::fields(self)); })
+      .def("__setstate__",
+           [](GradScaler* self, const ScalerFields& fields) {
+             detail::GradScalerState::fields(*new (self) GradScaler) = fields;
+           })
       .def("get_scale", &GradScaler::get_scale)
       .def("unscale",
            [](GradScaler& self, handle parameters) {

@@ -5,6 +5,10 @@
 
 #include "softlane/tensor.h"
 
+namespace softlane::detail {
+struct GradScalerState;
+}
+
 namespace softlane::optim {
 
 // Set the fields of options by name: later releases may add more.
@@ -102,6 +106,8 @@ class GradScaler {
   void update();
 
  private:
+  friend detail::GradScalerState;
+
   GradScalerOptions options_;
   double scale_;
   std::int64_t good_steps_ = 0;

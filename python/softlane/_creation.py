@@ -14,6 +14,7 @@ from softlane._native import Tensor
 Sizes: TypeAlias = int | Sequence[int]
 _DType: TypeAlias = _kinds.dtype | None
 _Device: TypeAlias = DeviceLike | None
+_OTHER_INTEGERS = ("int8", "int16", "int32", "uint8", "uint16", "uint32", "uint64")
 
 
 class _Creator(Protocol):
@@ -144,8 +145,15 @@ def _borrowed(data: Any) -> Tensor:
     """Returns the values of `data`, in a dtype that loses none of them."""
     if isinstance(data, Tensor):
         return data
-    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
-        return from_dlpack(data.detach() if hasattr(data, "detach") else data)
+    data = data.detach() if hasattr(data, "detach") else data
+    if (gpu := _interop.locate("tensor", "data", data, written=False)) is not None:
+        # NumPy widens the other integers, and reads the arrays that do not tell their dtype.
+        name = _interop.dtype_name(getattr(data, "dtype", ""))
+        if name not in _OTHER_INTEGERS and (name or gpu >= 0):
+            return from_dlpack(data)
+        if gpu >= 0:
+            return _borrowed(np.from_dlpack(data, device="cpu")).to(gpu)
+        data = np.from_dlpack(data)
     try:
         array = np.asanyarray(data)
     except ValueError as error:

@@ -13,39 +13,55 @@ Parameters: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 
 class Optimizer:
-    """What SGD and Adam share. The options in `param_groups` may be changed between steps."""
+    """What SGD and Adam share. All in `param_groups` may be changed between steps."""
 
     def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
         name = type(self).__name__
         if isinstance(params, Tensor):
             raise TypeError(f"{name}: params is a Tensor, but must be a list of them")
         listed: list[Any] = list(params)
-        groups = listed if listed and isinstance(listed[0], dict) else [{"params": listed}]
-        self.param_groups: list[dict[str, Any]] = []
-        self._steppers: list[Any] = []
-        for group in groups:
-            own = (
-                [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
-            )
-            self.param_groups.append(defaults | group | {"params": own})
-            self._steppers.append(getattr(_native, self._native_name)(own))
-            self._steppers[-1].configure(*self._options(self.param_groups[-1]))
+        if not listed:
+            raise ValueError(f"{name}: there are no parameters, but must be one or more")
+        self._defaults = defaults
+        self._state: dict[Tensor, dict[str, Any]] = {}
+        self.param_groups: list[dict[str, Any]] = [
+            dict(group)
+            for group in (listed if isinstance(listed[0], dict) else [{"params": listed}])
+        ]
+        for group in self._complete_groups():
+            group["params"] = list(group["params"])
+        self._steppers()
 
     _native_name: str
 
     def _options(self, group: dict[str, Any]) -> tuple[Any, ...]:
         raise NotImplementedError
 
+    def _complete_groups(self) -> list[dict[str, Any]]:
+        """Returns the groups, after giving each a list of parameters and the options it lacks."""
+        for group in self.param_groups:
+            if not isinstance(own := group["params"], list):
+                group["params"] = [own] if isinstance(own, Tensor) else list(own)
+            group.update(self._defaults | group)
+        return self.param_groups
+
+    def _steppers(self) -> list[Any]:
+        """Checks every group, so that a fault in one leaves all as they were."""
+        stepper = getattr(_native, self._native_name)
+        return [
+            stepper(group["params"], *self._options(group)) for group in self._complete_groups()
+        ]
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients, or else fills them with zeros."""
-        for group in self.param_groups:
+        for group in self._complete_groups():
             clear_gradients(group["params"], set_to_none)
 
     def step(self) -> None:
         """Moves each parameter that has a gradient."""
-        for stepper, group in zip(self._steppers, self.param_groups, strict=True):
-            stepper.configure(*self._options(group))
-            stepper.step()
+        for stepper, group in zip(self._steppers(), self.param_groups, strict=True):
+            for parameter in group["params"]:
+                stepper.step(parameter, self._state.setdefault(parameter, {}))
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:

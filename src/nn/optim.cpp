@@ -3,43 +3,17 @@
 #include <cmath>
 #include <map>
 
+#include "nn/steps.h"
 #include "tensor/graph.h"
 
 namespace softlane::optim {
 
 using namespace detail;
 
-namespace {
-
-void check_range(std::string_view op, std::string_view name, double value,
-                 double below = HUGE_VAL) {
-  if (value >= 0 && value < below) return;
-  fail<ValueError>(op, name, " is ", value, ", but must be 0 or more",
-                   std::isfinite(below) ? ", and less than " + core::text(below) : "");
-}
-
-/// The gradient, with the weight decay's.
-Tensor decayed_gradient(const Tensor& parameter, double weight_decay) {
-  check_writable("step", parameter);
-  return weight_decay == 0 ? parameter.grad() : add(parameter.grad(), parameter, weight_decay);
-}
-
-/// Brings state along with a parameter that has been moved.
-void follow(Tensor& state, const Tensor& parameter) {
-  state = state.to(parameter.device()).to(parameter.dtype());
-}
-
-}  // namespace
-
 Optimizer::Optimizer(std::vector<Tensor> parameters) : parameters_(std::move(parameters)) {
   if (parameters_.empty())
     fail<ValueError>("Optimizer", "there are no parameters, but must be one or more");
-  for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    if (!parameters_[i].is_leaf()) {
-      fail<ValueError>("Optimizer", "parameter ", i,
-                       " was computed from others, but must be a leaf");
-    }
-  }
+  check_leaves(parameters_);
 }
 
 void Optimizer::zero_grad() const {
@@ -52,34 +26,13 @@ SGD::SGD(std::vector<Tensor> parameters, const SGDOptions& options)
 }
 
 void SGD::set_options(const SGDOptions& options) {
-  check_range("SGD", "lr", options.lr);
-  check_range("SGD", "momentum", options.momentum);
-  check_range("SGD", "weight_decay", options.weight_decay);
-  if (options.nesterov && (options.momentum == 0 || options.dampening != 0)) {
-    fail<ValueError>("SGD", "nesterov is set, which needs a momentum above 0 and a dampening of 0");
-  }
+  check_options(options);
   options_ = options;
 }
 
 void SGD::step() {
-  const NoGrad no_grad;
-  for (std::size_t i = 0; i < velocities_.size(); ++i) {
-    const Tensor& parameter = parameters()[i];
-    if (!parameter.grad().defined()) continue;
-    Tensor direction = decayed_gradient(parameter, options_.weight_decay);
-    if (Tensor& velocity = velocities_[i]; options_.momentum != 0) {
-      if (velocity.defined()) {
-        follow(velocity, parameter);
-        map_into(velocity,
-                 {MapOp::kBlend, velocity.dtype(), {options_.momentum, 1 - options_.dampening}},
-                 {velocity, direction});
-      } else {
-        velocity = direction.clone();
-      }
-      direction = options_.nesterov ? add(direction, velocity, options_.momentum) : velocity;
-    }
-    parameter.sub_(direction, options_.lr);
-  }
+  for (std::size_t i = 0; i < velocities_.size(); ++i)
+    sgd_step(parameters()[i], velocities_[i], options_);
 }
 
 Adam::Adam(std::vector<Tensor> parameters, const AdamOptions& options)
@@ -88,35 +41,14 @@ Adam::Adam(std::vector<Tensor> parameters, const AdamOptions& options)
 }
 
 void Adam::set_options(const AdamOptions& options) {
-  check_range("Adam", "lr", options.lr);
-  check_range("Adam", "betas[0]", options.beta1, 1);
-  check_range("Adam", "betas[1]", options.beta2, 1);
-  check_range("Adam", "eps", options.eps);
-  check_range("Adam", "weight_decay", options.weight_decay);
+  check_options(options);
   options_ = options;
 }
 
 void Adam::step() {
-  const NoGrad no_grad;
-  const auto& [lr, beta1, beta2, eps, weight_decay] = options_;
   for (std::size_t i = 0; i < moments_.size(); ++i) {
-    const Tensor& parameter = parameters()[i];
-    if (!parameter.grad().defined()) continue;
-    const Tensor grad = decayed_gradient(parameter, weight_decay);
-    const DType dtype = parameter.dtype();
     auto& [mean, square, steps] = moments_[i];
-    for (Tensor* moment : {&mean, &square}) {
-      if (steps == 0) *moment = allocate_like(parameter, dtype).zero_();
-      follow(*moment, parameter);
-    }
-    const auto count = static_cast<double>(++steps);
-    map_into(mean, {MapOp::kBlend, dtype, {beta1, 1 - beta1}}, {mean, grad});
-    map_into(square, {MapOp::kBlendSquare, dtype, {beta2, 1 - beta2}}, {square, grad});
-    const double rate = lr / (1 - std::pow(beta1, count));
-    map_into(parameter,
-             {MapOp::kAdamStep, dtype, {rate, 1 / std::sqrt(1 - std::pow(beta2, count)), eps}},
-             {parameter, mean, square});
-    ++parameter.state().storage->version;
+    adam_step(parameters()[i], mean, square, steps, options_);
   }
 }
 

@@ -1,4 +1,5 @@
 // The backward pass: each node runs once, when all that use its result have run.
+#include <limits>
 #include <unordered_map>
 
 #include "tensor/graph.h"
@@ -20,15 +21,25 @@ void accumulate_into_leaf(const Tensor& leaf, Tensor grad) {
     fail<Error>("backward", "a parameter was moved to ", leaf.dtype(), " on ", leaf.device(),
                 " after the forward pass; move it before");
   }
-  Tensor& sum = leaf.state().grad;
-  if (sum.defined()) {
+  if (const Tensor sum = leaf.grad(); sum.defined()) {
     sum.add_(grad);
   } else if (is_unshared(grad) && grad.is_contiguous() && leaf.is_contiguous()) {
-    sum = std::move(grad);
+    leaf.state().exchange_grad(std::move(grad));
   } else {
-    sum = allocate_like(leaf, leaf.dtype());
-    copy_into(sum, grad);
+    Tensor copy = allocate_like(leaf, leaf.dtype());
+    copy_into(copy, grad);
+    leaf.state().exchange_grad(std::move(copy));
   }
+}
+
+/// The thread that holds the node may need Python's lock to go on, so the wait gives that up.
+std::unique_lock<std::mutex> take_turn(Node& node) {
+  std::unique_lock lock(node.mutex, std::try_to_lock);
+  if (!lock.owns_lock()) {
+    const LongWork waiting(std::numeric_limits<double>::infinity());
+    lock.lock();
+  }
+  return lock;
 }
 
 class BackwardPass {
@@ -59,7 +70,7 @@ class BackwardPass {
       const Tensor& input = (*wanted)[i];
       if (!input.requires_grad())
         fail<Error>("grad", "inputs[", i, "] does not require a gradient");
-      wanted_.push_back(input.is_leaf() ? input.state().accumulator.lock() : history_of(input));
+      wanted_.push_back(node_of(input));
       progress_[wanted_.back().get()].is_wanted = true;
     }
     survey(start);
@@ -114,6 +125,7 @@ class BackwardPass {
     Progress& own = progress_[&node];
     if (!own.is_needed) return;
     Tensor grad = own.is_wanted ? own.grad : std::move(own.grad);
+    const std::unique_lock turn = take_turn(node);
     if (node.leaf.defined() && !is_selective_)
       return accumulate_into_leaf(node.leaf, std::move(grad));
     bool has_run = false;

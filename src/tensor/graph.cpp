@@ -1,8 +1,7 @@
 #include "tensor/graph.h"
 
-#include <mutex>
-
 #include "ops/overlap.h"
+#include "tensor/release.h"
 
 namespace softlane {
 
@@ -38,44 +37,15 @@ Tensor part_of(const Tensor& laid_out, const Geometry& part, const Geometry& who
                           laid_out.state().geometry.offset + part.offset - whole.offset});
 }
 
-/// A view of a parameter is left behind when its module moves.
-void forget_moved_base(TensorState& view) {
-  if (view.base.defined() && view.base.state().storage != view.storage) view.base = {};
-}
-
 Node::Edge edge_to(const Tensor& x) {
   if (!x.defined() || !x.requires_grad()) return {};
-  TensorState& state = x.state();
-  std::shared_ptr<Node> node = history_of(x);
-  if (node == nullptr) {
-    // Threads that only read a parameter all come here.
-    static std::mutex mutex;
-    const std::lock_guard lock(mutex);
-    node = state.accumulator.lock();
-    if (node == nullptr) {
-      state.accumulator = node = std::make_shared<Node>();
-      node->leaf = x;
-    }
-  }
-  return {std::move(node), {x.shape().begin(), x.shape().end()}, x.dtype(), x.device()};
+  return {node_of(x), {x.shape().begin(), x.shape().end()}, x.dtype(), x.device()};
 }
 
 }  // namespace
 
-// Without recursion, as a graph may be deeper than the stack.
 Node::~Node() {
-  std::vector<std::shared_ptr<Node>> orphans;
-  const auto adopt = [&](Node& parent) {
-    for (Edge& edge : parent.inputs) {
-      std::shared_ptr<Node> input = std::move(edge.node);
-      if (input.use_count() == 1 && !input->inputs.empty()) orphans.push_back(std::move(input));
-    }
-  };
-  for (adopt(*this); !orphans.empty();) {
-    const std::shared_ptr<Node> last = std::move(orphans.back());
-    orphans.pop_back();
-    adopt(*last);
-  }
+  for (Edge& edge : inputs) release_without_recursion(std::move(edge.node));
 }
 
 Node& Node::save(const Tensor& value) {
@@ -99,18 +69,33 @@ const Tensor& Node::saved(std::size_t i) const {
 
 const std::shared_ptr<Node>& history_of(const Tensor& x) {
   TensorState& state = x.state();
-  forget_moved_base(state);
-  if (state.base.defined() && !state.is_untracked_view &&
-      state.history_version != state.storage->version) {
-    state.history_version = state.storage->version;
-    if (state.base.requires_grad()) {
-      record(
-          x, "AsStridedBackward0", {state.base},
-          [part = state.geometry, whole = state.base.state().geometry](
-              const Tensor& grad, std::size_t, const Node&) { return embed(grad, part, whole); });
-    }
+  const Tensor& root = root_of(x);
+  if (root.is(x) || state.is_untracked_view) return state.history;
+  const std::uint64_t version = state.storage->version;
+  if (state.history_version == version) return state.history;
+
+  std::shared_ptr<Node> outdated;
+  const std::lock_guard lock(state.mutex);
+  if (state.history_version != version && root.requires_grad()) {
+    outdated = state.history;
+    record(x, "AsStridedBackward0", {root},
+           [part = state.geometry, whole = root.state().geometry](
+               const Tensor& grad, std::size_t, const Node&) { return embed(grad, part, whole); });
   }
+  state.history_version = version;
   return state.history;
+}
+
+std::shared_ptr<Node> node_of(const Tensor& x) {
+  if (const std::shared_ptr<Node>& history = history_of(x)) return history;
+  TensorState& state = x.state();
+  const std::lock_guard lock(state.mutex);
+  std::shared_ptr<Node> node = state.accumulator.lock();
+  if (node == nullptr) {
+    state.accumulator = node = std::make_shared<Node>();
+    node->leaf = x;
+  }
+  return node;
 }
 
 bool is_tracked(Inputs inputs) {
@@ -136,7 +121,6 @@ Tensor embed(const Tensor& grad, const Geometry& part, const Geometry& whole) {
 
 void check_writable(std::string_view op, const Tensor& target, const Tensor& source) {
   TensorState& state = target.state();
-  forget_moved_base(state);
   if (state.storage->is_read_only) {
     fail<ValueError>(
         op, "the tensor shares the memory of a read-only array; change a clone() of it instead");
@@ -145,10 +129,10 @@ void check_writable(std::string_view op, const Tensor& target, const Tensor& sou
     fail<ShapeError>(op, "the tensor has strides ", target.strides(),
                      ", so its elements overlap; change a clone() of it instead");
   }
-  const Tensor& root = state.base.defined() ? state.base : target;
+  const Tensor& root = root_of(target);
   if (!is_tracked({root, source}) || !is_floating(target.dtype())) return;
   if (root.requires_grad() && root.is_leaf()) {
-    fail<Error>(op, state.base.defined() ? "a view of " : "",
+    fail<Error>(op, root.is(target) ? "" : "a view of ",
                 "a leaf that requires a gradient cannot be changed in place, except under no_grad");
   }
   if (state.is_untracked_view) {
@@ -163,9 +147,9 @@ void check_writable(std::string_view op, const Tensor& target, const Tensor& sou
 
 void record_overwrite(const Tensor& target, const Tensor& source, const char* name) {
   TensorState& state = target.state();
-  const Tensor& root = state.base.defined() ? state.base : target;
+  const Tensor& root = root_of(target);
   if (is_tracked({root, source}) && is_floating(target.dtype())) {
-    if (!state.base.defined()) {
+    if (root.is(target)) {
       record(target, name, {target, source},
              [](const Tensor& grad, std::size_t input, const Node&) {
                return input == 1 ? grad : zeros(grad.shape(), {grad.dtype(), grad.device()});
@@ -218,7 +202,10 @@ const Tensor& Tensor::requires_grad_(bool requires_grad) const {
   return *this;
 }
 
-Tensor Tensor::grad() const { return state().grad; }
+Tensor Tensor::grad() const {
+  const std::lock_guard lock(state().mutex);
+  return state().grad;
+}
 
 void Tensor::set_grad(const Tensor& grad) const {
   if (grad.defined() &&
@@ -230,7 +217,7 @@ void Tensor::set_grad(const Tensor& grad) const {
   // A history, or a base, could lead back to this tensor and keep it alive for ever.
   const bool is_plain =
       !grad.defined() || (!grad.requires_grad() && !grad.state().base.defined() && !grad.is(*this));
-  state().grad = is_plain ? grad : grad.detach();
+  state().exchange_grad(is_plain ? grad : grad.detach());
 }
 
 Tensor Tensor::detach() const { return detail::alias(*this, state().geometry); }

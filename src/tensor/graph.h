@@ -45,10 +45,15 @@ struct Node {
   bool is_freed = false;
   /// For the node that a leaf's gradient ends in.
   Tensor leaf;
+  /// Held by the backward pass that runs this node.
+  std::mutex mutex;
 };
 
 /// Null for a leaf. A view's is brought up to date with changes in place.
 const std::shared_ptr<Node>& history_of(const Tensor& x);
+
+/// Where the gradient of `x` goes: its history, or the one node that a leaf's gradient ends in.
+std::shared_ptr<Node> node_of(const Tensor& x);
 
 /// Whether an operation on these is to be recorded. They need not be defined.
 bool is_tracked(Inputs inputs);

@@ -1,8 +1,11 @@
 // What a Tensor is a handle to.
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <mutex>
 #include <string_view>
+#include <utility>
 
 #include "arrays/cpu/block_cache.h"
 #include "core/layout.h"
@@ -31,7 +34,7 @@ class Storage {
   std::byte* data;
   Device device;
   /// Counts the changes in place, so that autograd can tell whether a saved value still holds.
-  std::uint64_t version = 0;
+  std::atomic<std::uint64_t> version = 0;
   bool is_read_only = false;
 
   bool is_borrowed() const { return !is_own_; }
@@ -55,10 +58,23 @@ struct Geometry {
 struct TensorState {
   TensorState(std::shared_ptr<Storage> memory, DType type, const Geometry& where)
       : storage(std::move(memory)), geometry(where), dtype(type) {}
+  TensorState(const TensorState&) = delete;
+  TensorState& operator=(const TensorState&) = delete;
+  ~TensorState();
+
+  /// Sets `grad` and returns the old one, which is then dropped outside the lock.
+  Tensor exchange_grad(Tensor value) {
+    const std::lock_guard lock(mutex);
+    return std::exchange(grad, std::move(value));
+  }
 
   std::shared_ptr<Storage> storage;
   Geometry geometry;
   DType dtype;
+
+  /// Guards what threads change although they only read the tensor: `grad`, `accumulator` and a
+  /// view's `history`. Nothing may be destroyed under it, as that can wait for Python's lock.
+  std::mutex mutex;
 
   /// For a leaf.
   bool wants_grad = false;
@@ -68,15 +84,24 @@ struct TensorState {
   std::shared_ptr<Node> history;
 
   /// For a view: the tensor that is not a view, whose history a change in place becomes part of.
+  /// Read it through root_of().
   Tensor base;
   /// The storage's version when `history` was last right.
-  std::uint64_t history_version = 0;
+  std::atomic<std::uint64_t> history_version = 0;
   /// Whether the view was taken under NoGrad, and so has no history to keep right.
   bool is_untracked_view = false;
 };
 
 inline Tensor make_tensor(std::shared_ptr<Storage> storage, DType dtype, const Geometry& geometry) {
   return Tensor(std::make_shared<TensorState>(std::move(storage), dtype, geometry));
+}
+
+/// The tensor that `x` is a view of, or else `x`. A view of a parameter is left behind when its
+/// module moves.
+inline const Tensor& root_of(const Tensor& x) {
+  const TensorState& state = x.state();
+  const bool is_view = state.base.defined() && state.base.state().storage == state.storage;
+  return is_view ? state.base : x;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 std::int64_t count_of(const Dims& shape);

@@ -3,6 +3,7 @@
 
 #include "core/layout.h"
 #include "cuda/devices.h"
+#include "tensor/release.h"
 #include "tensor/state.h"
 
 namespace softlane::detail {
@@ -21,7 +22,14 @@ Storage::Storage(std::size_t bytes, Device where) : data(small_), device(where),
   }
 }
 
-Storage::~Storage() { block_.bytes > 0 ? arrays::release_block(block_) : std::free(block_.data); }
+Storage::~Storage() {
+  block_.bytes > 0 ? arrays::release_block(block_) : std::free(block_.data);
+  if (!is_own_) release_without_recursion(std::move(owner_));
+}
+
+TensorState::~TensorState() {
+  if (grad.defined()) release_without_recursion(std::make_shared<Tensor>(std::move(grad)));
+}
 
 std::int64_t count_of(const Dims& shape) {
   std::int64_t count = 1;

@@ -84,9 +84,9 @@ Tensor detail::make_view(const Tensor& x, const Geometry& geometry, const char* 
   Tensor view = alias(x, geometry);
   const TensorState& source = x.state();
   TensorState& state = view.state();
-  state.base = source.base.defined() ? source.base : x;
+  state.base = root_of(x);
   state.is_untracked_view = source.is_untracked_view || !is_grad_enabled();
-  state.history_version = state.storage->version;
+  state.history_version = state.storage->version.load();
   if (!is_tracked({x})) return view;
   if (derivative == nullptr) {
     derivative = [geometry, whole = source.geometry](const Tensor& grad, std::size_t, const Node&) {

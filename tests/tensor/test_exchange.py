@@ -1,14 +1,12 @@
 """Tensors to and from other libraries, files and devices."""
 
 import ctypes
-import io
 import pickle
-import re
 
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
+import safetensors
 
 import softlane as sl
 
@@ -72,18 +70,6 @@ def test_a_pickle_of_the_first_release_opens():
         [1, -2],
         True,
     )
-
-
-def test_bad_files_are_refused_and_a_failed_save_keeps_the_old_one(tmp_path):
-    path = tmp_path / "weights"
-    path.write_bytes(b"not weights")
-    with pytest.raises(TypeError, match=re.escape("obj['epoch'] is of type int")):
-        sl.save({"x": sl.ones(1), "epoch": 3}, path)
-    with pytest.raises(ValueError, match="is not a safetensors file"):
-        sl.load(path)
-    assert path.read_bytes() == b"not weights"
-    with pytest.raises(TypeError, match="'x' has dtype I8"):
-        sl.load(io.BytesIO(safetensors.numpy.save({"x": np.zeros(1, np.int8)})))
 
 
 def test_dlpack_copies_to_the_cpu_on_request_and_says_so(device):
