@@ -5,7 +5,7 @@ and return the same kind on the same device. The tensors have PyTorch's names an
 """
 
 from softlane import _native, _tensor, amp, autograd, cuda, nn, optim, special  # noqa: F401
-from softlane._config import get_num_threads, set_num_threads, show_config
+from softlane._config import empty_cache, get_num_threads, set_num_threads, show_config
 from softlane._creation import (
     arange,
     empty,
@@ -89,6 +89,7 @@ __all__ = [
     "double",
     "dtype",
     "empty",
+    "empty_cache",
     "exp",
     "float16",
     "float32",

@@ -1,4 +1,4 @@
-"""Threads, and a report of how softlane was built and what it chose at run time."""
+"""Threads, cached memory, and a report of how softlane was built and what it chose at run time."""
 
 from softlane import _native
 
@@ -15,6 +15,14 @@ def get_num_threads() -> int:
     the CPUs that affinity and the container's quota allow. In a forked child it is 1.
     """
     return _native.get_num_threads()
+
+
+def empty_cache() -> None:
+    """Gives back the memory of freed results and tensors, which is otherwise kept for later calls.
+
+    `softlane.cuda.empty_cache` does the same for a GPU.
+    """
+    _native.empty_cache()
 
 
 def show_config() -> None:

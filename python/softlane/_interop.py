@@ -28,8 +28,13 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 def locate(op: str, name: str, value: Any, written: bool) -> int | None:
     """Returns the GPU that another library's array is on, or -1 for the CPU.
 
-    Returns None for anything else, and raises for an array that is not usable.
+    Returns None for anything else, and for an array that DLPack cannot describe, such as one that
+    is split over devices. Raises for an array that is not usable.
     """
+    if _is_instance(value, "jax.core", "Tracer"):
+        raise TypeError(
+            f"{op}: {name} is traced by jax.jit, grad or vmap, but only eager JAX arrays work"
+        )
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__dlpack__"):
         return None
     library = _native if isinstance(value, _native.Tensor) else sys.modules.get("torch")
@@ -50,7 +55,10 @@ def locate(op: str, name: str, value: Any, written: bool) -> int | None:
     elif written and _is_instance(value, "jax", "Array"):
         raise ValueError(f"{op}: out is a JAX array, which is read-only, but must be writable")
     else:
-        kind, index = value.__dlpack_device__()
+        try:
+            kind, index = value.__dlpack_device__()
+        except (AttributeError, BufferError, TypeError):
+            return None
         if kind in _HOST_DEVICES:
             return -1
         if kind in _CUDA_DEVICES:
@@ -145,16 +153,23 @@ class GpuArray:
         return self._array.__dlpack__(**options)
 
 
-def _as_numpy(op: str, name: str, value: Any) -> npt.NDArray[Any]:
+def as_numpy(op: str, name: str, value: Any) -> npt.NDArray[Any]:
+    """Returns anything on the host as a NumPy array, of whatever dtype."""
     if _is_instance(value, "numpy.ma", "MaskedArray"):
         raise TypeError(
             f"{op}: {name} is a masked array, but must be a plain one; for logits, "
             f"{name}.filled(-np.inf) gives masked entries probability 0"
         )
+    gpu = locate(op, name, value, written=name == "out")
     try:
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return np.from_dlpack(value)
-        return np.asarray(value)
+        if gpu is None and name != "out":
+            return np.asarray(value)
+        if _is_instance(value, "torch", "Tensor") or isinstance(value, _native.Tensor):
+            value = value.detach()
+        if name != "out" and dtype_name(getattr(value, "dtype", "")) == "bfloat16":
+            # NumPy takes no bfloat16 by DLPack, and float32 holds every value of it.
+            value = value.float() if hasattr(value, "float") else value.astype("float32")
+        return value if isinstance(value, np.ndarray) else np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(
@@ -172,7 +187,7 @@ def _viewable(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
 
 def to_numpy(op: str, name: str, value: Any, is_target: bool) -> npt.NDArray[Any]:
     """Returns an input as a NumPy array that the native module can view."""
-    array = _as_numpy(op, name, value)
+    array = as_numpy(op, name, value)
     kind = array.dtype.kind
     if kind in "biu" and not is_target:
         return array.astype(np.float64)
@@ -188,7 +203,7 @@ def writable_numpy(op: str, out: Any) -> npt.NDArray[Any]:
     """Returns `out` as an array that the native module can write to, or else a stand-in."""
     if not hasattr(out, "__dlpack__"):
         raise TypeError(f"{op}: out is of type {type(out).__name__}, but must be an array")
-    array = _as_numpy(op, "out", out)
+    array = as_numpy(op, "out", out)
     if array.dtype.type.__name__ not in _FLOATS:
         raise TypeError(f"{op}: out has dtype {array.dtype}, but must be {_FLOATS_TEXT}")
     if not array.flags.writeable:
@@ -213,7 +228,10 @@ def adopt(result: Any, like: Any) -> Any:
     if is_on_gpu:
         result = GpuArray(result)
     if hasattr(like, "__array_namespace__"):
-        return like.__array_namespace__().from_dlpack(result)
+        adopted = like.__array_namespace__().from_dlpack(result)
+        # JAX can show the host as several devices, which are all the same to DLPack.
+        device = getattr(like, "device", None)
+        return adopted if getattr(adopted, "device", None) == device else adopted.to_device(device)
     for kind in type(like).__mro__:
         library = sys.modules.get(kind.__module__.partition(".")[0])
         if library is not None and hasattr(library, "from_dlpack"):

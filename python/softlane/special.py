@@ -15,7 +15,7 @@ __all__ = ["log_softmax", "logsumexp", "softmax"]
 
 def _with_axes(op: str, name: str, x: Any, axis: Dims | None) -> tuple[Any, Dims]:
     """Returns `x` as an array, and `axis` with None spelled out."""
-    if not hasattr(x, "__dlpack__"):
+    if not (hasattr(x, "__dlpack__") and hasattr(x, "ndim")):
         x = _interop.to_numpy(op, name, x, is_target=False)
     return x, tuple(range(x.ndim)) if axis is None else axis
 
@@ -61,28 +61,60 @@ def logsumexp(
         result = logsumexp(exponents, axis, keepdims=keepdims)
         return result, np.where(np.isnan(result), result, result > -np.inf)[()]
     factors = _interop.to_numpy("logsumexp", "b", b, is_target=False)
-    dtype = exponents.dtype if isinstance(b, int | float) else np.result_type(exponents, factors)
+    dtype = _promoted(a, b)
     result, sign = _weighted(exponents, factors, axis, keepdims)
-    result, sign = result.astype(dtype)[()], sign.astype(dtype)[()]
-    return (result, sign) if return_sign else np.where(sign < 0, np.nan, result)[()]
+    with np.errstate(over="ignore"):
+        result, sign = result.astype(dtype)[()], sign.astype(dtype)[()]
+    return (result, sign) if return_sign else np.where(sign < 0, np.nan, result).astype(dtype)[()]
+
+
+def _promoted(a: Any, b: Any) -> np.dtype[Any]:
+    """Returns SciPy's dtype for the result: NumPy's, in which Python's numbers do not count."""
+    dtypes = [
+        _interop.as_numpy("logsumexp", name, x).dtype
+        for name, x in (("a", a), ("b", b))
+        if type(x) not in (bool, int, float)
+    ]
+    if all(dtype.kind in "biu" for dtype in dtypes):
+        return np.dtype(np.float64)
+    try:
+        return np.result_type(*dtypes)
+    except TypeError:  # NumPy knows no common type for bfloat16 and most others.
+        return np.result_type(np.float32, *(dtype for dtype in dtypes if dtype.kind != "V"))
 
 
 def _weighted(a: Any, b: Any, axis: Dims | None, keepdims: bool) -> tuple[Any, Any]:
-    """Returns `log|sum(b * exp(a))|` and the sum's sign, as `logsumexp(a) + log|sum(b * p)|`."""
+    """Returns `log|sum(b * exp(a))|` and the sum's sign.
+
+    The terms with the largest one's exponent are summed apart, so that `log1p` can take the rest.
+    """
     try:
-        a, b = np.broadcast_arrays(a, b)
+        a, b = np.broadcast_arrays(a.astype(np.float64), b.astype(np.float64))
     except ValueError as error:
         raise ValueError(
             f"logsumexp: b has shape {b.shape}, but must broadcast against a's {a.shape}"
         ) from error
-    a, dims = _with_axes("logsumexp", "a", np.where(b == 0, -np.inf, a.astype(np.float64)), axis)
-    shift = _functions.logsumexp(a, dims, keepdim=True)
-    # Softmax has no answer for an infinite row, where only the entries at +inf count.
-    shares = np.where(np.isinf(shift), a == np.inf, _functions.softmax(a, dims))
-    axes = tuple(np.atleast_1d(np.asarray(dims, int))) if a.ndim else ()
-    with np.errstate(divide="ignore", invalid="ignore"):
-        total = np.sum(b * shares, axes, keepdims=True)
-        result, sign = shift + np.log(np.abs(total)), np.sign(total)
+    a, dims = _with_axes("logsumexp", "a", np.where(b == 0, -np.inf, a), axis)
+    _functions.logsumexp(np.zeros([1] * a.ndim), dims)  # Refuses a bad axis.
+    over: Any = {"axis": tuple(np.ravel(dims).astype(int)) if a.ndim else (), "keepdims": True}
+    with np.errstate(all="ignore"):
+        sizes = a + np.log(np.abs(b))
+        largest = np.max(sizes, initial=-np.inf, **over)
+        shift = np.max(a, where=sizes == largest, initial=-np.inf, **over)
+        # With a tiny factor, an exponential may overflow although its term does not.
+        root = np.exp((a - shift) / 2)
+        first = np.sum(b, where=a == shift, **over)
+        rest = np.sum(np.where(a == shift, 0, b * root * root), **over)
+        ratio = rest / first
+        logarithm = np.where(
+            np.abs(ratio) < 1,
+            np.log1p(ratio) + np.log(np.abs(first)),
+            np.log(np.abs(first + rest)),
+        )
+        # The sum itself, where it is 0, infinite or NaN.
+        extreme = np.sum(np.sign(b) * np.exp(sizes), where=~np.isfinite(sizes), **over)
+        result = np.where(np.isfinite(largest), logarithm + shift, np.log(np.abs(extreme)))
+        sign = np.sign(np.where(np.isfinite(largest), first + rest, extreme))
     if not keepdims:
-        result, sign = np.squeeze(result, axes), np.squeeze(sign, axes)
+        result, sign = np.squeeze(result, over["axis"]), np.squeeze(sign, over["axis"])
     return np.asarray(result), np.asarray(sign)

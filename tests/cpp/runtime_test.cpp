@@ -104,6 +104,31 @@ TEST(Threads, RespectAContainersQuota) {
         {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1"},
         {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}},
        0},
+      // Mounted under the names of two controllers, with no link named cpu.
+      {{{"proc/self/cgroup", "4:cpu,cpuacct:/job\n"},
+        {"proc/self/mountinfo",
+         "8 1 0:5 / /sys/fs/cgroup/cpuset rw - cgroup cgroup rw,cpuset\n"
+         "9 1 0:6 / /sys/fs/cgroup/cpu,cpuacct rw shared:7 - cgroup cgroup rw,cpu,cpuacct\n"},
+        {"sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_quota_us", "300000"},
+        {"sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_period_us", "100000"}},
+       3},
+      // A child group in a container, which sees its own group at the mount point.
+      {{{"proc/self/cgroup", "4:cpu:/docker/ab/child\n"},
+        {"proc/self/mountinfo",
+         "9 1 0:6 /docker/ab /sys/fs/cgroup/cpu ro - cgroup cgroup rw,cpu\n"},
+        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "800000"},
+        {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"},
+        {"sys/fs/cgroup/cpu/child/cpu.cfs_quota_us", "200000"},
+        {"sys/fs/cgroup/cpu/child/cpu.cfs_period_us", "100000"}},
+       2},
+      // Version 2 in an unusual place, beside a mount of another group with a similar name.
+      {{{"proc/self/cgroup", "0::/a b/c\n"},
+        {"proc/self/mountinfo",
+         "8 1 0:6 /a /other rw - cgroup2 none rw\n"
+         "9 1 0:6 /a\\040b /my\\040groups rw - cgroup2 none rw\n"},
+        {"other/cpu.max", "100000 100000"},
+        {"my groups/c/cpu.max", "500000 100000"}},
+       5},
   };
   const fs::path root = fs::path(testing::TempDir()) / ("softlane-" + std::to_string(getpid()));
   for (const auto& [files, cpus] : table) {

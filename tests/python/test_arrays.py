@@ -1,11 +1,14 @@
 """What the functions take, and what kind of thing they give back."""
 
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import softlane as sl
+from softlane import special
 
 LOGITS = np.log(np.array([[1.0, 3.0], [4.0, 1.0]]))
 SOFTMAX = np.array([[0.25, 0.75], [0.8, 0.2]])
@@ -172,3 +175,36 @@ def test_jax_arrays_give_jax_arrays(jnp, dtype):
     assert_allclose(float(sl.cross_entropy(x, jnp.asarray([1, 0]))), -np.log(0.6) / 2, rtol=2**-6)
     with pytest.raises(ValueError, match="out is a JAX array"):
         sl.softmax(x, out=x)
+
+
+@pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        sl.logsumexp,
+        special.softmax,
+        lambda x: special.logsumexp([1.0, 2], b=x),
+        lambda x: sl.cross_entropy(np.zeros(2), x),
+        sl.tensor,
+    ],
+)
+def test_a_traced_jax_array_is_refused_by_name(jnp, transform, function):
+    with pytest.raises(TypeError, match="only eager JAX arrays work"):
+        getattr(sys.modules["jax"], transform)(function)(jnp.ones(2))
+
+
+@pytest.mark.usefixtures("jnp")
+def test_jax_arrays_on_a_second_device_or_on_several(run_python):
+    code = """
+        import jax, numpy as np, softlane as sl
+        from softlane import special
+        jax.config.update("jax_num_cpu_devices", 2)
+        cpus, x = jax.devices("cpu"), np.zeros((2, 4), np.float32)
+        second = jax.device_put(x, cpus[1])
+        results = sl.softmax(second), *sl.cross_entropy_with_grad(second, [0, 1])
+        print([result.device.id for result in results])
+        mesh = jax.sharding.Mesh(cpus, "rows")
+        split = jax.device_put(x, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows")))
+        print(np.unique(special.softmax(split)), np.unique(sl.softmax(split)), sl.tensor(split).shape[0])
+    """
+    assert run_python(code) == "[1, 1, 1]\n[0.125] [0.25] 2"

@@ -194,3 +194,43 @@ def test_a_graph_far_deeper_than_the_stack_runs_and_is_freed(run_python):
         thread.join()
     """
     assert run_python(code) == "tensor([1.])"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "sl.softmax(x)",
+        "sl.cross_entropy_with_grad(x, labels)",
+        "sl.special.logsumexp(x.tolist())",
+        "(sl.tensor(x, requires_grad=True) @ sl.tensor(x).T).sum().backward()",
+    ],
+)
+def test_the_interpreter_exits_while_a_daemon_thread_computes(run_python, call):
+    code = f"""
+        import threading, time, numpy as np, softlane as sl, softlane.special
+        x, labels = np.zeros((300, 1000), np.float32), np.arange(300)
+        has_run = threading.Semaphore(0)
+        def work():
+            while True:
+                {call}
+                has_run.release()
+        for _ in range(3):
+            threading.Thread(target=work, daemon=True).start()
+        print(all(has_run.acquire(timeout=60) for _ in range(6)))
+    """
+    assert [run_python(code) for _ in range(3)] == ["True"] * 3
+
+
+def test_empty_cache_gives_freed_results_back(run_python):
+    code = f"""{MEMORY_PROBE}
+        x = np.broadcast_to(np.zeros(1024, np.float32), (9000, 1024))
+        sl.softmax(x[:100])
+        before = mebibytes("VmSize")
+        kept, *freed = [sl.softmax(x) for _ in range(5)]
+        del freed
+        print(mebibytes("VmSize") - before)
+        sl.empty_cache()
+        print(mebibytes("VmSize") - before, kept.sum(dtype=float))
+    """
+    cached, left, total = map(float, run_python(code, SOFTLANE_NUM_THREADS="1").split())
+    assert (cached > 175, left < 45, total) == (True, True, 9000)

@@ -1,5 +1,6 @@
 #include "arrays/cpu/block_cache.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -96,6 +97,14 @@ void release_block(MemoryBlock block) noexcept {
   while (cached_count == cached.size() || cached_bytes + block.bytes > kept_bytes) free_oldest();
   cached[cached_count++] = block;
   cached_bytes += block.bytes;
+}
+
+void empty_cache() {
+  const std::lock_guard lock(cache_mutex);
+  while (cached_count > 0) free_oldest();
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 ResultBlock::ResultBlock(std::string_view op, std::size_t bytes, const void* input)

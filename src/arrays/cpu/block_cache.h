@@ -23,6 +23,9 @@ MemoryBlock acquire_block(std::size_t bytes);
 
 void release_block(MemoryBlock block) noexcept;
 
+/// Frees the blocks that are kept.
+void empty_cache();
+
 /// A block for the result of an op, placed to suit its input.
 class ResultBlock {
  public:
