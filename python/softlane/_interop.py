@@ -35,7 +35,11 @@ def locate(op: str, name: str, value: Any, written: bool) -> int | None:
         raise TypeError(
             f"{op}: {name} is traced by jax.jit, grad or vmap, but only eager JAX arrays work"
         )
-    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__dlpack__"):
+    # DLPack cannot describe PyArrow's nulls, which NumPy reads as NaN.
+    is_for_numpy = isinstance(value, np.ndarray | np.generic) or (
+        _is_instance(value, "pyarrow", "Array") and not written
+    )
+    if is_for_numpy or not hasattr(value, "__dlpack__"):
         return None
     library = _native if isinstance(value, _native.Tensor) else sys.modules.get("torch")
     is_tracked = library is not None and isinstance(value, library.Tensor) and value.requires_grad

@@ -204,7 +204,9 @@ def test_jax_arrays_on_a_second_device_or_on_several(run_python):
         results = sl.softmax(second), *sl.cross_entropy_with_grad(second, [0, 1])
         print([result.device.id for result in results])
         mesh = jax.sharding.Mesh(cpus, "rows")
-        split = jax.device_put(x, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows")))
-        print(np.unique(special.softmax(split)), np.unique(sl.softmax(split)), sl.tensor(split).shape[0])
+        by_rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows"))
+        split = jax.device_put(x, by_rows)
+        print(np.unique(special.softmax(split)), np.unique(sl.softmax(split)), end=" ")
+        print(sl.tensor(split).shape[0])
     """
     assert run_python(code) == "[1, 1, 1]\n[0.125] [0.25] 2"
