@@ -1,12 +1,13 @@
-"""Runs clang-tidy on every source file of a configured build, side by side."""
+"""Runs clang-tidy on the source files of a configured build, side by side."""
 
 import json
 import os
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -16,6 +17,8 @@ GCC_ONLY = ("-mmove-max", "-mstore-max", "-mno-avx256", "-fno-tree-ter", "-Wno-m
 MAIN_ISA = "-DSOFTLANE_ISA=portable"
 PER_ISA_FILE = "transfer.cpp"
 OTHER_ELEMENTS = {"-DSOFTLANE_ELEMENT=double", "-DSOFTLANE_ELEMENT=Float16"}
+COMPILER = os.environ.get("CXX", "c++")
+CROSS_COMPILER = "aarch64-linux-gnu-g++"
 NEON = (
     "--target=aarch64-linux-gnu",
     "-DSOFTLANE_ISA=neon",
@@ -27,7 +30,9 @@ NEON = (
 def commands(build: Path) -> list[list[str]]:
     """Returns the arguments of each run: a file, `--`, and the flags that it is compiled with."""
     runs = []
-    for entry in json.loads((build / "compile_commands.json").read_text()):
+    listing = (build / "compile_commands.json").read_text()
+    main_isa = min(re.findall(r"-DSOFTLANE_ISA=\w+", listing), key=lambda flag: flag != MAIN_ISA)
+    for entry in json.loads(listing):
         source, words = Path(entry["file"]), shlex.split(entry["command"])
         flags = [word for word in words[1 : words.index("-o")] if not word.startswith(GCC_ONLY)]
         # The CUDA kernels are read as the tests compile them, and for two element types.
@@ -36,20 +41,32 @@ def commands(build: Path) -> list[list[str]]:
         is_own = ROOT in source.parents and ".venv" not in source.parts
         is_repeat = "emulated" in entry["command"] and "tests" not in source.parts
         is_per_isa = any(flag.startswith("-DSOFTLANE_ISA=") for flag in flags)
-        is_other_isa = is_per_isa and MAIN_ISA not in flags
+        is_other_isa = is_per_isa and main_isa not in flags
         if not is_own or is_repeat or (is_other_isa and source.name != PER_ISA_FILE):
             continue
         runs.append([str(source), "--", *flags])
-        if source.name == PER_ISA_FILE and not is_other_isa:
+        if source.name == PER_ISA_FILE and not is_other_isa and shutil.which(CROSS_COMPILER):
             others = [flag for flag in flags if not flag.startswith("-DSOFTLANE_ISA")]
             runs.append([str(source), "--", *others, *NEON])
     return runs
 
 
-def tidy(program: str, arguments: list[str]) -> bool:
+def covering(runs: list[list[str]], files: list[str]) -> list[list[str]]:
+    """Returns, for each of the files that the build has, the first run that reads it."""
+    wanted, chosen = {Path(file).resolve() for file in files}, []
+    for source, _, *flags in runs:
+        if wanted and NEON[0] not in flags:
+            rule = subprocess.check_output([COMPILER, "-MM", *flags, source], text=True)
+            if read := wanted & {Path(word).resolve() for word in rule.split()}:
+                wanted -= read
+                chosen.append([source, "--", *flags])
+    return chosen
+
+
+def tidy(arguments: list[str]) -> bool:
     """Returns whether a file is clean, and prints the findings if not."""
     done = subprocess.run(
-        [program, "--quiet", *arguments], capture_output=True, text=True, check=False
+        ["clang-tidy", "--quiet", *arguments], capture_output=True, text=True, check=False
     )
     if done.returncode != 0:
         print(done.stdout, done.stderr)
@@ -57,12 +74,13 @@ def tidy(program: str, arguments: list[str]) -> bool:
 
 
 def main() -> None:
-    """The arguments are the clang-tidy to run, and the build folder."""
-    program, build = sys.argv[1:]
+    """The arguments are the build folder, and the files to check if not all."""
+    build, *files = sys.argv[1:]
+    runs = commands(Path(build))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(partial(tidy, program), commands(Path(build))))
+        results = list(pool.map(tidy, covering(runs, files) if files else runs))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
-    sys.exit(not results or not all(results))
+    sys.exit(not runs or not all(results))
 
 
 if __name__ == "__main__":

@@ -49,6 +49,11 @@ def jnp():
 
 
 @pytest.fixture(scope="session")
+def pyarrow():
+    return _optional("pyarrow")
+
+
+@pytest.fixture(scope="session")
 def stats():
     return _optional("scipy.stats")
 

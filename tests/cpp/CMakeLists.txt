@@ -86,6 +86,8 @@ foreach(isa IN LISTS SOFTLANE_ISAS)
     softlane_add_kernels(softlane_tests_emulated avx512
       "${SOFTLANE_FLAGS_avx2};-O1;-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
     target_compile_definitions(softlane_tests_emulated_avx512 PRIVATE SOFTLANE_QUICK_BUILD)
+    find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h REQUIRED)
+    target_include_directories(softlane_tests_emulated_avx512 SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
     target_link_libraries(softlane_tests_emulated PRIVATE test_suite ${SOFTLANE_RUNTIME_LIBRARIES})
     add_suite(avx512_emulated softlane_tests_emulated avx512 ${emulated_filter})
   endif()

@@ -115,6 +115,7 @@ def external_model(onnx, tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_the_command_carries_external_data(external_model, session_for, tmp_path):
     target = tmp_path / "out.onnx"
     assert command(external_model, target).stdout == "Softmax moved to the domain softlane: 1\n"
@@ -125,6 +126,7 @@ def test_the_command_carries_external_data(external_model, session_for, tmp_path
     np.testing.assert_allclose(y, scipy.special.softmax(0.03 * np.arange(300)), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_command_writes_nothing_after_a_fault(onnx, external_model, tmp_path):
     def refusal(source, target=tmp_path / "out.onnx"):
         done = command(source, target)

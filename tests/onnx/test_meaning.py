@@ -23,6 +23,7 @@ def moved(onnx, model):
     return onnx.printer.to_text(model).count("= softlane.")
 
 
+@pytest.mark.slow
 def test_drawn_models_compute_what_they_did(onnx, ort, session_for):
     draw_of = importlib.import_module("drawn_models").Draw
     plain = ort.SessionOptions()

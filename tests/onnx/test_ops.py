@@ -82,6 +82,7 @@ def test_the_training_ops_match_float64(onnx, model_of, session_for, run, labels
 
 
 @pytest.mark.parametrize(("labels", "reduction"), [("dense", "sum"), ("weighted", "mean")])
+@pytest.mark.slow
 def test_the_training_ops_match_at_berts_size(onnx, model_of, session_for, labels, reduction):
     feeds = training_feeds((2, 512, 30528), labels, np.float32)
     session = session_for(training_model(onnx, model_of, feeds, reduction=reduction))

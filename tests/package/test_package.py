@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -120,6 +121,8 @@ def test_no_shared_function_is_compiled_for_a_wider_instruction_set(isa):
     ],
 )
 def test_an_older_cpu_gets_kernels_that_it_can_run(cpu, isa, more_tests):
+    if not shutil.which("qemu-x86_64") and os.environ.get("CI") != "true":
+        pytest.skip("needs qemu-user")
     tests = f"--gtest_filter=Isa.*:Shapes.*:Values.*:{more_tests}"
     program = BUILD / "tests" / "cpp" / "softlane_tests"
     environment = os.environ | {"SOFTLANE_EXPECTED_ISA": isa}

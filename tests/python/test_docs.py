@@ -22,6 +22,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_print_what_the_page_says(page):
     text = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
@@ -29,12 +30,14 @@ def test_the_examples_print_what_the_page_says(page):
     assert (failed, attempted > 0) == (0, True)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_digits():
     output = run("examples/digits.py")
     assert re.search(r"ISA: +(avx512|avx2|neon|portable)", output)
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) >= 95
 
 
+@pytest.mark.slow
 def test_the_demo_is_closer_to_exact_than_scipy():
     row = re.search(r"^softmax .*", run("examples/beside_scipy.py"), re.MULTILINE)[0]
     own, scipy = map(float, re.findall(r"([\d.]+) ULP", row))
@@ -42,6 +45,7 @@ def test_the_demo_is_closer_to_exact_than_scipy():
 
 
 @pytest.mark.usefixtures("torch", "jnp")
+@pytest.mark.slow
 def test_the_benchmark_checks_and_times_each_contender(tmp_path):
     peers = ["pytorch", "onnxruntime", "jax"]
     flags = ["--shapes", "3x50x2+1", "--rounds", "1", "--threads", "1", "--output", str(tmp_path)]
@@ -55,6 +59,7 @@ def test_the_benchmark_checks_and_times_each_contender(tmp_path):
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_the_cpu_too(tmp_path):
     flags = ["--device", "cpu", "--shapes", "3x50x2", "--rounds", "1", "--compile-seconds", "0"]
     assert "Geometric mean" in run("-m", "benchmarks.gpu", *flags, "--output", tmp_path / "r.json")
@@ -67,6 +72,7 @@ def test_the_gpu_benchmark_runs_on_the_cpu_too(tmp_path):
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_the_tensor_benchmark_times_each_case():
     output = run("-m", "benchmarks.tensors", "--size", "2000", "--rounds", "1", "--threads", "1")
     assert {"import", "training step, Adam", "x.argmax()"} <= set(
@@ -75,6 +81,7 @@ def test_the_tensor_benchmark_times_each_case():
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_the_drop_in_benchmark_times_each_case(tmp_path):
     flags = ["--shapes", "3x50x2", "--rounds", "1", "--threads", "1", "--memory-shape", "none"]
     assert "Geometric mean" in run(
@@ -84,12 +91,14 @@ def test_the_drop_in_benchmark_times_each_case(tmp_path):
 
 
 @pytest.mark.usefixtures("ort")
+@pytest.mark.slow
 def test_the_onnxruntime_benchmark_times_each_case():
     flags = ["--shapes", "3x50x2", "--loss-shapes", "--rounds", "1", "--threads", "1"]
     assert run("-m", "benchmarks.in_onnxruntime", *flags).count("Geometric mean") == 2
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_the_heads_benchmark_times_each_case():
     sizes = ["--head", "9", "4", "50", "--logits", "3", "50", "--attention", "2", "9"]
     assert (
@@ -99,6 +108,7 @@ def test_the_heads_benchmark_times_each_case():
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_the_search_for_errors_finds_none_beyond_the_bounds():
     output = run("-m", "benchmarks.worst_errors", "--elements", "3000", "--widths", "3", "100")
     errors = [float(error) for error in re.findall(r"softlane +(\S+)", output)]

@@ -61,6 +61,7 @@ def test_importing_loads_no_framework(run_python):
     ],
 )
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_a_forked_child_computes_after_the_parent_used_openmp(run_python, in_parent):
     code = f"""
         import os, signal, numpy as np

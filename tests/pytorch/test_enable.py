@@ -84,6 +84,7 @@ def test_a_small_language_model_trains_alike(torch, st, place):
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_a_script_runs_with_its_arguments_threads_and_workers(tmp_path):
     (tmp_path / "beside.py").write_text("LOGITS = [30.0, 0.0]")
     (tmp_path / "train.py").write_text("""

@@ -80,6 +80,7 @@ def test_the_transforms_agree_with_pytorch(torch, st, front, place):
     torch.testing.assert_close(own, results(torch.nn.functional), equal_nan=True)
 
 
+@pytest.mark.slow
 def test_a_compiled_function_keeps_one_graph_for_all_shapes(torch, st, place):
     graphs = []
 
@@ -105,6 +106,7 @@ def test_a_compiled_function_keeps_one_graph_for_all_shapes(torch, st, place):
     assert [graph.code.count("ops.softlane") for graph in graphs] == [4]
 
 
+@pytest.mark.slow
 def test_inductor_runs_the_operators_and_keeps_its_fusions_under_enable(torch, st, place):
     x, labels = inputs(torch, place, 8, 16)
     expected = loss_of(torch.nn.functional, x, labels) + torch.nn.functional.cross_entropy(

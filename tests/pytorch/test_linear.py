@@ -226,6 +226,7 @@ def test_bad_arguments_are_named(st, torch):
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_an_interrupt_or_a_lack_of_memory_leaves_the_head_usable(run_python):
     """Uninterrupted, the first call would take hours. The cap leaves no room for the second."""
     output = run_python("""

@@ -44,6 +44,7 @@ def with_doubles(torch, sample):
 
 @pytest.mark.parametrize("how", ["functions", "enable"])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_samples_give_pytorchs_results_and_gradients(torch, st, op_infos, place, name, how):
     checked = 0
     for op in op_infos(name):
@@ -83,6 +84,7 @@ def test_the_samples_give_pytorchs_results_and_gradients(torch, st, op_infos, pl
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_samples_pass_gradcheck_and_gradgradcheck(torch, st, op_infos, place, name):
     for op in op_infos(name):
         for sample in op.sample_inputs(place, torch.float64, requires_grad=True):
@@ -103,6 +105,7 @@ def test_the_samples_pass_gradcheck_and_gradgradcheck(torch, st, op_infos, place
             )
 
 
+@pytest.mark.slow
 def test_the_error_inputs_raise_what_pytorch_raises(torch, st, op_infos, place):
     from torch.testing._internal.common_modules import module_db  # noqa: PLC0415
 
@@ -129,6 +132,7 @@ def test_the_error_inputs_raise_what_pytorch_raises(torch, st, op_infos, place):
 
 
 @pytest.mark.usefixtures("st")
+@pytest.mark.slow
 def test_the_operators_pass_opcheck(torch, place):
     ops = torch.ops.softlane
     x = torch.randn(2, 5, 3, 4, device=place).to(memory_format=torch.channels_last)

@@ -10,6 +10,7 @@ import pytest
 
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.slow
 def test_under_torchrun(ranks):
     launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(

@@ -79,6 +79,7 @@ def run_chain(seed, torch, device, program):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_random_chains_agree_with_pytorch(torch, device):
     failures = []
     for seed in range(SEEDS if device == "cpu" else SEEDS // 3):

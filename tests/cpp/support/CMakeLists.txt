@@ -23,3 +23,7 @@ endif()
 add_executable(check_contract check_contract.cpp)
 softlane_compile_settings(check_contract)
 target_link_libraries(check_contract PRIVATE test_support softlane::ops)
+
+add_executable(check_threads check_threads.cpp)
+softlane_compile_settings(check_threads)
+target_link_libraries(check_threads PRIVATE softlane::softlane)
