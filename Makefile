@@ -84,8 +84,10 @@ quick: $(VENV)/.has-build $(VENV)/.has-test
 	scripts/stage-python build/quick
 	PYTHONPATH="$(CURDIR)/build/quick/python" $(PYTEST) -m "not slow" $(PYTHON_TESTS)
 
-# Flags go in ARGS: make bench ARGS="--quick"
+# Flags go in ARGS: make bench ARGS="--quick". The commit AGAINST is built, and timed too.
+AGAINST ?= ff91660
 bench: build $(VENV)/.has-bench
+	SOFTLANE_OTHER_COMMIT="$(if $(AGAINST),$$(python scripts/other_commit.py build $(AGAINST)))" \
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
 	$(if $(ARGS),,for part in drop_in tensors heads in_onnxruntime; do python -m benchmarks.$$part || exit; done)

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import cases, contenders, measure, report
 
 QUICK_SHAPES = ("4x10", "65536x10", "256x1000", "24576x128", "1x128256", "8x21x128x128")
-QUICK_PEERS = ("pytorch", "onnxruntime", "onednn", "copy")
+QUICK_PEERS = ("commit", "pytorch", "onnxruntime", "onednn", "copy")
 # Unless --inputs is given, the masked and the spread input run on attention's ops and shapes.
 ATTENTION_OPS = ("softmax", "log_softmax")
 ATTENTION_SHAPES = ("24576x128", "12288x1024")

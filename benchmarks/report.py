@@ -14,10 +14,10 @@ Ratio = Callable[[Result], float]
 BEYOND_CACHE = 64e6
 
 HEADER = (
-    f"{'':50}|{'call':^44}|{'kernel':^36}| largest error\n"
+    f"{'':50}|{'call':^44}|{'kernel':^44}| largest error\n"
     f"{'op':21}{'shape':13}{'dtype':9}{'input':7}|"
     f"{'time':>10}{'PyTorch':>9}{'best peer':>11}{'':14}|"
-    f"{'GB/s':>7}{'PyTorch':>9}{'best peer':>11}{'copy':>8} | in ULP"
+    f"{'GB/s':>7}{'PyTorch':>9}{'best peer':>11}{'copy':>8}{'commit':>8} | in ULP"
 )
 
 
@@ -34,6 +34,11 @@ def over_pytorch(result: Result) -> float:
 def over_best_peer(result: Result) -> float:
     """The best peer's call time over softlane's."""
     return _speedup(result.call, PEERS)
+
+
+def over_commit(result: Result) -> float:
+    """The other commit's kernel time over this checkout's."""
+    return _speedup(result.kernel, ["commit"])
 
 
 def geometric_mean(results: Iterable[Result], ratio: Ratio) -> float:
@@ -63,7 +68,7 @@ def row(result: Result) -> str:
         f"{_times(over_best_peer(result)):>11} {best:13}|"
         f"{result.case.bytes_moved / kernel['softlane'] / 1e9:7.1f}"
         f"{_times(_speedup(kernel, ['pytorch'])):>9}{_times(_speedup(kernel, PEERS)):>11}"
-        f"{_times(_speedup(kernel, ['copy'])):>8} | "
+        f"{_times(_speedup(kernel, ['copy'])):>8}{_times(over_commit(result)):>8} | "
         + ", ".join(errors + [f"{name} WRONG" for name in result.wrong])
     )
 
@@ -85,11 +90,17 @@ def summary(results: list[Result]) -> str:
             for group in [*groups, of_op]
         ]
         lines.append(f"{op:22}" + "".join(f"{cell:>20}" for cell in cells))
-    for title, ratio in (("PyTorch eager", over_pytorch), ("the best peer", over_best_peer)):
+    others = {
+        "PyTorch eager": over_pytorch,
+        "the best peer": over_best_peer,
+        "the other commit's kernels": over_commit,
+    }
+    for title, ratio in others.items():
         if measured := [r for r in results if not math.isnan(ratio(r))]:
             worst = min(measured, key=ratio)
             lines.append(
-                f"Against {title}: {sum(ratio(r) < 1 for r in measured)} of {len(measured)} cases "
+                f"Against {title}: {_times(geometric_mean(measured, ratio))}; "
+                f"{sum(ratio(r) < 1 for r in measured)} of {len(measured)} cases "
                 f"lost; the worst is {_times(ratio(worst))}, "
                 f"{' '.join(_name(worst).split())}, {worst.case.threads} thr"
             )

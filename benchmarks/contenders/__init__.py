@@ -9,11 +9,21 @@ import numpy as np
 
 from benchmarks.cases import Array, Case
 
-NAMES = ("softlane", "pytorch", "compile", "onnxruntime", "onednn", "jax", "scipy", "copy")
+NAMES = (
+    "softlane",
+    "commit",
+    "pytorch",
+    "compile",
+    "onnxruntime",
+    "onednn",
+    "jax",
+    "scipy",
+    "copy",
+)
 # The fastest of these on a case is its best peer.
 PEERS = ("compile", "onnxruntime", "onednn", "jax")
 # The others get dense arrays where a case has padding.
-TAKE_STRIDES = ("softlane", "pytorch", "compile", "scipy")
+TAKE_STRIDES = ("softlane", "commit", "pytorch", "compile", "scipy")
 
 
 @dataclass

@@ -1,19 +1,21 @@
 """softlane's array functions."""
 
+from typing import Any
+
 import numpy as np
 
-import softlane as sl
+import softlane
 from benchmarks.cases import Array, Case
 from benchmarks.contenders import Entry
 
 
 def version() -> str:
     """Returns the library's version."""
-    return sl.__version__
+    return softlane.__version__
 
 
-def prepare(case: Case, arguments: tuple[Array, ...]) -> Entry:
-    """Returns the calls for one case."""
+def prepare(case: Case, arguments: tuple[Array, ...], sl: Any = softlane) -> Entry:
+    """Returns the calls for one case. `sl` is the package."""
     sl.set_num_threads(case.threads)
     x, second = arguments[0], arguments[-1]
     if case.op == "logsumexp":

@@ -24,6 +24,11 @@ add_executable(check_contract check_contract.cpp)
 softlane_compile_settings(check_contract)
 target_link_libraries(check_contract PRIVATE test_support softlane::ops)
 
+# Only scripts/other_commit.py links it. This keeps it compiling, and under the linters.
+add_library(hash_results OBJECT hash_results.cpp)
+softlane_compile_settings(hash_results)
+target_link_libraries(hash_results PRIVATE test_support)
+
 add_executable(check_threads check_threads.cpp)
 softlane_compile_settings(check_threads)
 target_link_libraries(check_threads PRIVATE softlane::softlane)
