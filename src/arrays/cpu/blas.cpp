@@ -1,9 +1,12 @@
 // The matrix product, by OpenBLAS. It is loaded on first use, as that takes longer than all of
 // softlane's start, and a program without matrix products need not have it.
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <string>
+#include <thread>
 
 #include "arrays/problems.h"
 #include "core/message.h"
@@ -27,8 +30,19 @@ std::string& blas_path() {
   return path;
 }
 
+std::atomic<int> running_products = 0;
+
+/// At exit OpenBLAS stops its threads, and may hang if a daemon thread is still multiplying.
+void wait_for_products_at_exit() {
+  std::atexit([] {
+    while (running_products > 0) std::this_thread::yield();
+  });
+  pthread_atfork(nullptr, nullptr, [] { running_products = 0; });
+}
+
 Blas load_blas() {
   void* const library = dlopen(blas_path().c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library != nullptr) wait_for_products_at_exit();
   const auto find = [&](const std::string& name) {
     // The build on the Python index has a prefix on every name.
     void* found = library != nullptr ? dlsym(library, ("scipy_" + name).c_str()) : nullptr;
@@ -67,8 +81,10 @@ void run(const ProductProblem& problem) {
   static std::atomic<int> threads = 0;
   const int wanted =
       1.0 * problem.m * problem.n * problem.k < kThreadedFrom ? 1 : get_num_threads();
+  ++running_products;
   if (threads.exchange(wanted) != wanted) blas.set_threads(wanted);
   problem.dtype == DType::kFloat64 ? multiply(blas.dgemm, problem) : multiply(blas.sgemm, problem);
+  --running_products;
 }
 
 }  // namespace softlane::arrays::on_cpu
