@@ -34,6 +34,7 @@ add_library(softlane_common OBJECT
   src/cpu/loss.cpp
   src/cpu/plan.cpp
   src/cpu/row_values.cpp
+  src/cpu/shards.cpp
   src/cpu/thread_count.cpp
   src/cpu/threads.cpp
   src/cuda/devices.cpp
@@ -44,9 +45,11 @@ add_library(softlane_common OBJECT
   src/cuda/submission.cpp
   src/ops/checks.cpp
   src/ops/cross_entropy.cpp
+  src/ops/logsumexp.cpp
+  src/ops/loss_checks.cpp
+  src/ops/onnx_losses.cpp
   src/ops/overlap.cpp
-  src/ops/softmax.cpp
-  src/ops/training.cpp)
+  src/ops/softmax.cpp)
 softlane_compile_settings(softlane_common)
 softlane_batch(softlane_common 8)
 set_source_files_properties(src/core/version.cpp PROPERTIES

@@ -19,6 +19,7 @@ add_library(softlane_tensor OBJECT
   src/tensor/elementwise.cpp
   src/tensor/graph.cpp
   src/tensor/indexing.cpp
+  src/tensor/loss.cpp
   src/tensor/matmul.cpp
   src/tensor/print.cpp
   src/tensor/promotion.cpp

@@ -1,8 +1,6 @@
 #include "operators.h"
 
 #include "core/message.h"
-#include "ops/checks.h"
-#include "ops/cross_entropy.h"
 #include "run.h"
 
 namespace softlane::ort {
@@ -100,21 +98,12 @@ void standard_loss(const Run& run) {
     fail<ValueError>(run.op(), "scores has shape ", scores.shape(),
                      ", but must be (batch, classes, ...)");
   }
-  const ops::LossOptions options{.weight = run.optional_input(2),
-                                 .ignore_index = attributes.ignore_index.value_or(-1),
-                                 .reduction = attributes.reduction};
-  const MutableView loss = run.output(0, ops::loss_shape(run.op(), scores, options));
-  const std::optional<MutableView> log_prob = run.optional_output(1, scores.shape());
-  ops::run({.op = run.op(),
-            .logits = scores,
-            .target = run.input(1),
-            .options = options,
-            .loss = &loss,
-            .grad = ops::or_null(log_prob),
-            .names = {.logits = "scores", .target = "labels", .weight = "weights"},
-            .rules = {.ignores = attributes.ignore_index.has_value(),
-                      .log_probs = log_prob.has_value()}},
-           run.context());
+  const View labels = run.input(1);
+  const ops::ResultForm form = ops::loss_result_form(ops::LossResult::kLoss, scores, labels,
+                                                     {.reduction = attributes.reduction});
+  ops::softmax_cross_entropy_loss(scores, labels, run.optional_input(2), run.output(0, form.shape),
+                                  run.optional_output(1, scores.shape()), attributes.reduction,
+                                  attributes.ignore_index, run.context());
 }
 
 void dense_loss(const Run& run) {

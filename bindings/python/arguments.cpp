@@ -87,4 +87,44 @@ ops::Reduction read_reduction(std::string_view op, nb::handle value) {
   fail<ValueError>(op, "reduction is ", describe(value), ", but must be 'none', 'sum' or 'mean'");
 }
 
+double read_option(std::string_view op, std::string_view name, nb::handle value) {
+  const bool is_real = PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr()) ||
+                       (!PyBool_Check(value.ptr()) &&
+                        nb::isinstance(value, nb::module_::import_("numbers").attr("Real")));
+  if (!is_real) {
+    fail<TypeError>(op, name, " is a ", nb::str(value.type().attr("__name__")).c_str(),
+                    ", but must be a number");
+  }
+  return read_number(op, name, value);
+}
+
+double read_scale(std::string_view op, nb::handle value) {
+  return value.is_none() ? 1 : read_option(op, "scale", value);
+}
+
+bool read_flag(std::string_view op, std::string_view name, nb::handle value) {
+  if (!PyBool_Check(value.ptr())) {
+    fail<TypeError>(op, name, " is ", describe(value), ", but must be True or False");
+  }
+  return value.is(Py_True);
+}
+
+ops::LossOptions read_loss_options(std::string_view op, nb::handle config) {
+  const auto fields = nb::cast<nb::tuple>(config);
+  std::size_t position = 0;
+  const auto next = [&]() -> nb::handle { return PyTuple_GetItem(fields.ptr(), position++); };
+  if (fields.size() != 7) fail<TypeError>(op, "the options must be a LossConfig");
+  ops::LossOptions options;
+  options.ignore_index = read_integer(op, "ignore_index", next());
+  options.reduction = read_reduction(op, next());
+  options.label_smoothing = read_number(op, "label_smoothing", next());
+  if (const nb::handle dim = next(); !dim.is_none()) options.dim = read_dim(op, dim);
+  if (const nb::handle cap = next(); !cap.is_none()) {
+    options.softcap = read_option(op, "softcap", cap);
+  }
+  options.temperature = read_option(op, "temperature", next());
+  options.z_loss = read_option(op, "z_loss", next());
+  return options;
+}
+
 }  // namespace softlane::python

@@ -30,9 +30,21 @@ DType read_dtype(std::string_view op, nb::handle value, DType otherwise);
 
 ops::Reduction read_reduction(std::string_view op, nb::handle value);
 
+/// A real number, but no bool and no array, whose gradient would be lost.
+double read_option(std::string_view op, std::string_view name, nb::handle value);
+
+/// The `scale` of softmax or logsumexp. None is 1.
+double read_scale(std::string_view op, nb::handle value);
+
+/// True or False.
+bool read_flag(std::string_view op, std::string_view name, nb::handle value);
+
+/// From a softlane._loss.LossConfig, or a tuple of its fields. It sets none of the views.
+ops::LossOptions read_loss_options(std::string_view op, nb::handle config);
+
 /// Defines a function whose arguments are all positional, and may all be None.
-template <class... Args>
-void define(nb::module_& module, const char* name, nb::object (*function)(Args...)) {
+template <class Result, class... Args>
+void define(nb::module_& module, const char* name, Result (*function)(Args...)) {
   module.def(name, function, (void(sizeof(Args)), nb::arg().none())...);
 }
 

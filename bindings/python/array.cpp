@@ -37,13 +37,15 @@ std::optional<DType> find_dtype(Code code, std::size_t bytes, Role role) {
     if (listed != code || !std::has_single_bit(bytes) || bytes > 8) continue;
     const std::optional<DType> dtype = by_size[std::countr_zero(bytes)];
     const bool is_label = role == Role::kTarget && dtype != DType::kBool;
-    if (dtype && (role == Role::kTensor || is_label || is_floating(*dtype))) return dtype;
+    const bool takes_all = role == Role::kTensor || role == Role::kMask;
+    if (dtype && (takes_all || is_label || is_floating(*dtype))) return dtype;
   }
   return std::nullopt;
 }
 
 Code code_of(PyArrayObject* array) {
   if (PyArray_ISFLOAT(array)) return Code::Float;
+  if (PyArray_ISBOOL(array)) return Code::Bool;
   if (PyArray_ISSIGNED(array)) return Code::Int;
   if (PyArray_ISUNSIGNED(array)) return Code::UInt;
   const bool is_bfloat16 =
@@ -57,6 +59,8 @@ PyArrayObject* as_array(nb::handle object) {
 
 /// A new reference. An array that only holds memory for another library needs no real bfloat16.
 PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory) {
+  if (dtype == DType::kBool) return PyArray_DescrFromType(NPY_BOOL);
+  if (dtype == DType::kInt64) return PyArray_DescrFromType(NPY_INT64);
   if (dtype == DType::kFloat32) return PyArray_DescrFromType(NPY_FLOAT32);
   if (dtype == DType::kFloat64) return PyArray_DescrFromType(NPY_FLOAT64);
   if (dtype == DType::kFloat16 || only_memory) return PyArray_DescrFromType(NPY_FLOAT16);
@@ -149,8 +153,9 @@ Array::Array(Call& call, std::string_view name, nb::handle object, Role role) {
                                   : nb::borrow(object);
     if (borrow_dlpack(op, name, source, role)) return;
   }
-  const nb::object array = role == Role::kOut
-                               ? helper.attr("writable_numpy")(op, object)
+  const nb::object array = role == Role::kOut ? helper.attr("writable_numpy")(op, object)
+                           : role == Role::kMask
+                               ? helper.attr("to_mask")(op, name, object)
                                : helper.attr("to_numpy")(op, name, object, role == Role::kTarget);
   if (!borrow_numpy(array, role)) fail<TypeError>(op, name, " could not be read as an array");
 }
@@ -218,7 +223,7 @@ void Array::allocate_on_gpu(Call& call, const View& layout) {
                                       as_list(layout.strides()), name_of(layout.dtype()));
   if (!own.is_none()) {
     out_ = own;
-    return borrow_from_gpu(call, "the result", own, layout.device().index, Role::kOut);
+    return borrow_from_gpu(call, "the result", own, layout.device().index, Role::kTensor);
   }
   auto [owner, data] =
       call.allocate(layout.numel() * size_of(layout.dtype()), layout.device().index);

@@ -20,11 +20,15 @@ namespace nb = nanobind;
 /// Call once, before anything else here.
 void import_numpy();
 
+void define_array_functions(nb::module_& module);
+
 enum class Role {
   /// Read. Integers become float64.
   kValues,
   /// Read. Integers stay.
   kTarget,
+  /// Read. Integers and booleans stay.
+  kMask,
   /// Written.
   kOut,
   /// Shared with a tensor. Integers and booleans stay.

@@ -8,6 +8,7 @@
 #include "nn/steps.h"
 #include "softlane/softlane.h"
 #include "tensor/compute.h"
+#include "tensor/softmax.h"
 #include "tensor_arguments.h"
 
 namespace softlane::python {
@@ -83,26 +84,50 @@ void define_modes(nb::module_& module) {
       });
 }
 
+void define_softmax_family(nb::module_& module) {
+  define(
+      module, "tensor_softmax",
+      +[](const Tensor& x, handle dim, handle dtype, handle scale, handle mask, handle causal) {
+        constexpr std::string_view kOp = "softmax";
+        return nb::cast(detail::scaled_softmax(
+            x, read_dims(kOp, dim), read_tensor_dtype(kOp, dtype), read_scale(kOp, scale),
+            read_optional_tensor(kOp, "mask", mask), read_flag(kOp, "causal", causal)));
+      });
+  define(
+      module, "tensor_logsumexp",
+      +[](const Tensor& x, handle dim, bool keepdim, handle scale, handle bias) {
+        constexpr std::string_view kOp = "logsumexp";
+        return nb::cast(detail::scaled_logsumexp(x, read_dims(kOp, dim), keepdim,
+                                                 read_scale(kOp, scale),
+                                                 read_optional_tensor(kOp, "bias", bias)));
+      });
+  define(
+      module, "tensor_cross_entropy",
+      +[](handle logits, handle target, handle weight, handle sample_weight, handle config,
+          handle dtype) {
+        constexpr std::string_view kOp = "cross_entropy";
+        return nb::cast(detail::cross_entropy(
+            read_tensor(kOp, "logits", logits), read_tensor(kOp, "target", target),
+            read_optional_tensor(kOp, "weight", weight),
+            read_optional_tensor(kOp, "sample_weight", sample_weight),
+            read_loss_options(kOp, config), read_tensor_dtype(kOp, dtype)));
+      });
+  define(
+      module, "tensor_token_logprobs",
+      +[](const Tensor& logits, handle target, handle config) -> nb::object {
+        constexpr std::string_view kOp = "token_logprobs";
+        const detail::TokenLogprobs scores = detail::token_logprobs(
+            logits, read_tensor(kOp, "target", target), read_loss_options(kOp, config));
+        return nb::make_tuple(scores.logprob, scores.entropy, scores.correct);
+      });
+}
+
 void define_layers(nb::module_& module) {
   define(
       module, "linear", +[](handle x, handle weight, handle bias) {
         return nb::cast(linear(read_tensor("linear", "input", x),
                                read_tensor("linear", "weight", weight),
                                read_optional_tensor("linear", "bias", bias)));
-      });
-  define(
-      module, "tensor_cross_entropy",
-      +[](handle logits, handle target, handle weight, handle ignore_index, handle reduction,
-          handle label_smoothing, handle sample_weight, handle dim, handle dtype) {
-        constexpr std::string_view kOp = "cross_entropy";
-        return nb::cast(cross_entropy(
-            read_tensor(kOp, "logits", logits), read_tensor(kOp, "target", target),
-            {read_optional_tensor(kOp, "weight", weight),
-             read_integer(kOp, "ignore_index", ignore_index), read_reduction(kOp, reduction),
-             read_number(kOp, "label_smoothing", label_smoothing),
-             read_optional_tensor(kOp, "sample_weight", sample_weight),
-             dim.is_none() ? std::nullopt : std::optional(read_dim(kOp, dim)),
-             read_tensor_dtype(kOp, dtype)}));
       });
   define(
       module, "move_in_place", +[](const Tensor& x, handle device, handle dtype) -> nb::object {
@@ -189,6 +214,7 @@ void define_optimizers(nb::module_& module) {
 void define_tensor_functions(nb::module_& module) {
   define_creation(module);
   define_modes(module);
+  define_softmax_family(module);
   define_layers(module);
   define_optimizers(module);
   module.def("set_blas_path", arrays::on_cpu::set_blas_path);

@@ -1,11 +1,12 @@
-// The ops on PyTorch's tensors, for softlane/torch/_kernels.py, which has allocated the results.
+// The ops on PyTorch's tensors, for softlane/torch/_operators.py, which has allocated the results.
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+
 #include "arguments.h"
 #include "array.h"
 #include "core/layout.h"
 #include "core/message.h"
-#include "ops/checks.h"
-#include "ops/cross_entropy.h"
-#include "ops/softmax.h"
 #include "torch_abi.h"
 
 namespace softlane::python::torch {
@@ -36,71 +37,159 @@ nb::object run_with_torch(const View& lead, F&& work) {
   return nb::none();
 }
 
-template <auto kOp>
-nb::object one_input(handle x, handle out, handle dim) {
+/// A tensor that may be None, as the pointer that the ops take.
+class Optional {
+ public:
+  explicit Optional(handle tensor) : view_(borrow_optional(tensor)) {}
+  const MutableView* operator*() const { return view_ ? &*view_ : nullptr; }
+
+ private:
+  std::optional<MutableView> view_;
+};
+
+nb::object softmax(handle x, handle out, handle dim, bool is_log, handle scale, handle mask,
+                   handle causal) {
+  constexpr std::string_view kOp = "softmax";
   const MutableView input = borrow(x);
   const MutableView output = borrow(out);
-  const Dims dims = read_dims("softlane.torch", dim);
-  return run_with_torch(input, [&](const Context& context) { kOp(input, output, dims, context); });
-}
-
-template <auto kOp>
-nb::object two_inputs(handle grad, handle saved, handle out, handle dim) {
-  const MutableView upstream = borrow(grad);
-  const MutableView forward = borrow(saved);
-  const MutableView output = borrow(out);
-  const Dims dims = read_dims("softlane.torch", dim);
-  return run_with_torch(
-      forward, [&](const Context& context) { kOp(upstream, forward, output, dims, context); });
-}
-
-nb::object masked_softmax(handle x, handle out, std::int64_t dim, double scale, handle mask,
-                          bool causal) {
-  const MutableView input = borrow(x);
-  const MutableView output = borrow(out);
-  const std::optional<MutableView> hidden = borrow_optional(mask);
+  const Dims dims = read_dims(kOp, dim);
+  const ops::SoftmaxOptions options{read_scale(kOp, scale), borrow_optional(mask),
+                                    read_flag(kOp, "causal", causal)};
   return run_with_torch(input, [&](const Context& context) {
-    ops::masked_softmax(input, output, dim, {scale, ops::or_null(hidden), causal}, context);
+    is_log ? ops::log_softmax(input, output, dims, context)
+           : ops::scaled_softmax(input, output, dims, options, context);
   });
 }
 
-nb::object scaled_softmax_backward(handle grad, handle saved, handle out, std::int64_t dim,
-                                   double scale) {
+nb::object softmax_backward(handle grad, handle saved, handle out, handle dim, bool is_log,
+                            handle scale) {
+  constexpr std::string_view kOp = "softmax_backward";
   const MutableView upstream = borrow(grad);
   const MutableView forward = borrow(saved);
   const MutableView output = borrow(out);
+  const Dims dims = read_dims(kOp, dim);
+  const double factor = read_scale(kOp, scale);
   return run_with_torch(forward, [&](const Context& context) {
-    ops::scaled_softmax_backward(upstream, forward, output, dim, scale, context);
+    is_log ? ops::log_softmax_backward(upstream, forward, output, dims, context)
+           : ops::scaled_softmax_backward(upstream, forward, output, dims, factor, context);
   });
 }
 
-/// From None, or from softlane.torch._kernels.Extras.
-ops::LossExtras read_extras(handle extras) {
-  if (extras.is_none()) return {};
-  const auto number = [&](int i) { return nb::cast<double>(extras[i]); };
-  const auto all_classes = nb::cast<std::int64_t>(extras[4]);
-  return {{1 / number(2), number(0)},
-          number(1),
-          nb::cast<std::int64_t>(extras[3]),
-          all_classes > 0 ? std::optional(all_classes) : std::nullopt,
-          nb::cast<bool>(extras[5])};
+nb::object logsumexp(handle x, handle out, handle dim, handle scale, handle bias) {
+  constexpr std::string_view kOp = "logsumexp";
+  const MutableView input = borrow(x);
+  const MutableView output = borrow(out);
+  const Dims dims = read_dims(kOp, dim);
+  const ops::LogSumExpOptions options{read_scale(kOp, scale), borrow_optional(bias)};
+  return run_with_torch(input, [&](const Context& context) {
+    ops::scaled_logsumexp(input, output, dims, options, context);
+  });
 }
 
-/// The forward pass if there is a `loss`, and the backward pass if there is a `grad`.
-nb::object loss_pass(handle logits, handle target, handle weight, std::int64_t ignore_index,
-                     handle reduction, double smoothing, handle statistics, handle loss,
-                     handle grad_output, handle grad, handle extras) {
-  constexpr std::string_view kOp = "cross_entropy";
-  const MutableView input = borrow(logits);
-  const MutableView labels = borrow(target);
-  const ops::LossOptions options{borrow_optional(weight), ignore_index,
-                                 read_reduction(kOp, reduction), smoothing};
-  const std::array views = {borrow_optional(loss), borrow_optional(grad),
-                            borrow_optional(grad_output), borrow_optional(statistics)};
-  const auto given = [&](int i) { return ops::or_null(views[i]); };
-  const ops::LossCall call{kOp,      input,    labels, options, given(0),           given(1),
-                           given(2), given(3), {},     {},      read_extras(extras)};
-  return run_with_torch(input, [&](const Context& context) { ops::run(call, context); });
+/// The arguments that all passes of a loss share.
+struct Loss {
+  /// `shard` is None, or the fields of an ops::Shard.
+  Loss(std::string_view op, handle x, handle labels, handle weight, handle sample_weight,
+       handle config, handle shard)
+      : logits(borrow(x)),
+        target(borrow(labels)),
+        options(read_loss_options(op, config)),
+        names{.op = op} {
+    options.weight = borrow_optional(weight);
+    options.sample_weight = borrow_optional(sample_weight);
+    if (shard.is_none()) return;
+    options.shard = {nb::cast<std::int64_t>(shard[0]), nb::cast<std::int64_t>(shard[1]),
+                     nb::cast<bool>(shard[2])};
+  }
+
+  MutableView logits;
+  MutableView target;
+  ops::LossOptions options;
+  ops::LossNames names;
+};
+
+/// The tensors of a dict that names them as LossResults does. It may have no others.
+class NamedResults {
+ public:
+  explicit NamedResults(const nb::dict& tensors) {
+    using Field = const MutableView* ops::LossResults::*;
+    static constexpr std::pair<std::string_view, Field> kFields[] = {
+        {"loss", &ops::LossResults::loss},       {"statistics", &ops::LossResults::statistics},
+        {"grad", &ops::LossResults::grad},       {"logprob", &ops::LossResults::logprob},
+        {"entropy", &ops::LossResults::entropy}, {"correct", &ops::LossResults::correct},
+        {"summary", &ops::LossResults::summary}};
+    for (const auto& [key, tensor] : tensors) {
+      const auto name = nb::cast<std::string_view>(key);
+      const auto* const found = std::ranges::find(kFields, name, [](auto& f) { return f.first; });
+      if (found == std::end(kFields)) throw nb::key_error();
+      results_.*found->second = &views_[found - kFields].emplace(borrow(tensor));
+    }
+  }
+  NamedResults(const NamedResults&) = delete;
+  NamedResults& operator=(const NamedResults&) = delete;
+
+  const ops::LossResults& operator*() const { return results_; }
+
+ private:
+  std::optional<MutableView> views_[7];
+  ops::LossResults results_;
+};
+
+void loss_forward(std::string_view op, handle x, handle target, handle weight, handle sample_weight,
+                  handle config, const nb::dict& wanted, handle grad_output, handle shard) {
+  const Loss loss(op, x, target, weight, sample_weight, config, shard);
+  const NamedResults results(wanted);
+  const Optional upstream(grad_output);
+  run_with_torch(loss.logits, [&](const Context& context) {
+    ops::loss_forward(loss.logits, loss.target, *results, loss.options, {*upstream}, context,
+                      loss.names);
+  });
+}
+
+/// With an entropy, `grad` is the gradient of the logprob rather than of the loss.
+void loss_backward(handle x, handle target, handle weight, handle sample_weight, handle config,
+                   handle statistics, handle entropy, handle grad, handle entropy_grad, handle out,
+                   handle shard) {
+  const Loss loss("cross_entropy", x, target, weight, sample_weight, config, shard);
+  const MutableView saved = borrow(statistics);
+  const MutableView upstream = borrow(grad);
+  const MutableView output = borrow(out);
+  const Optional saved_entropy(entropy);
+  const Optional of_entropy(entropy_grad);
+  ops::LossGradients gradients{.entropy = *of_entropy};
+  (entropy.is_none() ? gradients.loss : gradients.logprob) = &upstream;
+  run_with_torch(loss.logits, [&](const Context& context) {
+    ops::loss_backward(loss.logits, loss.target, {saved, *saved_entropy}, gradients, output,
+                       loss.options, context);
+  });
+}
+
+void merge_shards(handle summaries, handle config, const nb::dict& wanted) {
+  const MutableView all = borrow(summaries);
+  const NamedResults results(wanted);
+  ops::LossOptions options = read_loss_options("merge_shards", config);
+  options.shard = {.with_entropy = (*results).entropy != nullptr};
+  run_with_torch(
+      all, [&](const Context& context) { ops::merge_shards(all, *results, options, context); });
+}
+
+/// The last dim of a shard's summary.
+std::int64_t summary_values() {
+  const View row(nullptr, DType::kFloat32, 0);
+  return ops::loss_result_form(ops::LossResult::kSummary, row, row).shape[0];
+}
+
+void check_softmax_options(handle scale, handle causal) {
+  ops::check_options(ops::SoftmaxOptions{.scale = read_scale("softmax", scale),
+                                         .causal = read_flag("softmax", "causal", causal)});
+}
+
+void check_logsumexp_options(handle scale) {
+  ops::check_options(ops::LogSumExpOptions{read_scale("logsumexp", scale)});
+}
+
+void check_loss_options(std::string_view op, handle config) {
+  ops::check_options(read_loss_options(op, config), {.op = op});
 }
 
 /// Whether these are a matrix of logits that is not empty, and an int64 label for each row.
@@ -117,13 +206,15 @@ bool are_rows_and_labels(handle logits, handle labels) {
          x.shape[0] == y.shape[0] && x.shape[0] > 0 && x.shape[1] > 0;
 }
 
-/// A DLPack array from the cache of blocks, with the shape of `like` and its order of dims.
-nb::object cached_like(handle like, handle dtype) {
+/// A DLPack array from the cache of blocks with the shape of `like`. It has the same order of dims,
+/// unless it is to be contiguous.
+nb::object cached_like(handle like, handle dtype, bool is_contiguous) {
   const MutableView input = borrow(like);
   const DType wanted = read_dtype("softlane.torch", dtype, input.dtype());
   const auto [owner, data] =
       cached_memory("softlane.torch", input.numel() * size_of(wanted), input.data());
-  return export_view({data, wanted, input.shape(), core::strides_like(input)}, owner);
+  return export_view(
+      {data, wanted, input.shape(), is_contiguous ? Dims() : core::strides_like(input)}, owner);
 }
 
 }  // namespace
@@ -133,14 +224,16 @@ void define_calls(nb::module_& module) {
   module.attr("torch_cached_result_bytes") = kCachedResultBytes;
   module.def("torch_are_rows_and_labels", are_rows_and_labels);
   define(module, "torch_cached_like", cached_like);
-  define(module, "torch_softmax", one_input<ops::softmax>);
-  define(module, "torch_log_softmax", one_input<ops::log_softmax>);
-  define(module, "torch_logsumexp", one_input<ops::logsumexp>);
-  define(module, "torch_softmax_backward", two_inputs<ops::softmax_backward>);
-  define(module, "torch_log_softmax_backward", two_inputs<ops::log_softmax_backward>);
-  define(module, "torch_masked_softmax", masked_softmax);
-  define(module, "torch_scaled_softmax_backward", scaled_softmax_backward);
-  define(module, "torch_loss_pass", loss_pass);
+  define(module, "torch_softmax", softmax);
+  define(module, "torch_softmax_backward", softmax_backward);
+  define(module, "torch_logsumexp", logsumexp);
+  define(module, "torch_loss_forward", loss_forward);
+  define(module, "torch_loss_backward", loss_backward);
+  define(module, "torch_merge_shards", merge_shards);
+  module.attr("torch_summary_values") = summary_values();
+  define(module, "check_softmax_options", check_softmax_options);
+  define(module, "check_logsumexp_options", check_logsumexp_options);
+  define(module, "check_loss_options", check_loss_options);
 }
 
 }  // namespace softlane::python::torch

@@ -16,6 +16,9 @@ struct CrossEntropyOptions {
   std::optional<std::int64_t> dim = std::nullopt;
   /// The loss's.
   std::optional<DType> dtype = std::nullopt;
+  std::optional<double> softcap = std::nullopt;
+  double temperature = 1.0;
+  double z_loss = 0.0;
 };
 
 /// It has a gradient for the logits and for a target of probabilities, but none for the weights.

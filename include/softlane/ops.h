@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 #include "softlane/config.h"
 #include "softlane/context.h"
@@ -20,7 +21,8 @@
 
 namespace softlane::ops {
 
-// In the next five ops `dim` is one dim, or a list of dims that count together as the classes.
+// In the softmax and logsumexp ops, `dim` is one dim, or a list of dims that count together as the
+// classes.
 
 /// out = exp(x) / sum(exp(x))
 void softmax(const View& x, const MutableView& out, const Dims& dim = -1,
@@ -42,7 +44,57 @@ void softmax_backward(const View& grad, const View& output, const MutableView& o
 void log_softmax_backward(const View& grad, const View& output, const MutableView& out,
                           const Dims& dim = -1, const Context& context = {});
 
+/// Attention's options. Set fields by name: later releases may add more.
+struct SoftmaxOptions {
+  /// What `x` is multiplied by, from 1e-18 to 1e18.
+  double scale = 1.0;
+  /// It broadcasts to `x`. It is either boolean, and true where an entry counts, or floating, and
+  /// added after the scale. An entry that false or -inf hides may hold anything.
+  std::optional<View> mask = std::nullopt;
+  /// Whether row i of each matrix in the last two dims sees only its first i + 1 classes.
+  bool causal = false;
+};
+
+/// out = softmax(x * scale + mask). With a mask or `causal`, a row with nothing left gives zeros.
+void scaled_softmax(const View& x, const MutableView& out, const Dims& dim,
+                    const SoftmaxOptions& options, const Context& context = {});
+
+/// The gradient of that `x`: softmax_backward times `scale`.
+void scaled_softmax_backward(const View& grad, const View& output, const MutableView& out,
+                             const Dims& dim, double scale, const Context& context = {});
+
+/// Set fields by name: later releases may add more.
+struct LogSumExpOptions {
+  /// Any finite number.
+  double scale = 1.0;
+  /// It broadcasts to `x`. If it is float64, so is the arithmetic.
+  std::optional<View> bias = std::nullopt;
+};
+
+/// out = logsumexp(x * scale + bias), without an array for that sum.
+void scaled_logsumexp(const View& x, const MutableView& out, const Dims& dim,
+                      const LogSumExpOptions& options, const Context& context = {});
+
+/// out = log|sum(factors * exp(x))|, computed in float64. `factors` broadcasts to `x`, and a factor
+/// of 0 drops its term. `sign` has the shape of `out`, and gets the sign of the sum. Without it, a
+/// negative sum gives NaN.
+void weighted_logsumexp(const View& x, const View& factors, const MutableView& out,
+                        const std::optional<MutableView>& sign = std::nullopt, const Dims& dim = -1,
+                        const Context& context = {});
+
+/// The shape of `out` in the three logsumexp ops.
+Dims logsumexp_shape(const View& x, const Dims& dim = -1, bool keepdim = false);
+
 enum class Reduction : std::uint8_t { kNone, kSum, kMean };
+
+/// Logits that hold a run of the classes, as each process has under tensor parallelism. Labels,
+/// class weights and smoothing still refer to all classes.
+struct Shard {
+  std::int64_t first_class = 0;
+  std::int64_t all_classes = 0;
+  /// Whether merge_shards will be asked for `entropy` or `correct`.
+  bool with_entropy = false;
+};
 
 /// Set fields by name (`{.label_smoothing = 0.1}`): later releases may add more.
 ///
@@ -59,6 +111,14 @@ struct LossOptions {
   std::optional<View> sample_weight = std::nullopt;
   /// The dim of the classes. The default is 1, or 0 for 1-D logits.
   std::optional<std::int64_t> dim = std::nullopt;
+  /// The logits become softcap * tanh(logits / softcap). From 1e-18 to 1e18.
+  std::optional<double> softcap = std::nullopt;
+  /// They are then divided by it. From 1e-18 to 1e18.
+  double temperature = 1.0;
+  /// A row's loss gains z_loss * logsumexp(logits)^2, times its label's weight. From 0 to 1e18.
+  double z_loss = 0.0;
+  /// For integer labels and Reduction::kNone: see merge_shards.
+  std::optional<Shard> shard = std::nullopt;
 };
 
 // In the next four ops `target` holds either integer labels in the batch shape or floating class
@@ -86,6 +146,98 @@ void cross_entropy_forward(const View& logits, const View& target, const Mutable
 void cross_entropy_backward(const View& logits, const View& target, const View& statistics,
                             const std::optional<View>& grad_output, const MutableView& grad,
                             const LossOptions& options = {}, const Context& context = {});
+
+// The four ops above are the common forms of the next two, which have every result.
+
+/// Where the results of a loss go. Those that are null are not computed. Ignored rows get zeros.
+struct LossResults {
+  const MutableView* loss = nullptr;
+  /// In the place of `loss`, under Reduction::kNone: minus the loss. Without weights or smoothing,
+  /// that is each label's log-probability.
+  const MutableView* logprob = nullptr;
+  /// The entropy of each row's softmax, and whether its label is its first largest logit. They need
+  /// integer labels and no smoothing.
+  const MutableView* entropy = nullptr;
+  const MutableView* correct = nullptr;
+  /// What loss_backward needs: see cross_entropy_forward.
+  const MutableView* statistics = nullptr;
+  /// The only result for a shard: what merge_shards needs of each row. Its layout is private.
+  const MutableView* summary = nullptr;
+  /// The gradient of the logits, from the same pass over them.
+  const MutableView* grad = nullptr;
+};
+
+/// The gradients of those results. The first two are 0-D or have their result's shape, and only one
+/// of them may be given. Without either, the loss's gradient is 1.
+struct LossGradients {
+  const View* loss = nullptr;
+  const View* logprob = nullptr;
+  /// For loss_backward only.
+  const View* entropy = nullptr;
+};
+
+/// What loss_forward or merge_shards has returned. The entropy is needed if it has a gradient.
+struct SavedLoss {
+  const View& statistics;
+  const View* entropy = nullptr;
+};
+
+/// What errors call the op and its arguments, for a front end that has names of its own.
+struct LossNames {
+  std::string_view op = "cross_entropy";
+  std::string_view logits = "logits";
+  std::string_view target = "target";
+  std::string_view weight = "weight";
+  std::string_view sample_weight = "sample_weight";
+  std::string_view grad_output = "grad_output";
+  std::string_view grad = "grad";
+};
+
+/// Computes any of the results in one pass. One of `loss`, `logprob` and `summary` must be given.
+void loss_forward(const View& logits, const View& target, const LossResults& results,
+                  const LossOptions& options = {}, const LossGradients& upstream = {},
+                  const Context& context = {}, const LossNames& names = {});
+
+/// The gradient of the logits. For a shard, `saved` comes from merge_shards.
+void loss_backward(const View& logits, const View& target, const SavedLoss& saved,
+                   const LossGradients& upstream, const MutableView& grad,
+                   const LossOptions& options = {}, const Context& context = {},
+                   const LossNames& names = {});
+
+/// Joins the `summary` of every shard, stacked along a new first dim in the order of the classes,
+/// into each row's results over all classes. `options` are those that loss_forward was given.
+void merge_shards(const View& summaries, const LossResults& results, const LossOptions& options,
+                  const Context& context = {});
+
+enum class LossResult : std::uint8_t { kLoss, kLogprob, kEntropy, kCorrect, kStatistics, kSummary };
+
+/// The dtype and the shape of an array.
+struct ResultForm {
+  DType dtype;
+  Dims shape;
+};
+
+/// What to allocate for a result. `dtype` is the one wanted for the loss. By default the loss has
+/// that of the logits, and the other numbers are float32, or float64 if an input is.
+ResultForm loss_result_form(LossResult result, const View& logits, const View& target,
+                            const LossOptions& options = {},
+                            std::optional<DType> dtype = std::nullopt, const LossNames& names = {});
+
+// The ops check their options. The next three do only that, for a front end that sometimes
+// computes in another way. They look at the numbers, and not at the views.
+
+void check_options(const SoftmaxOptions& options);
+void check_options(const LogSumExpOptions& options);
+void check_options(const LossOptions& options, const LossNames& names = {});
+
+/// ONNX's SoftmaxCrossEntropyLoss: cross_entropy with the classes in dim 1, in which no label is
+/// ignored unless there is an `ignore_index`. `log_prob` is filled for every row.
+void softmax_cross_entropy_loss(const View& scores, const View& labels,
+                                const std::optional<View>& weights, const MutableView& loss,
+                                const std::optional<MutableView>& log_prob = std::nullopt,
+                                Reduction reduction = Reduction::kMean,
+                                std::optional<std::int64_t> ignore_index = std::nullopt,
+                                const Context& context = {});
 
 // The next four are ONNX Runtime's training ops, with its rules. The classes are the last dim, and
 // `reduction` is kMean or kSum. The norm is 1 for kSum. For kMean it is the number of rows, or the

@@ -2,11 +2,12 @@
 //
 // A formula takes a type V that holds one or more lanes. V has a member type `Real`, the arithmetic
 // operators, and functions that argument-dependent lookup finds: mul_add, select, maximum and so
-// on, as in cpu/simd/vec.h. Plain float and double get the few here, which are enough for wide.h.
+// on, as in cpu/simd/vec.h. Plain float and double get those here, for the values of one row.
 #pragma once
 
 #include <cmath>
 #include <concepts>
+#include <cstdint>
 
 // SOFTLANE_INLINE also keeps a copy compiled for one instruction set from standing in for another's
 // at link time. SOFTLANE_PER_ROW marks what a CPU is free to call rather than inline.
@@ -50,6 +51,26 @@ SOFTLANE_INLINE T fused_mul_add(T a, T b, T c) {
 template <std::floating_point T>
 SOFTLANE_INLINE bool less(T a, T b) {
   return a < b;
+}
+
+template <std::floating_point T>
+SOFTLANE_INLINE bool equal(T a, T b) {
+  return a == b;
+}
+
+template <std::floating_point T>
+SOFTLANE_INLINE T mul_add(T a, T b, T c) {
+  return std::fma(a, b, c);
+}
+
+/// The power of two whose exponent field is the low bits of a.
+SOFTLANE_INLINE double low_bits_to_exponent(std::same_as<double> auto a) {
+  return __builtin_bit_cast(double, __builtin_bit_cast(std::uint64_t, a) << 52U);
+}
+
+/// The inverse: the exponent field of a positive a, plus 1.5 * 2^52.
+SOFTLANE_INLINE double exponent_to_low_bits(std::same_as<double> auto a) {
+  return 0x1.8p52 + static_cast<double>(__builtin_bit_cast(std::uint64_t, a) >> 52U);
 }
 
 template <std::floating_point T>

@@ -1,8 +1,8 @@
-// What may happen to logits as they are loaded: a soft cap, a scale and a mask.
+// What may happen to logits as they are loaded: a soft cap, a scale, and a mask or a bias.
 #pragma once
 
-#include "core/exp.h"
 #include "core/layout.h"
+#include "core/row_op.h"
 
 namespace softlane::core {
 
@@ -16,19 +16,20 @@ struct Scaling {
   SOFTLANE_INLINE bool is_identity() const { return scale == 1 && !is_capped(); }
 };
 
-/// It applies to input 0. Only an op with OpTraits::masks may have entries hidden.
+/// It applies to input 0.
 struct LoadStep {
   Scaling scaling;
-  /// Added after the scale. Of booleans, false counts as -inf and true as 0.
-  Matrix mask;
+  /// It joins the logits after the scale, as the op's Addend says. In a boolean mask, false counts
+  /// as -inf and true as 0.
+  Matrix addend;
   /// Whether a row sees only the classes up to the offset that `positions` gives it.
   bool is_causal = false;
   Axis positions;
 
   SOFTLANE_INLINE bool changes_values() const {
-    return !scaling.is_identity() || mask.data != nullptr;
+    return !scaling.is_identity() || addend.data != nullptr;
   }
-  SOFTLANE_INLINE bool hides() const { return is_causal || mask.data != nullptr; }
+  SOFTLANE_INLINE bool hides() const { return is_causal || addend.data != nullptr; }
   SOFTLANE_INLINE bool is_active() const { return is_causal || changes_values(); }
 };
 
@@ -84,10 +85,33 @@ class Scaler {
   bool is_capped_;
 };
 
-/// An entry that the mask hides is -inf, whatever it held.
+/// A factor outside 2^-300 to 2^300 trades 2^600 with its logit, so that products of factors and
+/// exponentials stay in range. Returns that power's exponent: -600, 0 or 600.
 template <class V>
-SOFTLANE_INLINE V masked(const V& x, const V& mask) {
-  return select(equal(mask, -infinity<V>()), mask, x + mask);
+SOFTLANE_INLINE V traded_exponent(const V& factor) {
+  const V size = magnitude(factor);
+  return select(less(V(0x1p300), size), V(600), select(less(size, V(0x1p-300)), V(-600), V(0)));
+}
+
+/// What is left of a factor after that trade.
+template <class V>
+SOFTLANE_INLINE V rebased_factor(const V& factor) {
+  using C = Constants<RealOf<V>>;
+  return factor * low_bits_to_exponent(V(C::kRounder + C::kBias) - traded_exponent(factor));
+}
+
+/// The logits `x`, joined with the elements of a LoadStep's addend.
+template <Addend kKind, class V>
+SOFTLANE_INLINE V with_addend(const V& x, const V& addend) {
+  if constexpr (kKind == Addend::kMask) {
+    return select(equal(addend, -infinity<V>()), addend, x + addend);
+  } else if constexpr (kKind == Addend::kFactor) {
+    using C = Constants<RealOf<V>>;
+    const V power = select(is_finite(addend), traded_exponent(addend), magnitude(addend));
+    return select(equal(addend, V(0)), -infinity<V>(), mul_add(power, V(C::kLn2Hi + C::kLn2Lo), x));
+  } else {
+    return x + addend;
+  }
 }
 
 }  // namespace softlane::core

@@ -12,9 +12,9 @@
 
 #include <type_traits>
 
+#include "core/entropy.h"
 #include "core/loss_settings.h"
 #include "core/loss_sum.h"
-#include "core/spread.h"
 
 namespace softlane::core {
 
@@ -60,6 +60,7 @@ struct LossGradient {
   using Real = RealOf<R>;
   static constexpr bool kDense = kLabels == Labels::kDense;
 
+  using Inputs = LossInputs<R>;
   using GradientRow = std::conditional_t<kDense, DenseGradientRow<R>, IndexGradientRow<R>>;
 
   LossSettings<Real> settings;
@@ -93,8 +94,10 @@ struct LossGradient {
   SOFTLANE_PER_ROW R extra_mass(const LossInputs<R>& in, const Wide<R>& upstream, const R& max,
                                 const Wide<R>& rest) const {
     const Wide<R> log_sum = log1p_wide(rest);
-    if (settings.entropy) return in.entropy_grad * R(settings.scale) * (log_sum.hi - in.entropy);
-    return R(2) * rounded(upstream * z_weight(in) * (log_sum + max));
+    R extra(0);
+    if (settings.z_loss != 0) extra = R(2) * rounded(upstream * z_weight(in) * (log_sum + max));
+    if (!settings.entropy) return extra;
+    return extra + in.entropy_grad * R(settings.scale) * (log_sum.hi - in.entropy);
   }
 
   SOFTLANE_PER_ROW GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift,
@@ -170,9 +173,11 @@ struct CrossEntropy : LossGradient<R, kLabels> {
   using Base::kDense;
   using Base::settings;
 
-  // Sum 0 is the rest. Each Spread takes two more: the target's if dense, then the smoothing's.
+  // Sum 0 is the rest. Each Spread takes two more: the target's if dense, then the smoothing's. An
+  // entropy, which rules smoothing out, takes the same two.
   static constexpr int kTargetSum = 1;
   static constexpr int kSmoothingSum = kDense ? 3 : 1;
+  static constexpr int kEntropySum = kSmoothingSum;
   static constexpr OpTraits kTraits{.inputs = kDense ? 2 : 1,
                                     .sums = kSmoothingSum + 2,
                                     .counts = true,
@@ -181,13 +186,20 @@ struct CrossEntropy : LossGradient<R, kLabels> {
                                     .allows_fast_exp = !kDense,
                                     .has_load_step = true};
 
-  struct Stats : MaxRest<R> {
+  struct CommonStats : MaxRest<R> {
     /// peak_of(shift_for(max))
     Wide<R> peak;
-    Spread<R> target;
-    /// With the masses w_c * settings.shrink, or for an entropy see merge_own_spread().
+    /// With the masses w_c * settings.shrink.
     Spread<R> smoothing;
   };
+  struct DenseStats : CommonStats {
+    Spread<R> target;
+  };
+  struct IndexStats : CommonStats {
+    EntropyStats<R> entropy;
+  };
+  using Stats = std::conditional_t<kDense, DenseStats, IndexStats>;
+
   struct Row : Base::GradientRow {
     /// Where `hi` is not finite, `lo` is the loss times kHugeScale: a mean may yet be in range.
     Wide<R> loss;
@@ -196,6 +208,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     R entropy;
     /// 1 if the label is the first maximal entry, and otherwise 0.
     R is_argmax;
+    /// For a shard: see ShardSummary.
+    R mass;
   };
 
   SOFTLANE_INLINE bool has_entropy() const { return !kDense && settings.entropy; }
@@ -222,8 +236,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     if constexpr (!kDense && requires { at.before_label(); }) {
       if (settings.entropy) {
         const V is_maximal = select(equal(x, at.row(shift.max)), V(1), V(0));
-        sums.add(kSmoothingSum, select(at.before_label(), is_maximal, V(0)));
-        return add_gaps(kSmoothingSum + 1, e);
+        sums.add(kEntropySum, select(at.before_label(), is_maximal, V(0)));
+        return add_gaps(kEntropySum + 1, e);
       }
     }
     if constexpr (kDense) add_spread(kTargetSum, this->weighted(at, at.input(1)));
@@ -240,8 +254,11 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     if constexpr (kDense) stats.target = {totals.sum[kTargetSum], totals.sum[kTargetSum + 1]};
     if (settings.smoothed) {
       stats.smoothing = {totals.sum[kSmoothingSum], totals.sum[kSmoothingSum + 1]};
-    } else if (has_entropy()) {
-      stats.smoothing = {totals.sum[kSmoothingSum], totals.sum[kSmoothingSum + 1] / stats.peak};
+    }
+    if constexpr (!kDense) {
+      if (settings.entropy) {
+        stats.entropy = {totals.sum[kEntropySum + 1] / stats.peak, totals.sum[kEntropySum].hi};
+      }
     }
     return stats;
   }
@@ -252,15 +269,22 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     stats.peak = select(less(a.max, b.max), b.peak, a.peak);
     if constexpr (kDense) stats.target = merge_spread(a.target, a.max, b.target, b.max);
     if (settings.smoothed) stats.smoothing = merge_spread(a.smoothing, a.max, b.smoothing, b.max);
-    if (has_entropy()) stats.smoothing = merge_own_spread<R>(a.smoothing, a, b.smoothing, b);
+    if constexpr (!kDense) {
+      if (settings.entropy) stats.entropy = merge_entropy<R>(a.entropy, a, b.entropy, b);
+    }
     return stats;
   }
 
+  SOFTLANE_INLINE static Spread<R> target_of(const Stats& stats, const LossInputs<R>& in) {
+    if constexpr (kDense) {
+      return stats.target;
+    } else {
+      return {in.label_weight, weigh(in.label_weight, quarter_distance(stats.max, in.label_logit))};
+    }
+  }
+
   SOFTLANE_PER_ROW Row finish(const Stats& stats, const LossInputs<R>& in) const {
-    const Spread<R> target =
-        kDense ? stats.target
-               : Spread<R>{in.label_weight,
-                           weigh(in.label_weight, quarter_distance(stats.max, in.label_logit))};
+    const Spread<R> target = target_of(stats, in);
     Wide<R> quarter_gap = target.quarter_gap;
     Wide<R> mass = this->total_mass(target.mass);
     if (settings.smoothed) {
@@ -292,16 +316,22 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     }
     R entropy(0);
     R is_argmax(0);
-    if (has_entropy()) {
-      entropy = rounded(scaled(stats.smoothing.quarter_gap, R(4)) / (rest + R(1)) + log_sum);
-      const R is_first = select(equal(stats.smoothing.mass.hi, R(0)), R(1), R(0));
-      is_argmax = select(equal(in.label_logit, stats.max), is_first, R(0));
+    if constexpr (!kDense) {
+      if (settings.entropy) {
+        entropy = entropy_of(stats.entropy, rest, log_sum);
+        const R is_first = select(equal(stats.entropy.earlier_maxima, R(0)), R(1), R(0));
+        is_argmax = select(equal(in.label_logit, stats.max), is_first, R(0));
+      }
     }
     typename Base::GradientRow gradient{};
     if (settings.has_gradient) {
       gradient = this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass);
     }
-    return {gradient, loss, {stats.max, rest}, log_sum.hi, entropy, is_argmax};
+    if (!kDense && settings.is_shard) {
+      // A shard that is all -inf does not make its row NaN.
+      return {gradient, loss, stats, log_sum.hi, entropy, is_argmax, (mass * in.sample_weight).hi};
+    }
+    return {gradient, loss, {stats.max, rest}, log_sum.hi, entropy, is_argmax, R(0)};
   }
 
   SOFTLANE_PER_ROW Row narrow(Row row, const R& row_max, const R& block_max,
@@ -378,5 +408,14 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
     return mul_add(e * gap, at.row(row.per_gap), gradient);
   }
 };
+
+template <class R>
+using IndexLoss = CrossEntropy<R, Labels::kIndex>;
+template <class R>
+using DenseLoss = CrossEntropy<R, Labels::kDense>;
+template <class R>
+using IndexLossBackward = CrossEntropyBackward<R, Labels::kIndex>;
+template <class R>
+using DenseLossBackward = CrossEntropyBackward<R, Labels::kDense>;
 
 }  // namespace softlane::core

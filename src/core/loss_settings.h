@@ -20,6 +20,7 @@ struct LossSettings {
   bool log_probs;
   /// Whether the rows' entropies are asked for, with index labels and no smoothing.
   bool entropy;
+  /// Whether the forward pass gives a ShardSummary.
   bool is_shard;
   /// Whether the call stores a gradient.
   bool has_gradient;
@@ -42,16 +43,11 @@ SOFTLANE_INLINE LossSettings<Real> loss_settings(const Problem& problem, const L
   const double smoothing = loss.smoothing;
   const std::int64_t classes = loss.all_classes > 0 ? loss.all_classes : 1;
   const int classes_log2 = 63 - __builtin_clzll(classes);
-  return {smoothing != 0,
-          weighted,
-          loss.sample_weight.data != nullptr,
-          loss.log_probs,
-          loss.entropy.data != nullptr,
-          loss.all_classes != problem.classes,
-          problem.output.data != nullptr,
-          static_cast<Real>(loss.z_loss),
-          static_cast<Real>(problem.load.scaling.scale),
-          split<Real>(two_sum(1.0, -smoothing)),
+  return {smoothing != 0, weighted, loss.sample_weight.data != nullptr, loss.log_probs,
+          loss.has_entropy, loss.summary.data != nullptr, problem.output.data != nullptr,
+          // The merge of the shards adds the z-loss.
+          static_cast<Real>(loss.summary.data != nullptr ? 0 : loss.z_loss),
+          static_cast<Real>(problem.load.scaling.scale), split<Real>(two_sum(1.0, -smoothing)),
           split<Real>(widen(smoothing) / widen(static_cast<double>(classes))),
           split<Real>(total_weight),
           Real{0.5} / static_cast<Real>(std::int64_t{1} << classes_log2)};

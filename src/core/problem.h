@@ -29,6 +29,8 @@ struct Problem {
   Matrix output;
   /// One result per row: logsumexp, or a loss that is not reduced.
   Line row_output;
+  /// For a weighted logsumexp. Without it, the result of a negative sum is NaN.
+  Line row_sign;
 };
 
 /// The further arguments of a cross-entropy.
@@ -36,9 +38,8 @@ struct LossProblem {
   explicit LossProblem(std::int64_t classes) : all_classes(classes) {}
 
   /// The logits may be a *shard*: a run of the classes that the labels, the class weights and the
-  /// smoothing refer to. The forward pass then gives what the shard's masses lose under the shard's
-  /// own softmax. The backward pass takes the statistics of all classes, and gives the true
-  /// gradient.
+  /// smoothing refer to. The forward pass then writes a `summary`. The backward pass takes the
+  /// statistics of all classes, and gives the true gradient.
   std::int64_t first_class = 0;
   std::int64_t all_classes;
   std::optional<std::int64_t> ignore_index;
@@ -50,6 +51,9 @@ struct LossProblem {
   double empty_mean = std::numeric_limits<double>::quiet_NaN();
   /// See LossSettings.
   bool log_probs = false;
+  bool has_entropy = false;
+  /// Whether the rows' results, and so their gradients, are those of minus the loss.
+  bool is_negated = false;
   /// No data for a dense target.
   Line labels;
   /// Each label's place in the target's row-major order. For a back end that reports bad ones
@@ -62,11 +66,31 @@ struct LossProblem {
   Line row_max;
   Line row_rest;
   Line entropy;
-  /// With an entropy: the forward pass writes the first, and the backward pass reads the second.
+  /// The forward pass writes the first, which is boolean, and the backward pass reads the second.
   Line is_argmax;
   Line entropy_grad;
   /// Where the sum or the mean of the losses goes, if it has data.
   Line reduced_loss;
+  /// The first value of each row's ShardSummary, and the bytes from one value to the next.
+  Line summary;
+  std::int64_t summary_stride = 0;
+};
+
+/// A merge of shards' summaries. The results that have no data are not wanted.
+struct MergeProblem {
+  std::int64_t rows;
+  std::int64_t shards;
+  /// As in a LossProblem, for the first shard.
+  Line summary;
+  std::int64_t summary_stride;
+  std::int64_t shard_stride;
+  double z_loss;
+  bool is_negated;
+  Line loss;
+  Line entropy;
+  Line is_argmax;
+  Line row_max;
+  Line row_rest;
 };
 
 }  // namespace softlane::core

@@ -1,35 +1,13 @@
-// What an op must supply for a back end to walk it over rows: load, reduce, finish, store.
+// What an op must supply for a back end to walk it over rows: load, reduce, finish, store. The
+// concept RowOp lists every hook, and AccessorModel what a hook may ask of the back end.
 //
-// Two vector types appear. R holds one value for each of several rows. V holds several elements,
-// of one row or of many, as the back end likes; the op sees them only through an accessor `at`:
-//
-//   at.input(i)         the elements of input i
-//   at.row(r)           the per-row value r (an R), lined up with those elements
-//   at.keep(v)          saves v for the store step, where at.kept() returns it
-//   at.class_weight()   the weights of the elements' classes
-//   at.class_index()    the indices of their classes, counted from the start of the block
-//   at.is_label()       may take the place of class_index(): which class is the row's label
-//   at.may_hold_label() false only if none of those is the Row's `label_index`
-//   at.before_label()   optional, in the reduce step: which classes come before the row's label
-//   at.without_padding(v)  optional: v, but 0 in lanes that lie outside the row
-//
-// A back end that has such lanes fills them with logits of -inf and with zeros for all else.
-//
-// An op is a template over R with these members:
-//
-//   kTraits                              see OpTraits
-//   gather(at, shift, sums)              reduce: adds the elements' terms with sums.add(i, term)
-//   summarize(shift, totals) -> Stats    what a block of classes comes to
-//   merge(a, b) -> Stats                 joins two neighbouring blocks
-//   finish(stats, inputs) -> Row         once per row; `inputs` are the op's per-row arguments
-//   narrow(row, max, block_max, block)   optional: adapts a Row to one block of several
-//   output(at, row) -> V                 store: the results for the elements
-//   is_plain(), make_plain()             optional: tests and clears the options that its loops see
-//
-// A Row holds nothing but values of type R, and may end in a Shift named `shift`.
+// Two vector types appear. R holds one value for each of several rows, and an op is a template over
+// it. V holds several elements, of one row or of many, as the back end likes.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "core/exp.h"
@@ -39,6 +17,18 @@ namespace softlane::core {
 /// Rows are reduced in blocks of this many classes, whatever the plan, so that threads can share a
 /// row without changing its bits. A block of floats fits L1; joining it costs a few percent.
 inline constexpr int kBlockClasses = 8192;
+
+/// What the array that a LoadStep adds to the logits means to an op.
+enum class Addend {
+  kNone,
+  /// It is added, but where it is -inf the entry is hidden, whatever it held. The op must keep 0
+  /// for hidden entries, as a back end may skip them.
+  kMask,
+  /// It is added.
+  kBias,
+  /// It is input 1, which multiplies the exponentials. A factor of 0 hides its entry.
+  kFactor,
+};
 
 struct OpTraits {
   /// The inputs that have one element per logit.
@@ -64,8 +54,9 @@ struct OpTraits {
   bool allows_fast_exp = false;
   /// Whether it takes a LoadStep.
   bool has_load_step = false;
-  /// Whether its LoadStep may hide entries. It must keep 0 for those.
-  bool masks = false;
+  Addend addend = Addend::kNone;
+  /// Whether it always computes in float64, and so needs no other kernels.
+  bool is_double_only = false;
   /// The sums start from this value and drop it at the end. One that no term's exponent exceeds
   /// makes them exact, but hides terms far below it.
   float seed = 0;
@@ -81,11 +72,106 @@ struct Totals {
   V count;
 };
 
+/// The `inputs` of an op that has no per-row arguments.
+struct NoInputs {};
+
+/// What an op sees of some elements. Each back end has types with these members; this one only
+/// stands for them in the concept below. Lanes outside the row hold logits of -inf and zeros for
+/// all else.
+template <class V>
+struct AccessorModel {
+  using Value = V;
+
+  /// The elements of input i, after its load step.
+  V input(int i) const;
+  /// A per-row value, lined up with those elements.
+  V row(const V& value) const;
+  /// Saves values for the store step, where kept() returns them.
+  void keep(const V& values) const;
+  V kept() const;
+
+  // The rest is for an op with a target.
+
+  V class_weight() const;
+  /// The elements' classes, counted from the start of the block. An accessor that knows the label
+  /// has is_label(), which returns a mask, instead.
+  V class_index() const;
+  /// False only if none of those classes is the Row's `label_index`.
+  bool may_hold_label() const;
+  /// Which classes come before the row's label. It is for the reduce step of an entropy.
+  typename V::Mask before_label() const;
+  /// `x`, but 0 in lanes outside the row. An accessor without such lanes may lack it.
+  V without_padding(const V& x) const;
+};
+
+/// What the reduce step adds to.
+template <class V>
+struct SumsModel {
+  void add(int i, const V& term);
+  /// Adds 1 to Totals::count for each lane that is set.
+  void count(const typename V::Mask& mask);
+};
+
+template <class Op>
+struct InputsOf {
+  using Type = NoInputs;
+};
+
+template <class Op>
+requires requires { typename Op::Inputs; }
+struct InputsOf<Op> {
+  using Type = typename Op::Inputs;
+};
+
+/// An op whose Row depends on the block: rescale_for_block(row, row_max, block_max, block).
+template <class Op>
+concept HasBlockRows = requires {
+  &Op::narrow;
+};
+
+/// An op with options in its loops. is_plain() says that none is in use, and make_plain() turns
+/// them into constants.
+template <class Op>
+concept HasPlainForm = requires(Op op) {
+  { op.is_plain() } -> std::same_as<bool>;
+  op.make_plain();
+};
+
+/// An op whose options may leave its last sums unused.
+template <class Op>
+concept HasSpareSums = requires(const Op op) {
+  { op.sums_in_use() } -> std::same_as<int>;
+};
+
+/// The hooks of an op whose per-row values are of type R. It may also meet the three concepts
+/// above. Its data members, which are its options, must not depend on R. A Row holds nothing but
+/// values of type R, and may end in a Shift named `shift`.
+template <class Op, class R>
+concept RowOp = std::is_trivially_copyable_v<Op> &&
+    requires(const Op op, AccessorModel<R> at, SumsModel<R> sums, Shift<R> shift,
+             Totals<R, Op::kTraits.sums> totals, typename Op::Stats stats,
+             typename InputsOf<Op>::Type inputs) {
+  { Op::kTraits } -> std::convertible_to<OpTraits>;
+  // Reduce: adds the elements' terms to the sums.
+  op.gather(at, shift, sums);
+  // The statistics of a block of classes.
+  { op.summarize(shift, totals) } -> std::same_as<typename Op::Stats>;
+  // Joins two neighbouring blocks, as an online softmax does.
+  { op.merge(stats, stats) } -> std::same_as<typename Op::Stats>;
+  // Runs once for each row, with the op's per-row arguments.
+  { op.finish(stats, inputs) } -> std::same_as<typename Op::Row>;
+} &&(!Op::kTraits.stores ||
+     requires(const Op op, AccessorModel<R> at, typename Op::Row row) {
+       // Store: the results for the elements.
+       { op.output(at, row) } -> std::same_as<R>;
+     }) &&
+    (!Op::kTraits.keeps || HasBlockRows<Op>);
+
 /// Calls `f(i)` for each sum that the op adds to in this call, with the loop unrolled.
 template <class Op, class F, int... I>
 SOFTLANE_INLINE void for_each_sum(const Op& op, F&& f, std::integer_sequence<int, I...> /*sums*/) {
   [[maybe_unused]] int in_use = Op::kTraits.sums;
-  if constexpr (requires { op.sums_in_use(); }) in_use = op.sums_in_use();
+  if constexpr (HasSpareSums<Op>) in_use = op.sums_in_use();
   ((I < in_use ? f(I) : void()), ...);
 }
 
@@ -106,7 +192,7 @@ SOFTLANE_INLINE void add_totals(const Op& op, Totals<V, kSums>& totals,
 /// Calls `loop(op)`. Most calls have no options, and get a copy of the loop that is free of them.
 template <class Op, class Loop>
 SOFTLANE_INLINE void specialize(const Op& op, Loop&& loop) {
-  if constexpr (requires { op.is_plain(); }) {
+  if constexpr (HasPlainForm<Op>) {
     if (op.is_plain()) {
       Op plain = op;
       plain.make_plain();
@@ -124,8 +210,5 @@ SOFTLANE_INLINE V without_padding(const At& at, const V& x) {
     return x;
   }
 }
-
-/// The `inputs` of an op that has no per-row arguments.
-struct NoInputs {};
 
 }  // namespace softlane::core

@@ -8,8 +8,11 @@ namespace softlane::core {
 /// exp(x) / sum(exp(x))
 template <class R>
 struct Softmax {
-  static constexpr OpTraits kTraits{
-      .keeps = true, .allows_fast_exp = true, .has_load_step = true, .masks = true, .seed = 2};
+  static constexpr OpTraits kTraits{.keeps = true,
+                                    .allows_fast_exp = true,
+                                    .has_load_step = true,
+                                    .addend = Addend::kMask,
+                                    .seed = 2};
 
   struct Stats {
     R max;
@@ -98,7 +101,11 @@ struct LogSoftmax : ReducesToRest<R> {
 /// max + log1p(rest)
 template <class R>
 struct LogSumExp : ReducesToRest<R> {
-  static constexpr OpTraits kTraits{.counts = true, .stores = false, .allows_fast_exp = true};
+  static constexpr OpTraits kTraits{.counts = true,
+                                    .stores = false,
+                                    .allows_fast_exp = true,
+                                    .has_load_step = true,
+                                    .addend = Addend::kBias};
 
   struct Row {
     R result;

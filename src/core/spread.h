@@ -1,4 +1,4 @@
-// Sums of how far a row's logits lie below its maximum. Losses and entropies are made of them.
+// Sums of how far a row's logits lie below its maximum. Losses are made of them.
 #pragma once
 
 #include "core/statistics.h"
@@ -34,23 +34,6 @@ SOFTLANE_PER_ROW Spread<R> merge_spread(const Spread<R>& a, const R& a_max, cons
   const auto b_wins = less(a_max, b_max);
   const Wide<R> lift = select(b_wins, a.mass, scaled(b.mass, R(-1))) * rise;
   return {a.mass + b.mass, a.quarter_gap + b.quarter_gap + lift};
-}
-
-/// The Spread of a row's own exponentials, relative to that of its maximum. Their mass is known,
-/// as 1 + rest. In its place stands the number of maximal entries that come before the label.
-template <class R>
-SOFTLANE_PER_ROW Spread<R> merge_own_spread(const Spread<R>& a, const MaxRest<R>& of_a,
-                                            const Spread<R>& b, const MaxRest<R>& of_b) {
-  const auto b_wins = less(of_a.max, of_b.max);
-  const R max = select(b_wins, of_b.max, of_a.max);
-  const R lower = select(b_wins, of_a.max, of_b.max);
-  const Wide<R> lift = (select(b_wins, of_a.rest, of_b.rest) + R(1)) *
-                       quarter_distance(saturate(max), saturate(lower));
-  const Wide<R> from_loser =
-      weigh(exp_of_difference(lower, max), select(b_wins, a.quarter_gap, b.quarter_gap) + lift);
-  return {widen(select(equal(of_a.max, max), a.mass.hi, R(0)) +
-                select(equal(of_b.max, max), b.mass.hi, R(0))),
-          select(b_wins, b.quarter_gap, a.quarter_gap) + from_loser};
 }
 
 }  // namespace softlane::core

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 
-#include "core/loss_ops.h"
 #include "core/loss_sum.h"
 #include "core/problem.h"
 #include "cpu/plan.h"

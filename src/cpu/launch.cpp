@@ -55,9 +55,10 @@ void run(const core::Problem& problem, const Context& context) {
   const Launch launch(problem, context);
   const KernelFloatMode mode;
   launch.run();
-  if (problem.classes == 0 && problem.op == core::OpKind::kLogSumExp) {
+  if (problem.classes == 0 && core::is_logsumexp(problem.op)) {
     for (std::int64_t row = 0; row < problem.rows; ++row) {
-      write_double(problem.row_output, row, -std::numeric_limits<double>::infinity());
+      write_if_wanted(problem.row_output, row, -std::numeric_limits<double>::infinity());
+      write_if_wanted(problem.row_sign, row, 0);
     }
   }
 }

@@ -5,6 +5,7 @@
 #include <limits>
 #include <memory>
 
+#include "core/shards.h"
 #include "cpu/backend.h"
 #include "cpu/float_mode.h"
 #include "cpu/launch.h"
@@ -114,8 +115,12 @@ bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weigh
 void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   const bool is_forward = !core::is_loss_backward(problem.op);
   for (std::int64_t row = 0; is_forward && row < problem.rows; ++row) {
-    for (const core::Line* line : {&problem.row_output, &loss.row_max, &loss.row_rest}) {
-      if (line->data != nullptr) write_double(*line, row, 0);
+    for (const core::Line* line :
+         {&problem.row_output, &loss.row_max, &loss.row_rest, &loss.entropy, &loss.is_argmax}) {
+      write_if_wanted(*line, row, 0);
+    }
+    for (int i = 0; i < core::kShardSummaryValues; ++i) {
+      write_if_wanted(loss.summary, row, 0, i * loss.summary_stride);
     }
   }
 }
@@ -145,7 +150,7 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
   if (loss.reduced_loss.data != nullptr) {
     LossSum sum;
     for (int share = 0; share < launch.shares(); ++share) sum.add(share_sums[share]);
-    write_double(loss.reduced_loss, 0, core::reduced_loss(sum, job.divisor, loss.empty_mean));
+    write_if_wanted(loss.reduced_loss, 0, core::reduced_loss(sum, job.divisor, loss.empty_mean));
   }
   return true;
 }

@@ -202,7 +202,7 @@ void plan_across(const Problem& problem, const core::OpTraits& traits, const Uni
   }
   // An odd number of chunks, so that a tile's classes do not crowd into a few cache sets.
   plan.pitch = std::int64_t{plan.band_tiles | 1} * units.chunk;
-  plan.buffers = traits.inputs;
+  plan.buffers = traits.inputs + (problem.load.addend.data != nullptr ? 1 : 0);
   plan.buffer_bytes = units.block * plan.pitch * units.real_bytes;
 }
 
@@ -270,8 +270,8 @@ void plan_along(const Problem& problem, const core::OpTraits& traits, const Unit
   if (storage && all_direct(problem, traits, *storage) && !problem.load.changes_values()) {
     plan.storage = *storage;
   } else {
-    // Each input for the reduce step and for the store step, and the output. A mask uses the
-    // second, as an op that masks keeps its values.
+    // Each input for the reduce step and for the store step, and the output. An addend uses the
+    // first for the store step, as an op that has one keeps its values or stores nothing.
     plan.buffers = 2 * traits.inputs + 1;
   }
   if (traits.keeps) plan_kept(plan.buffer_bytes, units, plan);
@@ -287,9 +287,11 @@ void plan_along(const Problem& problem, const core::OpTraits& traits, const Unit
 
 void plan_geometry(const Problem& problem, const core::OpTraits& traits, const Units& units,
                    const Machine& machine, Plan& plan) {
-  // No other geometry has a load step, or tells the reduce step of the labels.
-  if (problem.load.is_active() || problem.finds_argmax)
-    return plan_along(problem, traits, units, plan);
+  if (problem.load.is_active() || problem.finds_argmax) {
+    // No other geometry has a load step, or tells the reduce step of the labels.
+    const bool is_across = !traits.stores && (plan.ways == 1 || rows_interleave(problem));
+    return (is_across ? plan_across : plan_along)(problem, traits, units, plan);
+  }
   if (can_group(problem, traits, plan, machine.threads)) {
     return plan_groups(problem, traits, units, machine, plan);
   }

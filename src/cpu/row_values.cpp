@@ -43,9 +43,12 @@ void read_labels(const core::Line& line, std::int64_t first, int count, std::int
   });
 }
 
-void write_double(const core::Line& line, std::int64_t index, double value) {
+void write_if_wanted(const core::Line& line, std::int64_t index, double value, std::int64_t skip) {
+  if (line.data == nullptr) return;
+  std::byte* const to = line.data + line.axis.offset(index) + skip;
+  if (line.dtype == DType::kBool) return core::store_unaligned(to, value != 0);
   core::with_floating(line.dtype, [&]<class T>(std::type_identity<T>) {
-    core::store_unaligned(line.data + line.axis.offset(index), core::convert<T>(value));
+    core::store_unaligned(to, core::convert<T>(value));
   });
 }
 

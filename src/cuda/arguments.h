@@ -80,8 +80,7 @@ struct LoadArguments {
   bool changes_values;
   core::Scaler<float> float_scaler;
   core::Scaler<double> double_scaler;
-  /// Its classes are evenly spaced.
-  Matrix mask;
+  Matrix addend;
   bool is_causal;
   Axis positions;
 };
@@ -170,6 +169,9 @@ struct LossArguments {
   Line entropy;
   Line is_argmax;
   Line entropy_grad;
+  Line summary;
+  std::int64_t summary_stride;
+  bool is_negated;
   /// For a reduced loss: a Wide of the compute type for each row.
   std::byte* row_losses;
   Axis label_positions;
@@ -190,6 +192,7 @@ struct WalkArguments {
   bool has_output;
   Matrix output;
   Line row_output;
+  Line row_sign;
   LossArguments loss;
 };
 
@@ -213,6 +216,22 @@ struct SumArguments {
   Deferred<Norm> norm;
   double empty_mean;
   Line reduced_loss;
+};
+
+/// As core::MergeProblem. Each thread takes whole rows.
+struct MergeArguments {
+  std::int64_t rows;
+  std::int64_t shards;
+  Line summary;
+  std::int64_t summary_stride;
+  std::int64_t shard_stride;
+  double z_loss;
+  bool is_negated;
+  Line loss;
+  Line entropy;
+  Line is_argmax;
+  Line row_max;
+  Line row_rest;
 };
 
 /// The zeros on each side of the table of class weights.

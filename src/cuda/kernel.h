@@ -58,6 +58,8 @@ enum class SmallKernel {
   kSum,
   /// Takes DimsArguments, and one thread for each dim.
   kDims,
+  /// Takes MergeArguments.
+  kMergeShards,
 };
 
 Kernel find_small_kernel(SmallKernel which);

@@ -19,11 +19,12 @@ Launch::Launch(const core::Problem& problem, Accuracy accuracy, Stream stream)
   const core::LoadStep& load = problem.load;
   arguments_.load = {
       load.changes_values(), core::Scaler<float>(load.scaling), core::Scaler<double>(load.scaling),
-      // A mask is read in its own dtype, whatever that of the logits.
-      matrix_for(load.mask, load.mask.dtype), load.is_causal, translate(load.positions)};
+      // An addend is read in its own dtype, whatever that of the logits.
+      matrix_for(load.addend, load.addend.dtype), load.is_causal, translate(load.positions)};
   arguments_.has_output = problem.output.data != nullptr;
   arguments_.output = matrix_for(problem.output, element_);
   arguments_.row_output = translate(problem.row_output);
+  arguments_.row_sign = translate(problem.row_sign);
   if (plan_.geometry.parts > 1 && kernels_.traits.sums > 0) {
     arguments_.part_statistics =
         scratch(problem.rows * plan_.geometry.parts * kernels_.statistics_bytes);
@@ -73,7 +74,7 @@ void Launch::walk() {
 
 void run(const core::Problem& problem, Stream stream) {
   Launch launch(problem, Accuracy::kFast, stream);
-  if (problem.classes > 0 || problem.op == core::OpKind::kLogSumExp) launch.walk();
+  if (problem.classes > 0 || core::is_logsumexp(problem.op)) launch.walk();
 }
 
 }  // namespace softlane::cuda

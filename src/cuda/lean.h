@@ -45,7 +45,8 @@ struct Lean {
       fix(weights.labels.dtype, DType::kInt64);
       fix(weights.class_weight.data, nullptr);
       fix(weights.sample_weight.data, nullptr);
-      fix(a.loss.entropy.data, nullptr);
+      fix(settings.is_shard, false);
+      fix(a.loss.is_negated, false);
       fix(a.loss.first_class, 0);
     }
   }

@@ -36,7 +36,7 @@ class LossSums {
     const Wide<double> divisor =
         loss.is_mean ? core::mean_divisor(widen(static_cast<double>(problem.rows)), problem.classes)
                      : widen(1.0);
-    sum_.norm.on_host = {divisor, widen(1.0) / divisor};
+    sum_.norm.on_host = {divisor, widen(loss.is_negated ? -1.0 : 1.0) / divisor};
     if (!needs_table_ && !needs_norm_ && !is_reduced) return;
 
     const std::size_t real = problem.is_double ? sizeof(double) : sizeof(float);
@@ -134,12 +134,36 @@ void run_loss(const Problem& problem, const LossProblem& loss, double scalar_gra
   walk.entropy = launch.translate(loss.entropy);
   walk.is_argmax = launch.translate(loss.is_argmax);
   walk.entropy_grad = launch.translate(loss.entropy_grad);
+  walk.summary = launch.translate(loss.summary);
+  walk.summary_stride = loss.summary_stride;
+  walk.is_negated = loss.is_negated;
   walk.label_positions = launch.translate(loss.label_positions);
   walk.fault = &runtime().label_fault(stream.device);
 
   sums.before_walk(problem.rows);
   launch.walk();
   sums.after_walk(problem.rows);
+}
+
+void run(const core::MergeProblem& merge, Stream stream) {
+  Submission submission(stream);
+  if (merge.rows == 0) return;
+  const MergeArguments arguments{merge.rows,
+                                 merge.shards,
+                                 submission.translate(merge.summary),
+                                 merge.summary_stride,
+                                 merge.shard_stride,
+                                 merge.z_loss,
+                                 merge.is_negated,
+                                 submission.translate(merge.loss),
+                                 submission.translate(merge.entropy),
+                                 submission.translate(merge.is_argmax),
+                                 submission.translate(merge.row_max),
+                                 submission.translate(merge.row_rest)};
+  const std::int64_t blocks =
+      std::min((merge.rows - 1) / kMostThreads + 1, submission.limits().grid_blocks);
+  submission.launch(runtime().small_kernel(SmallKernel::kMergeShards), {blocks, kMostThreads},
+                    &arguments);
 }
 
 }  // namespace softlane::cuda

@@ -59,7 +59,7 @@ bool start_alike(const core::Matrix& a, const core::Matrix& b) {
 bool is_staged(const core::LoadStep& load, DType element) {
   const auto scale = static_cast<float>(load.scaling.scale);
   const bool is_scale_alone =
-      scale > 0 && std::isfinite(scale) && !load.scaling.is_capped() && load.mask.data == nullptr;
+      scale > 0 && std::isfinite(scale) && !load.scaling.is_capped() && load.addend.data == nullptr;
   return load.changes_values() && !(size_of(element) == 2 && is_scale_alone);
 }
 

@@ -48,6 +48,23 @@ void check_floating(std::string_view op, std::initializer_list<Named> arguments)
   }
 }
 
+View broadcast(std::string_view op, Named argument, Named lead) {
+  const View& own = *argument.view;
+  const Dims& shape = lead.view->shape();
+  Dims strides = shape;
+  bool fits = own.rank() <= shape.size();
+  for (std::size_t back = 1; fits && back <= shape.size(); ++back) {
+    const std::int64_t size = back <= own.rank() ? own.shape()[own.rank() - back] : 1;
+    fits = size == 1 || size == shape[shape.size() - back];
+    strides[shape.size() - back] = size == 1 ? 0 : own.strides()[own.rank() - back];
+  }
+  if (!fits) {
+    fail<ValueError>(op, argument.name, " has shape ", own.shape(), ", but must broadcast to ",
+                     shape, ", the shape of ", lead.name);
+  }
+  return {own.data(), own.dtype(), shape, strides, own.device()};
+}
+
 void check_devices(std::string_view op, std::initializer_list<Named> arguments,
                    const Context& context) {
   const Named& first = *arguments.begin();

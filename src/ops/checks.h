@@ -40,6 +40,21 @@ void check_shape(std::string_view op, Named argument, const Dims& shape, const P
   }
 }
 
+/// A number in this range, and its inverse, are ordinary float32 numbers.
+inline constexpr double kLeastScale = 1e-18;
+inline constexpr double kMostScale = 1e18;
+
+/// That an option lies in a range, which by default is that of a scale.
+inline void check_range(std::string_view op, std::string_view name, double value,
+                        double least = kLeastScale, double most = kMostScale) {
+  if (!(value >= least && value <= most)) {
+    core::fail<ValueError>(op, name, " is ", value, ", but must be from ", least, " to ", most);
+  }
+}
+
+/// `argument` with the shape of `lead`, by NumPy's rules.
+View broadcast(std::string_view op, Named argument, Named lead);
+
 /// That the arguments are all on the device of the first, and that it can be used.
 void check_devices(std::string_view op, std::initializer_list<Named> arguments,
                    const Context& context);

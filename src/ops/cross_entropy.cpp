@@ -1,15 +1,12 @@
-// Cross-entropy in all its forms: check, fold, dispatch.
-#include "ops/cross_entropy.h"
-
-#include <bit>
+// Cross-entropy in all its forms: fold and dispatch. The checks are in loss_checks.cpp.
 #include <utility>
 
 #include "core/convert.h"
 #include "core/dispatch.h"
-#include "core/message.h"
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "core/shards.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
+#include "ops/loss_call.h"
 
 namespace softlane::ops {
 namespace {
@@ -17,112 +14,8 @@ namespace {
 using core::fail;
 using core::OpKind;
 
-core::DimSet check_class_dim(std::string_view op, Named logits, const LossOptions& options) {
-  const std::size_t rank = logits.view->rank();
-  if (rank == 0) fail<IndexError>(op, logits.name, " is 0-D, but needs a dim for the classes");
-  return check_dims(op, options.dim.value_or(rank == 1 ? 0 : 1), logits);
-}
-
 std::optional<std::int64_t> ignore_index_of(const LossCall& call) {
   return call.rules.ignores ? std::optional(call.options.ignore_index) : std::nullopt;
-}
-
-void check_options(const LossCall& call, bool is_dense) {
-  const LossOptions& options = call.options;
-  if (options.reduction > Reduction::kMean) {
-    fail<ValueError>(call.op, "reduction is ", static_cast<int>(options.reduction),
-                     ", but must be kNone, kSum or kMean");
-  }
-  if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1)) {
-    fail<ValueError>(call.op, "label_smoothing is ", options.label_smoothing,
-                     ", but must be from 0 to 1");
-  }
-  if (is_dense && options.ignore_index >= 0) {
-    fail<ValueError>(call.op, "ignore_index is ", options.ignore_index,
-                     ", but a target of probabilities has no labels to ignore; leave it negative "
-                     "and give such rows a sample_weight of 0");
-  }
-}
-
-void check_shapes(const LossCall& call, core::DimSet class_dim, bool is_dense) {
-  const std::string_view op = call.op;
-  const LossNames& names = call.names;
-  const Dims& shape = call.logits.shape();
-  const Dims batch = reduced_shape(shape, class_dim, false);
-  const auto check_batch = [&](Named argument, std::string_view why = "") {
-    check_shape(op, argument, batch, "the shape of ", names.logits, " without the class dim", why);
-  };
-  if (is_dense) {
-    check_shape(op, {names.target, &call.target}, shape, "the shape of ", names.logits,
-                ", as a floating target holds class probabilities (labels need an integer dtype)");
-  } else if (!batch.empty() || call.target.shape() != Dims(1)) {  // As PyTorch: one row, one label.
-    check_batch({names.target, &call.target},
-                ", as an integer target holds labels (class probabilities need a floating dtype)");
-  }
-  check_shape(op, {names.weight, or_null(call.options.weight)},
-              call.extras.all_classes.value_or(shape[std::countr_zero(class_dim)]),
-              "one weight for each class");
-  check_batch({names.sample_weight, or_null(call.options.sample_weight)});
-  check_shape(op, {names.grad, call.grad}, shape, "the shape of ", names.logits);
-
-  const bool per_row = call.options.reduction == Reduction::kNone;
-  if (per_row) {
-    check_batch({"loss", call.loss});
-  } else {
-    check_shape(op, {"loss", call.loss}, {}, "as the loss is reduced");
-  }
-  if (call.grad_output != nullptr && call.grad_output->rank() > 0) {
-    check_shape(op, {names.grad_output, call.grad_output}, per_row ? batch : Dims(),
-                "the shape of the loss, or a scalar");
-  }
-  if (call.statistics != nullptr) {
-    Dims pairs = batch;
-    pairs.push_back(call.extras.entropy ? 4 : 2);
-    check_shape(op, {"statistics", call.statistics}, pairs, "two values for each row");
-  }
-}
-
-/// Whether `grad_output` is a number on the host, which goes with logits on any device.
-bool has_host_scalar(const LossCall& call) {
-  return call.grad_output != nullptr && call.grad_output->rank() == 0 &&
-         call.grad_output->device().type == DeviceType::kCpu;
-}
-
-void check(const LossCall& call, core::DimSet class_dim, bool is_dense, const Context& context) {
-  const Named logits{call.names.logits, &call.logits};
-  const Named target{call.names.target, &call.target};
-  const Named weight{call.names.weight, or_null(call.options.weight)};
-  const Named sample_weight{call.names.sample_weight, or_null(call.options.sample_weight)};
-  const Named grad_output{call.names.grad_output, call.grad_output};
-  const Named statistics{"statistics", call.statistics};
-  const Named loss{"loss", call.loss};
-  const Named grad{call.names.grad, call.grad};
-
-  check_floating(call.op, {logits, weight, sample_weight, grad_output, loss, grad});
-  if (call.target.dtype() == DType::kBool) {
-    fail<TypeError>(
-        call.op, "target has dtype bool, but must hold integer labels or floating probabilities");
-  }
-  if (call.statistics != nullptr) {
-    const bool needs_double = any_double({&call.logits, &call.target});
-    const DType dtype = call.statistics->dtype();
-    if (dtype != DType::kFloat64 && (needs_double || dtype != DType::kFloat32)) {
-      fail<TypeError>(call.op, "statistics has dtype ", dtype, ", but must be ",
-                      needs_double ? "float64, as an input is" : "float32 or float64");
-    }
-  }
-  check_devices(call.op,
-                {logits, target, weight, sample_weight,
-                 has_host_scalar(call) ? Named{} : grad_output, statistics, loss, grad},
-                context);
-  check_options(call, is_dense);
-  check_shapes(call, class_dim, is_dense);
-  check_overlap(call.op, grad, {logits, target}, {weight, sample_weight, grad_output, statistics});
-  check_overlap(call.op, loss, {},
-                {logits, target, weight, sample_weight, grad_output, statistics, grad});
-  if (call.loss != nullptr) {
-    check_overlap(call.op, statistics, {}, {logits, target, weight, sample_weight});
-  }
 }
 
 /// The position of a flat row-major index, such as "[2, 0]".
@@ -144,29 +37,74 @@ std::string subscript(const Dims& shape, std::int64_t flat) {
       const auto label = core::load_unaligned<T>(labels.data + labels.axis.offset(i));
       if (ignored && std::cmp_equal(label, *ignored)) continue;
       if (std::cmp_greater_equal(label, 0) && std::cmp_less(label, classes)) continue;
-      core::fail_label(call.op, core::text(call.names.target) + subscript(call.target.shape(), i),
+      core::fail_label(call.names.op,
+                       core::text(call.names.target) + subscript(call.target.shape(), i),
                        core::text(label), call.names.logits, classes, ignored);
     }
   });
-  fail<IndexError>(call.op, call.names.target, " changed while its labels were being checked");
+  fail<IndexError>(call.names.op, call.names.target,
+                   " changed while its labels were being checked");
 }
 
-void fold_statistics(const LossCall& call, const core::Folding& folding, core::LossProblem& loss) {
-  const View& statistics = *call.statistics;
-  const std::size_t last = statistics.rank() - 1;
-  const auto size = static_cast<std::int64_t>(size_of(statistics.dtype()));
-  core::Line* const columns[] = {&loss.row_max, &loss.row_rest, &loss.entropy,
-                                 call.loss != nullptr ? &loss.is_argmax : &loss.entropy_grad};
-  for (std::int64_t i = 0; i < statistics.shape()[last]; ++i) {
-    folding.fold(statistics, *columns[i]);
-    columns[i]->data += i * statistics.strides()[last] * size;
+/// The bytes from one value of a row to the next, in an array that has them in its last dim.
+std::int64_t value_stride(const View& values) {
+  return values.strides()[values.rank() - 1] * static_cast<std::int64_t>(size_of(values.dtype()));
+}
+
+/// For an argument with one value for each row, which may have been left out.
+void fold_if_given(const core::Folding& folding, const View* view, core::Line& line) {
+  if (view != nullptr) folding.fold(*view, line);
+}
+
+void fold_statistics(const core::Folding& folding, const View* statistics, core::Line& row_max,
+                     core::Line& row_rest) {
+  if (statistics == nullptr || folding.rows() == 0) return;
+  folding.fold(*statistics, row_max);
+  folding.fold(*statistics, row_rest);
+  row_rest.data += value_stride(*statistics);
+}
+
+void fold_options(const LossCall& call, const core::Folding& folding, core::Problem& problem,
+                  core::LossProblem& loss) {
+  const LossOptions& options = call.options;
+  if (options.shard) {
+    loss.first_class = options.shard->first_class;
+    loss.all_classes = options.shard->all_classes;
+  }
+  problem.load.scaling = {1 / options.temperature, options.softcap.value_or(0)};
+  loss.ignore_index = ignore_index_of(call);
+  loss.smoothing = options.label_smoothing;
+  loss.z_loss = options.z_loss;
+  loss.is_mean = options.reduction == Reduction::kMean;
+  if (call.rules.empty_mean_is_zero) loss.empty_mean = 0;
+  loss.log_probs = call.rules.log_probs;
+  if (options.weight) core::flatten(*options.weight, loss.class_weight);
+  fold_if_given(folding, or_null(options.sample_weight), loss.sample_weight);
+}
+
+void fold_results(const LossCall& call, const core::Folding& folding, core::Problem& problem,
+                  core::LossProblem& loss) {
+  const bool per_row = call.options.reduction == Reduction::kNone;
+  loss.is_negated = call.is_negated();
+  loss.has_entropy = call.has_entropy();
+  problem.finds_argmax = loss.has_entropy && !call.is_backward;
+  if (call.results.grad != nullptr) folding.fold(*call.results.grad, problem.output);
+  fold_if_given(folding, call.loss(), per_row ? problem.row_output : loss.reduced_loss);
+  fold_if_given(folding, call.grad_output(), loss.grad_output);
+  if (loss.has_entropy) fold_if_given(folding, call.entropy(), loss.entropy);
+  fold_if_given(folding, call.upstream.entropy, loss.entropy_grad);
+  fold_if_given(folding, call.results.correct, loss.is_argmax);
+  fold_statistics(folding, call.statistics(), loss.row_max, loss.row_rest);
+  if (call.results.summary != nullptr) {
+    folding.fold(*call.results.summary, loss.summary);
+    loss.summary_stride = value_stride(*call.results.summary);
   }
 }
 
 void run_on_gpu(const LossCall& call, const core::Folding& folding, const core::Problem& problem,
                 core::LossProblem& loss, const Context& context) {
   double scalar = 1;
-  if (has_host_scalar(call)) {
+  if (call.has_host_scalar()) {
     scalar = core::with_floating(loss.grad_output.dtype, [&]<class T>(std::type_identity<T>) {
       return core::convert<double>(core::load_unaligned<T>(loss.grad_output.data));
     });
@@ -183,50 +121,26 @@ void run_on_gpu(const LossCall& call, const core::Folding& folding, const core::
 
 }  // namespace
 
-Dims loss_shape(std::string_view op, const View& logits, const LossOptions& options) {
-  const core::DimSet class_dim = check_class_dim(op, {"logits", &logits}, options);
-  if (options.reduction != Reduction::kNone) return {};
-  return reduced_shape(logits.shape(), class_dim, false);
-}
-
 void run(const LossCall& call, const Context& context) {
-  const LossOptions& options = call.options;
-  const bool is_dense = is_floating(call.target.dtype());
-  const core::DimSet class_dim =
-      check_class_dim(call.op, {call.names.logits, &call.logits}, options);
-  check(call, class_dim, is_dense, context);
+  const core::DimSet class_dim = check_class_dim(call.logits, call.options, call.names);
+  check(call, class_dim, context);
 
+  const bool is_dense = call.is_dense();
   const OpKind forward = is_dense ? OpKind::kDenseLoss : OpKind::kIndexLoss;
   const OpKind backward = is_dense ? OpKind::kDenseLossBackward : OpKind::kIndexLossBackward;
   const core::Folding folding(call.logits, class_dim);
-  core::Problem problem(
-      call.loss != nullptr ? forward : backward, folding,
-      any_double({&call.logits, &call.target, call.loss, call.grad, call.statistics}));
-  core::LossProblem loss(call.extras.all_classes.value_or(problem.classes));
-  loss.first_class = call.extras.first_class;
-  loss.ignore_index = ignore_index_of(call);
-  loss.smoothing = options.label_smoothing;
-  loss.z_loss = call.extras.z_loss;
-  loss.is_mean = options.reduction == Reduction::kMean;
-  problem.load.scaling = call.extras.scaling;
-  if (call.rules.empty_mean_is_zero) loss.empty_mean = 0;
-  loss.log_probs = call.rules.log_probs;
+  core::Problem problem(call.is_backward ? backward : forward, folding,
+                        any_double({&call.logits, &call.target, call.loss(), call.results.grad,
+                                    call.statistics(), call.entropy(), call.results.summary}));
+  core::LossProblem loss(problem.classes);
   folding.fold(call.logits, problem.inputs[0]);
   if (is_dense) {
     folding.fold(call.target, problem.inputs[1]);
   } else {
     folding.fold(call.target, loss.labels);
   }
-  if (options.weight) core::flatten(*options.weight, loss.class_weight);
-  if (options.sample_weight) folding.fold(*options.sample_weight, loss.sample_weight);
-  if (call.grad_output != nullptr) folding.fold(*call.grad_output, loss.grad_output);
-  if (call.grad != nullptr) folding.fold(*call.grad, problem.output);
-  if (call.loss != nullptr) {
-    const bool per_row = options.reduction == Reduction::kNone;
-    folding.fold(*call.loss, per_row ? problem.row_output : loss.reduced_loss);
-  }
-  if (call.statistics != nullptr && problem.rows > 0) fold_statistics(call, folding, loss);
-  problem.finds_argmax = loss.is_argmax.data != nullptr;
+  fold_options(call, folding, problem, loss);
+  fold_results(call, folding, problem, loss);
   if (call.logits.device().type == DeviceType::kCuda) {
     run_on_gpu(call, folding, problem, loss, context);
   } else if (!cpu::run_loss(problem, loss, context)) {
@@ -234,53 +148,91 @@ void run(const LossCall& call, const Context& context) {
   }
 }
 
+void loss_forward(const View& logits, const View& target, const LossResults& results,
+                  const LossOptions& options, const LossGradients& upstream, const Context& context,
+                  const LossNames& names) {
+  run({logits, target, options, names, results, upstream}, context);
+}
+
+void loss_backward(const View& logits, const View& target, const SavedLoss& saved,
+                   const LossGradients& upstream, const MutableView& grad,
+                   const LossOptions& options, const Context& context, const LossNames& names) {
+  run({logits, target, options, names, {.grad = &grad}, upstream, true, &saved}, context);
+}
+
+void merge_shards(const View& summaries, const LossResults& results, const LossOptions& options,
+                  const Context& context) {
+  constexpr std::string_view kOp = "merge_shards";
+  const Named all{"summaries", &summaries};
+  const std::size_t rank = summaries.rank();
+  check_floating(kOp, {all});
+  if (rank < 2 || summaries.shape()[rank - 1] != core::kShardSummaryValues) {
+    fail<ValueError>(kOp, "summaries has shape ", summaries.shape(), ", but must be (shards, ..., ",
+                     core::kShardSummaryValues, ")");
+  }
+  if (results.summary != nullptr || results.grad != nullptr ||
+      (results.loss != nullptr && results.logprob != nullptr)) {
+    fail<ValueError>(kOp, "the results may be loss or logprob, entropy, correct and statistics");
+  }
+  if ((results.entropy != nullptr || results.correct != nullptr) &&
+      !(options.shard && options.shard->with_entropy)) {
+    fail<ValueError>(kOp, "entropy or correct is asked for, but options.shard lacks with_entropy");
+  }
+  check_options(options, {.op = kOp});
+  const MutableView* const loss = results.loss != nullptr ? results.loss : results.logprob;
+  const std::initializer_list<Named> arguments = {all,
+                                                  {"loss", loss},
+                                                  {"entropy", results.entropy},
+                                                  {"correct", results.correct},
+                                                  {"statistics", results.statistics}};
+  check_devices(kOp, arguments, context);
+  const View first(summaries.data(), summaries.dtype(),
+                   Dims(std::span(summaries.shape().begin() + 1, rank - 2)),
+                   Dims(std::span(summaries.strides().begin() + 1, rank - 2)), summaries.device());
+  check_row_results(kOp, results, first.shape(), false);
+  for (const Named& result : std::span(arguments).subspan(1)) check_overlap(kOp, result, {}, {all});
+
+  const core::Folding folding(first, 0);
+  core::MergeProblem merge{};
+  merge.rows = folding.rows();
+  merge.shards = summaries.shape()[0];
+  folding.fold(first, merge.summary);
+  merge.summary_stride = value_stride(summaries);
+  merge.shard_stride = summaries.strides()[0] * static_cast<std::int64_t>(size_of(first.dtype()));
+  merge.z_loss = options.z_loss;
+  merge.is_negated = results.logprob != nullptr;
+  fold_if_given(folding, loss, merge.loss);
+  fold_if_given(folding, results.entropy, merge.entropy);
+  fold_if_given(folding, results.correct, merge.is_argmax);
+  fold_statistics(folding, results.statistics, merge.row_max, merge.row_rest);
+  dispatch(merge, summaries.device(), context);
+}
+
 void cross_entropy(const View& logits, const View& target, const MutableView& loss,
                    const LossOptions& options, const Context& context) {
-  run({.op = "cross_entropy",
-       .logits = logits,
-       .target = target,
-       .options = options,
-       .loss = &loss},
-      context);
+  loss_forward(logits, target, {.loss = &loss}, options, {}, context);
 }
 
 void cross_entropy_with_grad(const View& logits, const View& target,
                              const std::optional<View>& grad_output, const MutableView& loss,
                              const MutableView& grad, const LossOptions& options,
                              const Context& context) {
-  run({.op = "cross_entropy_with_grad",
-       .logits = logits,
-       .target = target,
-       .options = options,
-       .loss = &loss,
-       .grad = &grad,
-       .grad_output = or_null(grad_output)},
-      context);
+  loss_forward(logits, target, {.loss = &loss, .grad = &grad}, options, {or_null(grad_output)},
+               context, {.op = "cross_entropy_with_grad"});
 }
 
 void cross_entropy_forward(const View& logits, const View& target, const MutableView& loss,
                            const MutableView& statistics, const LossOptions& options,
                            const Context& context) {
-  run({.op = "cross_entropy_forward",
-       .logits = logits,
-       .target = target,
-       .options = options,
-       .loss = &loss,
-       .statistics = &statistics},
-      context);
+  loss_forward(logits, target, {.loss = &loss, .statistics = &statistics}, options, {}, context,
+               {.op = "cross_entropy_forward"});
 }
 
 void cross_entropy_backward(const View& logits, const View& target, const View& statistics,
                             const std::optional<View>& grad_output, const MutableView& grad,
                             const LossOptions& options, const Context& context) {
-  run({.op = "cross_entropy_backward",
-       .logits = logits,
-       .target = target,
-       .options = options,
-       .grad = &grad,
-       .grad_output = or_null(grad_output),
-       .statistics = &statistics},
-      context);
+  loss_backward(logits, target, {statistics}, {or_null(grad_output)}, grad, options, context,
+                {.op = "cross_entropy_backward"});
 }
 
 }  // namespace softlane::ops

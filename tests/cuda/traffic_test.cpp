@@ -2,9 +2,8 @@
 #include <gtest/gtest.h>
 
 #include "global_memory.h"
-#include "ops/cross_entropy.h"
-#include "ops/softmax.h"
 #include "planning.h"
+#include "softlane/ops.h"
 #include "support/array.h"
 #include "support/formats.h"
 
@@ -91,12 +90,10 @@ TEST(CudaTraffic, HalvesMoveInPacksUnderALoadStep) {
       const Array out(dtype, shape, {.at_start = true});
       const Array labels(DType::kInt64, shape[0], {}, Values(shape[0], 3));
       const Array loss(DType::kFloat32, {});
-      for (const View* const hidden : std::array<const View*, 2>{&mask.view(), nullptr}) {
-        ops::masked_softmax(x, out, 1, {0.5, hidden}, {});
-      }
-      for (const core::Scaling scaling : {core::Scaling{0.5, 0}, core::Scaling{1, 30}}) {
-        ops::run({"loss", x, labels, {}, &loss.view(), &out.view(), {}, {}, {}, {}, {scaling}}, {});
-      }
+      ops::scaled_softmax(x, out, 1, {.scale = 0.5, .mask = mask.view()});
+      ops::scaled_softmax(x, out, 1, {.scale = 0.5});
+      ops::cross_entropy_with_grad(x, labels, {}, loss, out, {.temperature = 2});
+      ops::cross_entropy_with_grad(x, labels, {}, loss, out, {.softcap = 30});
       cuda::synchronize(0);
       for (const Array* const array : {&x, &mask, &out}) {
         const Traffic traffic = cuda::host::find_allocation(array->view().data())->traffic;

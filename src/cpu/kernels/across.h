@@ -5,6 +5,7 @@
 // type, so they need no tails and no variant per dtype or layout.
 #pragma once
 
+#include "cpu/kernels/load_step.h"
 #include "cpu/kernels/sums.h"
 #include "cpu/kernels/transfer.h"
 
@@ -127,6 +128,9 @@ class Across {
       read_panel(problem.inputs[i], block, panel(i, tile));
       ahead_[i] = {problem.inputs[i], block, tile.first, band_rows_, band_rows_};
     }
+    if (kTraits.has_load_step && problem.load.is_active()) {
+      load_panel(problem.load, kTraits.addend, block, panel(0, tile), panel(kTraits.inputs, tile));
+    }
     if (problem.output.data != nullptr && !job_.plan.streaming) {
       ahead_[kTraits.inputs] = {problem.output, block, tile.first, 0, band_rows_};
     }
@@ -179,19 +183,19 @@ class Across {
     };
 
     Sums<Op, R> sums(op);
-    const int paired_end = paired_classes(classes, ways);
-    int c = way;
-    for (; c < paired_end; c += 2 * ways) {
-      prefetch_for(2);
-      PairedSums<Op> pair{sums};
-      gather(ClassAccess<Real>{panels, c}, pair);
-      pair.is_second = true;
-      gather(ClassAccess<Real>{panels, c + ways}, pair);
-    }
-    for (; c < classes; c += ways) {
-      prefetch_for(1);
-      gather(ClassAccess<Real>{panels, c}, sums);
-    }
+    const auto gather_class = [&](int c, auto& to) SOFTLANE_INLINE_LAMBDA {
+      gather(ClassAccess<Real>{panels, c}, to);
+    };
+    for_each_term(
+        way, ways, classes,
+        [&](int first, int second) SOFTLANE_INLINE_LAMBDA {
+          prefetch_for(2);
+          add_pair<Op>(sums, first, second, gather_class);
+        },
+        [&](int c) SOFTLANE_INLINE_LAMBDA {
+          prefetch_for(1);
+          gather_class(c, sums);
+        });
     sums.get(op, totals);
     until_prefetch_ = until_prefetch;
   }

@@ -13,6 +13,7 @@ class Along {
   using R = RowVector<Op>;
   using Real = typename R::Real;
   static constexpr core::OpTraits kTraits = Op::kTraits;
+  static constexpr bool kMasks = kTraits.addend == core::Addend::kMask;
 
  public:
   /// `buffers` is this worker's own scratch memory. `kept` may be shared by those that split a row.
@@ -37,9 +38,9 @@ class Along {
     sweep.next_output = plan.tile_rows * output.rows.stride();
 
     int visible[R::kSize];
-    if (kTraits.masks && load.hides() && reduce != nullptr) {
+    if (kMasks && load.hides() && reduce != nullptr) {
       for (int lane = 0; lane < reduce->tile.rows; ++lane) {
-        visible[lane] = read_mask(load, reduce->tile.first + lane, block, mask_of(lane));
+        visible[lane] = read_mask(load, reduce->tile.first + lane, block, addend_of(lane));
       }
       sweep.visible = visible;
     }
@@ -59,11 +60,9 @@ class Along {
       sweep.output[lane] = in_buffer(2 * kTraits.inputs, lane);
     }
 
-    core::with_floating(plan.storage, [&]<class T>(std::type_identity<T>) {
-      if constexpr (std::is_same_v<ComputeType<T>, Real>) {
-        if (kTraits.shifts && reduce != nullptr) find_shift<T>(sweep, *reduce);
-        run_sweep<T>(op_, sweep);
-      }
+    with_storage<Real>(plan, [&]<class T>(std::type_identity<T>) {
+      if (kTraits.shifts && reduce != nullptr) find_shift<T>(sweep, *reduce);
+      run_sweep<T>(op_, sweep);
     });
 
     if (reduce != nullptr) {
@@ -106,8 +105,8 @@ class Along {
     return reinterpret_cast<Real*>(in_buffer(buffer, lane));
   }
 
-  Real* mask_of(int lane) const {
-    return job_.problem.load.mask.data != nullptr ? line_in(kTraits.inputs, lane) : nullptr;
+  Real* addend_of(int lane) const {
+    return job_.problem.load.addend.data != nullptr ? line_in(kTraits.inputs, lane) : nullptr;
   }
 
   /// Where a block of each row of a tile starts in `matrix` itself.
@@ -142,7 +141,13 @@ class Along {
       Real* const line = line_in(buffer, lane);
       read_line(matrix.data + matrix.rows.offset(tile.first + lane), matrix.dtype, matrix.classes,
                 block.first, classes, line);
-      if (changes) scale_and_mask(job_.problem.load.scaling, mask_of(lane), classes, line);
+      if (!changes) continue;
+      const core::LoadStep& load = job_.problem.load;
+      // A mask has been read before, to find the classes that are visible.
+      if (!kMasks && addend_of(lane) != nullptr) {
+        read_addend(load.addend, tile.first + lane, block.first, classes, addend_of(lane));
+      }
+      load_line(load.scaling, kTraits.addend, addend_of(lane), classes, line);
     }
   }
 

@@ -24,8 +24,9 @@ class Group {
   static_assert(Op::kTraits.sums == 1 && !Op::kTraits.shifts && sizeof(Row) == sizeof(V));
 
  public:
-  SOFTLANE_INLINE explicit Group(const Job& job)
-      : classes_(job.problem.classes),
+  SOFTLANE_INLINE Group(const Job& job, const Op& op)
+      : op_(op),
+        classes_(job.problem.classes),
         blocks_(job.plan.blocks),
         streaming_(job.plan.streaming),
         ahead_(job.plan.prefetch_bytes[0]) {
@@ -44,9 +45,9 @@ class Group {
       Wide<V> sums[V::kSize];
       for (int lane = 0; lane < rows; ++lane) sums[lane] = sum(source(first, lane, block), block);
       const auto own = summarize(fold_register<V::kSize>(sums, rows, JoinBySum()));
-      stats = index == 0 ? own : kOp.merge(stats, own);
+      stats = index == 0 ? own : op_.merge(stats, own);
     }
-    const Row row = kOp.finish(stats, {});
+    const Row row = op_.finish(stats, {});
     // From the last block, which is the likeliest to be in a cache still.
     for (std::int64_t index = blocks_ - 1; index >= 0; --index) {
       const Block block(index, classes_);
@@ -63,7 +64,7 @@ class Group {
     for (int lane = 0; lane < kRows; ++lane) {
       sums[lane] = lane == 0 || lane < rows ? sum(source(first, lane, block), block) : sums[0];
     }
-    const Row row = kOp.finish(summarize(fold_register<V::kSize>(sums, kRows, JoinBySum())), {});
+    const Row row = op_.finish(summarize(fold_register<V::kSize>(sums, kRows, JoinBySum())), {});
 #pragma GCC unroll 4
     for (int lane = 0; lane < kRows; ++lane) {
       if (lane == 0 || lane < rows) store_row(row, first, lane, block);
@@ -81,14 +82,14 @@ class Group {
     for_each_vector(elements,
                     [&]<class W>(std::type_identity<W>, int i, int count) SOFTLANE_INLINE_LAMBDA {
                       TermWriter writer{values + i};
-                      kOp.gather(AlongAccess<T, W>{all, i, count}, kNoShift, writer);
+                      op_.gather(AlongAccess<T, W>{all, i, count}, kNoShift, writer);
                       prefetch_ahead<W>(i, all.input[0], all.input[1]);
                     });
 
     C of_rows;
     for (int part = 0; part * V::kSize < rows; ++part) {
       const Wide<V> sum = sum_short(values + part * V::kSize * classes, classes);
-      set_part(of_rows, part, core::bits_as<V>(kOp.finish(summarize(sum), {})));
+      set_part(of_rows, part, core::bits_as<V>(op_.finish(summarize(sum), {})));
     }
     // A row's last store runs on into the next row, whose first one then puts that right.
     for (int c = (classes - 1) & -V::kSize; c >= 0; c -= V::kSize) {
@@ -99,7 +100,7 @@ class Group {
     for (int i = 0; i < elements; i += V::kSize) {
       const int count = elements - i < V::kSize ? elements - i : V::kSize;
       const auto row = core::bits_as<Row>(load<Real, V>(values + i));
-      store_first<T>(output + i * kSize, kOp.output(FlatAccess{{all, i, count}}, row), count);
+      store_first<T>(output + i * kSize, op_.output(FlatAccess{{all, i, count}}, row), count);
       prefetch_ahead<V>(i, output);
     }
   }
@@ -144,33 +145,33 @@ class Group {
     if (ahead_ != 0) (prefetch<W::kSize * kSize>(operands, c * kSize + ahead_), ...);
   }
 
-  SOFTLANE_INLINE static typename Op::Stats summarize(const Wide<V>& sum) {
-    return kOp.summarize(kNoShift, {{sum}, {}});
+  SOFTLANE_INLINE typename Op::Stats summarize(const Wide<V>& sum) const {
+    return op_.summarize(kNoShift, {{sum}, {}});
   }
 
   SOFTLANE_INLINE Wide<V> sum(const RowSource<Real>& source, const Block& block) const {
-    Sums<Op> sums(kOp);
+    Sums<Op> sums(op_);
     int c = 0;
     for (; c + C::kSize <= block.classes; c += C::kSize) {
-      kOp.gather(AlongAccess<T, C>{source, c}, kNoShift, sums);
+      op_.gather(AlongAccess<T, C>{source, c}, kNoShift, sums);
       prefetch_ahead<C>(c, source.input[0], source.input[1]);
     }
     if (c < block.classes) prefetch_ahead<C>(c, source.input[0], source.input[1]);
-    gather_tail<T>(kOp, kNoShift, source, block.classes, sums);
+    gather_tail<T>(op_, kNoShift, source, block.classes, sums);
     return sums.sum(0);
   }
 
   /// The sums of a register of rows of terms, in the order of one way: see Sums.
-  SOFTLANE_INLINE static Wide<V> sum_short(const Real* terms, int classes) {
-    Sums<Op> sums(kOp);
+  SOFTLANE_INLINE Wide<V> sum_short(const Real* terms, int classes) const {
+    Sums<Op> sums(op_);
     for (int c = 0; c < classes; c += kPiece<Real>) {
       V square[kPiece<Real>];
       load_transposed(reinterpret_cast<const std::byte*>(terms + c), classes * sizeof(Real),
                       square);
 #pragma GCC unroll 2
       for (int i = 0; i < kPiece<Real>; i += 2) {
-        if (c + i < classes)
-          sums.add(0, c + i + 1 < classes ? square[i] + square[i + 1] : square[i]);
+        const bool is_paired = c + i < paired_classes(classes, 1);
+        if (c + i < classes) sums.add(0, is_paired ? square[i] + square[i + 1] : square[i]);
       }
     }
     return sums.sum(0);
@@ -183,7 +184,7 @@ class Group {
     const int classes = block.classes;
     const Middle<T> middle(output, classes, streaming_);
     for (std::ptrdiff_t c = middle.first; c < middle.first + middle.size; c += C::kSize) {
-      store<T>(output + c * kSize, kOp.output(AlongAccess<T, C>{source, c}, row), streaming_);
+      store<T>(output + c * kSize, op_.output(AlongAccess<T, C>{source, c}, row), streaming_);
       if constexpr (Op::kTraits.is_linear) {
         prefetch_ahead<C>(c, output);
       } else {
@@ -193,13 +194,13 @@ class Group {
       }
     }
     if (middle.size < classes) prefetch_ahead<C>(middle.size, output);
-    store_edges(kOp, row, source, output, middle, classes);
+    store_edges(op_, row, source, output, middle, classes);
     if (streaming_) prefetch_edges<T>(output, next_group_[2], classes);
   }
 
-  static constexpr Op kOp{};
   static constexpr Shift<V> kNoShift{};
 
+  const Op op_;
   std::int64_t classes_;
   std::int64_t blocks_;
   bool streaming_;
@@ -212,17 +213,17 @@ class Group {
 
 /// kRows is the rows of a group, or 0 for any number.
 template <class T, class Op, int kRows = 0>
-[[gnu::noinline]] void run_groups(const Job& job, ShareQueue& queue, int worker) {
+[[gnu::noinline]] void run_groups(const Job& job, const Op& op, ShareQueue& queue, int worker) {
   const Plan plan = job.plan;
   if constexpr (kRows == 0 && Op::kTraits.is_linear) {
     constexpr int kFew = tuning::few_rows(sizeof(T));
     if (plan.ways > 1 && plan.blocks == 1) {
-      if (plan.tile_rows == 1) return run_groups<T, Op, 1>(job, queue, worker);
-      if (plan.tile_rows == kFew) return run_groups<T, Op, kFew>(job, queue, worker);
+      if (plan.tile_rows == 1) return run_groups<T, Op, 1>(job, op, queue, worker);
+      if (plan.tile_rows == kFew) return run_groups<T, Op, kFew>(job, op, queue, worker);
     }
   }
   const std::int64_t all_rows = job.problem.rows;
-  const Group<T, Op> group(job);
+  const Group<T, Op> group(job, op);
   for_each_tile(plan, queue, worker, [&](std::int64_t index, int /*share*/) SOFTLANE_INLINE_LAMBDA {
     const std::int64_t first = index * plan.tile_rows;
     const int rows =
@@ -233,18 +234,13 @@ template <class T, class Op, int kRows = 0>
       plan.ways == 1 ? group.run_short(first, rows) : group.run(first, rows);
     }
   });
-  if (plan.streaming) simd::stream_fence();
 }
 
 template <class Op>
-void walk_groups(const Job& job) {
-  using Real = typename RowVector<Op>::Real;
-  ShareQueue queue(job.plan.shares, job.plan.workers);
-  parallel_for(job.threads, job.plan.workers, [&](int worker) {
-    core::with_floating(job.plan.storage, [&]<class T>(std::type_identity<T>) {
-      if constexpr (std::is_same_v<ComputeType<T>, Real>) {
-        run_groups<T, OnOneRegister<Op>>(job, queue, worker);
-      }
+void walk_groups(const Job& job, const Op& op) {
+  run_workers(job, [&](ShareQueue& queue, int worker) {
+    with_storage<typename RowVector<Op>::Real>(job.plan, [&]<class T>(std::type_identity<T>) {
+      run_groups<T>(job, on_one_register(op), queue, worker);
     });
   });
 }

@@ -4,18 +4,8 @@ namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
 Kernel find(core::OpKind op, bool is_double) {
-  switch (op) {
-    case core::OpKind::kIndexLoss:
-      return loss_kernel(core::Labels::kIndex, is_double);
-    case core::OpKind::kDenseLoss:
-      return loss_kernel(core::Labels::kDense, is_double);
-    case core::OpKind::kIndexLossBackward:
-      return loss_backward_kernel(core::Labels::kIndex, is_double);
-    case core::OpKind::kDenseLossBackward:
-      return loss_backward_kernel(core::Labels::kDense, is_double);
-    default:
-      return softmax_kernel(op, is_double);
-  }
+  const Kernel kernel = find_plain_kernel(op, is_double);
+  return kernel.run != nullptr ? kernel : find_loss_kernel(op, is_double);
 }
 
 }  // namespace

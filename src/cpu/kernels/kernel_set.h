@@ -5,9 +5,9 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
-Kernel softmax_kernel(core::OpKind op, bool is_double);
-Kernel loss_kernel(core::Labels labels, bool is_double);
-Kernel loss_backward_kernel(core::Labels labels, bool is_double);
+/// Each returns a Kernel without a `run` for the ops of the other.
+Kernel find_plain_kernel(core::OpKind op, bool is_double);
+Kernel find_loss_kernel(core::OpKind op, bool is_double);
 
 extern const KernelSet kKernels;
 

@@ -1,7 +1,5 @@
 #include "cpu/kernels/load_step.h"
 
-#include "cpu/kernels/transfer.h"
-
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
@@ -23,7 +21,44 @@ void read_booleans(const std::byte* from, std::ptrdiff_t stride, int count, Real
   for (; c < count; ++c) mask[c] = from[c * stride] == std::byte{0} ? -core::infinity<Real>() : 0;
 }
 
+/// Takes `count` logits through the load step. `addend(i)` is a Chunk of the addend from place i
+/// on.
+template <class Real, class Addend>
+SOFTLANE_INLINE void apply(const core::Scaler<Real>& scaler, core::Addend kind, int count,
+                           Real* logits, Addend&& addend) {
+  using C = Chunk<Real>;
+  const auto loop = [&]<core::Addend kKind>() SOFTLANE_INLINE_LAMBDA {
+    for (int i = 0; i < count; i += C::kSize) {
+      C x = scaler(load<Real, C>(logits + i));
+      if constexpr (kKind != core::Addend::kNone) x = core::with_addend<kKind>(x, addend(i));
+      store<Real>(logits + i, x);
+    }
+  };
+  switch (kind) {
+    case core::Addend::kNone:
+      return loop.template operator()<core::Addend::kNone>();
+    case core::Addend::kMask:
+      return loop.template operator()<core::Addend::kMask>();
+    case core::Addend::kBias:
+      return loop.template operator()<core::Addend::kBias>();
+    case core::Addend::kFactor:
+      if constexpr (std::is_same_v<Real, double>) loop.template operator()<core::Addend::kFactor>();
+  }
+}
+
 }  // namespace
+
+template <class Real>
+void read_addend(const core::Matrix& addend, std::int64_t row, std::int64_t first, int count,
+                 Real* line) {
+  std::byte* const start = addend.data + addend.rows.offset(row);
+  if (addend.dtype != DType::kBool) {
+    return read_line(start, addend.dtype, addend.classes, first, count, line);
+  }
+  addend.classes.for_each_run(first, count, [&](int position, int length, std::int64_t offset) {
+    read_booleans(start + offset, addend.classes.stride(), length, line + position);
+  });
+}
 
 template <class Real>
 int read_mask(const core::LoadStep& load_step, std::int64_t row, const Block& block, Real* mask) {
@@ -34,14 +69,7 @@ int read_mask(const core::LoadStep& load_step, std::int64_t row, const Block& bl
   }
   if (mask == nullptr) return count;
 
-  const core::Matrix& matrix = load_step.mask;
-  std::byte* const start = matrix.data + matrix.rows.offset(row);
-  if (matrix.dtype == DType::kBool) {
-    const std::ptrdiff_t stride = matrix.classes.stride();
-    read_booleans(start + block.first * stride, stride, count, mask);
-  } else {
-    read_line(start, matrix.dtype, matrix.classes, block.first, count, mask);
-  }
+  read_addend(load_step.addend, row, block.first, count, mask);
   using V = Vec<Real>;
   while (count >= V::kSize &&
          all_of(equal(load<Real, V>(mask + count - V::kSize), -core::infinity<V>()))) {
@@ -51,12 +79,30 @@ int read_mask(const core::LoadStep& load_step, std::int64_t row, const Block& bl
 }
 
 template <class Real>
-void scale_and_mask(const core::Scaling& scaling, const Real* mask, int count, Real* logits) {
-  using C = Chunk<Real>;
-  const core::Scaler<Real> scaler(scaling);
-  for (int c = 0; c < count; c += C::kSize) {
-    const C x = scaler(load<Real, C>(logits + c));
-    store<Real>(logits + c, mask != nullptr ? core::masked(x, load<Real, C>(mask + c)) : x);
+void load_line(const core::Scaling& scaling, core::Addend kind, const Real* addend, int count,
+               Real* logits) {
+  apply(core::Scaler<Real>(scaling), addend != nullptr ? kind : core::Addend::kNone, count, logits,
+        [&](int i) SOFTLANE_INLINE_LAMBDA { return load<Real, Chunk<Real>>(addend + i); });
+}
+
+template <class Real>
+void load_panel(const core::LoadStep& load_step, core::Addend kind, const Block& block,
+                const Panel<Real>& logits, const Panel<Real>& scratch) {
+  const core::Matrix& addend = load_step.addend;
+  const int count = static_cast<int>(block.classes * logits.pitch);
+  if (addend.data == nullptr) {
+    return load_line<Real>(load_step.scaling, kind, nullptr, count, logits.data);
+  }
+  if (!addend.rows.is_uniform() || addend.rows.stride() != 0) {
+    read_panel(addend, block, scratch);
+    return load_line(load_step.scaling, kind, scratch.data, count, logits.data);
+  }
+  // All rows have the same addend.
+  read_addend(addend, 0, block.first, block.classes, scratch.data);
+  const core::Scaler<Real> scaler(load_step.scaling);
+  for (int c = 0; c < block.classes; ++c) {
+    apply(scaler, kind, logits.rows, logits.data + c * logits.pitch,
+          [&](int /*i*/) SOFTLANE_INLINE_LAMBDA { return Chunk<Real>(scratch.data[c]); });
   }
 }
 
@@ -72,8 +118,14 @@ void back_through_cap(const core::Scaling& scaling, const Real* logits, int coun
 
 template int read_mask(const core::LoadStep&, std::int64_t, const Block&, float*);
 template int read_mask(const core::LoadStep&, std::int64_t, const Block&, double*);
-template void scale_and_mask(const core::Scaling&, const float*, int, float*);
-template void scale_and_mask(const core::Scaling&, const double*, int, double*);
+template void read_addend(const core::Matrix&, std::int64_t, std::int64_t, int, float*);
+template void load_line(const core::Scaling&, core::Addend, const float*, int, float*);
+template void load_panel(const core::LoadStep&, core::Addend, const Block&, const Panel<float>&,
+                         const Panel<float>&);
+template void read_addend(const core::Matrix&, std::int64_t, std::int64_t, int, double*);
+template void load_line(const core::Scaling&, core::Addend, const double*, int, double*);
+template void load_panel(const core::LoadStep&, core::Addend, const Block&, const Panel<double>&,
+                         const Panel<double>&);
 template void back_through_cap(const core::Scaling&, const float*, int, float*);
 template void back_through_cap(const core::Scaling&, const double*, int, double*);
 

@@ -1,21 +1,32 @@
-// The load step (core/load_step.h), on lines of scratch memory that are padded to whole chunks.
+// The load step (core/load_step.h), on scratch memory that is padded to whole chunks.
 #pragma once
 
 #include "core/load_step.h"
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/transfer.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
+
+/// Elements [first, first + count) of a row of a LoadStep's addend, as numbers.
+template <class Real>
+void read_addend(const core::Matrix& addend, std::int64_t row, std::int64_t first, int count,
+                 Real* line);
 
 /// Returns how many classes of a block of a row are left when the hidden ones at its end are cut
 /// off. If there is a mask, it goes to `mask`, as numbers to add.
 template <class Real>
 int read_mask(const core::LoadStep& load, std::int64_t row, const Block& block, Real* mask);
 
-/// `mask` may be null.
+/// Takes a line of logits through the load step. `addend` may be null.
 template <class Real>
-void scale_and_mask(const core::Scaling& scaling, const Real* mask, int count, Real* logits);
+void load_line(const core::Scaling& scaling, core::Addend kind, const Real* addend, int count,
+               Real* logits);
 
-/// For logits that scale_and_mask() has changed.
+/// The same for a panel. `scratch` is another, which it may use for the addend.
+template <class Real>
+void load_panel(const core::LoadStep& load, core::Addend kind, const Block& block,
+                const Panel<Real>& logits, const Panel<Real>& scratch);
+
+/// For logits that load_line() has changed.
 template <class Real>
 void back_through_cap(const core::Scaling& scaling, const Real* logits, int count, Real* gradient);
 

@@ -3,25 +3,9 @@
 #include "cpu/kernels/walk.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
-namespace {
 
-template <template <class, core::Labels> class Op, class Real>
-Kernel for_labels(core::Labels labels) {
-  return labels == core::Labels::kDense
-             ? kernel_for<Op<Chunk<Real>, core::Labels::kDense>, LossRows<Real>>()
-             : kernel_for<Op<Chunk<Real>, core::Labels::kIndex>, LossRows<Real>>();
-}
-
-}  // namespace
-
-Kernel loss_kernel(core::Labels labels, bool is_double) {
-  return is_double ? for_labels<core::CrossEntropy, double>(labels)
-                   : for_labels<core::CrossEntropy, float>(labels);
-}
-
-Kernel loss_backward_kernel(core::Labels labels, bool is_double) {
-  return is_double ? for_labels<core::CrossEntropyBackward, double>(labels)
-                   : for_labels<core::CrossEntropyBackward, float>(labels);
+Kernel find_loss_kernel(core::OpKind op, bool is_double) {
+  return find_kernel<LossRows>(op, is_double);
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

@@ -1,5 +1,6 @@
 #include "cpu/kernels/loss_rows.h"
 
+#include "core/shards.h"
 #include "cpu/kernels/transfer.h"
 #include "cpu/row_values.h"
 
@@ -27,7 +28,8 @@ template <class Real>
 LossRows<Real>::LossRows(const Job& job)
     : problem_(job.problem),
       loss_(*job.loss),
-      inverse_divisor_(core::splat<R>(core::split<Real>(core::widen(1.0) / loss_.divisor))),
+      inverse_divisor_(core::splat<R>(
+          core::split<Real>(core::widen(loss_.problem.is_negated ? -1.0 : 1.0) / loss_.divisor))),
       inputs_{inverse_divisor_,  core::widen(R(1)),         R(0), R(0), R(0),
               core::widen(R(1)), {R(0), core::widen(R(0))}, R(0), R(0)} {}
 
@@ -43,7 +45,7 @@ const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
   } else if (loss.row_max.data != nullptr) {
     read_rows(loss.row_max, tile, inputs_.saved.max);
     read_rows(loss.row_rest, tile, inputs_.saved.rest.hi);
-    if (loss.entropy.data != nullptr) {
+    if (loss.has_entropy) {
       read_rows(loss.entropy, tile, inputs_.entropy);
       read_rows(loss.entropy_grad, tile, inputs_.entropy_grad);
     }
@@ -120,7 +122,7 @@ void LossRows<Real>::read_label_values(Tile& tile) {
     });
   });
   tile.live = live;
-  if (loss.is_argmax.data != nullptr) tile.labels = labels_;
+  if (problem_.finds_argmax) tile.labels = labels_;
   if (!problem_.load.scaling.is_identity()) {
     inputs_.label_logit = core::Scaler<Real>(problem_.load.scaling)(inputs_.label_logit);
   }
@@ -129,7 +131,7 @@ void LossRows<Real>::read_label_values(Tile& tile) {
     inputs_.label_block.set_lane(i, static_cast<Real>(block));
   }
   const double* const weights = loss_.class_weight;
-  const bool is_partial = all_classes != classes && !core::is_loss_backward(problem_.op);
+  const bool is_partial = loss.summary.data != nullptr;
   for (int i = 0; (weights != nullptr || is_partial) && i < tile.rows; ++i) {
     const double weight = weights != nullptr ? weights[first_class + labels_[i]] : 1;
     const bool is_elsewhere = static_cast<std::uint64_t>(labels_[i]) >= classes;
@@ -138,9 +140,37 @@ void LossRows<Real>::read_label_values(Tile& tile) {
 }
 
 template <class Real>
-void LossRows<Real>::write_counted(const core::Line& line, const R& values) const {
-  const bool are_all = counted_.live == counted_.all();
-  write_rows(line, counted_, are_all ? values : select(counted_.live_lanes<R>(), values, R(0)));
+void LossRows<Real>::write_counted(const core::Line& line, R values, std::int64_t skip) const {
+  if (counted_.live != counted_.all()) values = select(counted_.live_lanes<R>(), values, R(0));
+  write_line(line.data + skip, line.dtype, line.axis, counted_.first, counted_.rows,
+             reinterpret_cast<Real*>(&values));
+}
+
+template <class Real>
+void LossRows<Real>::write_entropy(const R& entropy, const R& is_argmax) const {
+  const core::LossProblem& problem = loss_.problem;
+  if (problem.entropy.data != nullptr) write_counted(problem.entropy, entropy);
+  for (int i = 0; i < counted_.rows; ++i) {
+    write_if_wanted(problem.is_argmax, counted_.first + i,
+                    counted_.is_live(i) ? is_argmax.lane(i) : 0);
+  }
+}
+
+template <class Real>
+void LossRows<Real>::write_summary(const core::MaxRest<R>& statistics, const Wide<R>& loss,
+                                   const R& entropy, const R& is_argmax, const R& mass) const {
+  using enum core::ShardSummary;
+  const auto put = [&](core::ShardSummary which, const R& values) {
+    write_counted(loss_.problem.summary, values,
+                  static_cast<int>(which) * loss_.problem.summary_stride);
+  };
+  put(kState, R(1) + zero_where(less(inputs_.label_index, R(0)), is_argmax));
+  put(kMax, statistics.max);
+  put(kRest, core::rounded(statistics.rest));
+  put(kLoss, core::rounded(loss));
+  put(kEntropy, entropy);
+  put(kMass, mass);
+  put(kWeight, (inputs_.label_weight * inputs_.sample_weight).hi);
 }
 
 template <class Real>
@@ -155,7 +185,8 @@ void LossRows<Real>::write(Wide<R> loss, const core::MaxRest<R>& statistics, int
     write_counted(problem.row_rest, core::rounded(statistics.rest));
   }
   if (problem_.row_output.data != nullptr) {
-    return write_rows(problem_.row_output, tile, core::rounded(loss));
+    const R result = core::rounded(loss);
+    return write_rows(problem_.row_output, tile, problem.is_negated ? R(0) - result : result);
   }
 
   core::LossSum& sum = loss_.share_sums[share];

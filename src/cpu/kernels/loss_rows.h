@@ -11,6 +11,8 @@ class LossRows {
   using R = Chunk<Real>;
 
  public:
+  static constexpr bool kHasTarget = true;
+
   explicit LossRows(const Job& job);
 
   template <class Op>
@@ -25,10 +27,11 @@ class LossRows {
   template <class Row>
   void write(const Tile& /*tile*/, const Row& row, int share) const {
     if constexpr (requires { row.loss; }) {
+      if (loss_.problem.summary.data != nullptr) {
+        return write_summary(row.statistics, row.loss, row.entropy, row.is_argmax, row.mass);
+      }
       write(row.loss, row.statistics, share);
-      if (loss_.problem.entropy.data == nullptr) return;
-      write_counted(loss_.problem.entropy, row.entropy);
-      write_counted(loss_.problem.is_argmax, row.is_argmax);
+      if (loss_.problem.has_entropy) write_entropy(row.entropy, row.is_argmax);
     }
   }
 
@@ -37,7 +40,11 @@ class LossRows {
   void read_weights(Tile& tile);
   void read_label_values(Tile& tile);
   void write(Wide<R> loss, const core::MaxRest<R>& statistics, int share) const;
-  void write_counted(const core::Line& line, const R& values) const;
+  void write_entropy(const R& entropy, const R& is_argmax) const;
+  void write_summary(const core::MaxRest<R>& statistics, const Wide<R>& loss, const R& entropy,
+                     const R& is_argmax, const R& mass) const;
+  /// `skip` is in bytes from the line's own elements.
+  void write_counted(const core::Line& line, R values, std::int64_t skip = 0) const;
 
   const core::Problem& problem_;
   const LossJob& loss_;

@@ -101,7 +101,8 @@ class Slab {
   /// The first of its tile.
   SOFTLANE_INLINE Slab(const Job& job, const TileOp& op, const Block& block, std::byte* kept,
                        std::byte* scratch, const Tile& tile)
-      : rows_(static_cast<int>(job.plan.run_rows)),
+      : op_(on_one_register(op)),
+        rows_(static_cast<int>(job.plan.run_rows)),
         ways_(job.plan.ways),
         period_(ways_ * rows_),
         periods_(ways_ == 1 ? block.classes : block.classes / V::kSize),
@@ -111,7 +112,6 @@ class Slab {
         kept_(reinterpret_cast<V*>(kept)),
         scratch_(scratch),
         class_weights_(class_weights_of<Real>(job, block)) {
-    if constexpr (kTraits.has_target) op_.settings = op.settings;
     to_next_tile_ = std::ptrdiff_t{block.classes} * tile.rows * sizeof(T);
   }
 
@@ -323,7 +323,7 @@ class Slab {
     }
   }
 
-  Op op_{};
+  Op op_;
   int lane_ = 0;
   int rows_;
   int ways_;
@@ -382,10 +382,8 @@ template <class T, class Op>
 template <class Op>
 void step_slabs(const Job& job, const Op& op, const Block& block, std::byte* kept,
                 std::byte* scratch, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
-  core::with_floating(job.plan.storage, [&]<class T>(std::type_identity<T>) {
-    if constexpr (std::is_same_v<ComputeType<T>, typename RowVector<Op>::Real>) {
-      step_slabs_of<T>(job, op, block, kept, scratch, reduce, store);
-    }
+  with_storage<typename RowVector<Op>::Real>(job.plan, [&]<class T>(std::type_identity<T>) {
+    step_slabs_of<T>(job, op, block, kept, scratch, reduce, store);
   });
 }
 

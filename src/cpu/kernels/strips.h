@@ -84,18 +84,18 @@ class Strip {
 
   SOFTLANE_INLINE void sum_way(int way, int ways, Sums<Op, R>* sums) const {
     for (int k = 0; k < chunks_; ++k) new (sums + k) Sums<Op, R>(op_);
-    int c = way;
-    for (; c < paired_classes(classes_, ways); c += 2 * ways) {
-      for (int k = 0; k < chunks_; ++k) {
-        PairedSums<Op> pair{sums[k]};
-        op_.gather(access(c, k, 2 * ways), kNoShift, pair);
-        pair.is_second = true;
-        op_.gather(access(c + ways, k, 2 * ways), kNoShift, pair);
-      }
-    }
-    for (; c < classes_; c += ways) {
-      for (int k = 0; k < chunks_; ++k) op_.gather(access(c, k, 0), kNoShift, sums[k]);
-    }
+    for_each_term(
+        way, ways, classes_,
+        [&](int first, int second) SOFTLANE_INLINE_LAMBDA {
+          for (int k = 0; k < chunks_; ++k) {
+            add_pair<Op>(sums[k], first, second, [&](int c, auto& pair) SOFTLANE_INLINE_LAMBDA {
+              op_.gather(access(c, k, 2 * ways), kNoShift, pair);
+            });
+          }
+        },
+        [&](int c) SOFTLANE_INLINE_LAMBDA {
+          for (int k = 0; k < chunks_; ++k) op_.gather(access(c, k, 0), kNoShift, sums[k]);
+        });
   }
 
   SOFTLANE_INLINE void store_rows(const Row* rows, bool streaming) const {
@@ -125,20 +125,16 @@ template <class Op>
 void walk_strips(const Job& job, const Op& op) {
   const Plan& plan = job.plan;
   const std::int64_t per_run = plan.run_rows / plan.tile_rows;
-  ShareQueue queue(plan.shares, plan.workers);
-  parallel_for(job.threads, plan.workers, [&](int worker) {
+  run_workers(job, [&](ShareQueue& queue, int worker) {
     for_each_tile(plan, queue, worker, [&](std::int64_t index, int /*share*/) {
       const std::int64_t skipped = index % per_run * plan.tile_rows;
       const bool is_last = index % per_run == per_run - 1;
       const int rows = is_last ? static_cast<int>(plan.run_rows - skipped) : plan.tile_rows;
-      core::with_floating(plan.storage, [&]<class T>(std::type_identity<T>) {
-        if constexpr (std::is_same_v<ComputeType<T>, typename RowVector<Op>::Real>) {
-          const Strip<T, Op> strip(job, op, index / per_run * plan.run_rows + skipped, rows);
-          strip.run(plan, job.scratch + worker * plan.worker_bytes());
-        }
+      with_storage<typename RowVector<Op>::Real>(plan, [&]<class T>(std::type_identity<T>) {
+        const Strip<T, Op> strip(job, op, index / per_run * plan.run_rows + skipped, rows);
+        strip.run(plan, job.scratch + worker * plan.worker_bytes());
       });
     });
-    if (plan.streaming) simd::stream_fence();
   });
 }
 

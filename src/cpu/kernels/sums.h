@@ -76,7 +76,7 @@ SOFTLANE_INLINE void specialize_gather(const Op& op, const Shift<RowVector<Op>>*
   if constexpr (kSplits) {
     bool is_usual = shift == nullptr || !shift->has_offset;
     Op plain = op;
-    if constexpr (requires { op.is_plain(); }) {
+    if constexpr (core::HasPlainForm<Op>) {
       is_usual = is_usual && op.is_plain();
       plain.make_plain();
     }
@@ -86,11 +86,20 @@ SOFTLANE_INLINE void specialize_gather(const Op& op, const Shift<RowVector<Op>>*
   }
 }
 
-// Where each lane holds a different row, the next three take the ways one after another.
+// Where each lane holds a different row, the functions below take the ways one after another.
 
 /// The classes that are added in pairs: the first so many.
 SOFTLANE_INLINE int paired_classes(int classes, int ways) {
   return classes & -((ways == 1 ? 2 : 4) * ways);
+}
+
+/// Goes through the classes of one way in the order of Sums.
+template <class Pair, class Single>
+SOFTLANE_INLINE void for_each_term(int way, int ways, int classes, Pair&& pair, Single&& single) {
+  const int paired_end = paired_classes(classes, ways);
+  int c = way;
+  for (; c < paired_end; c += 2 * ways) pair(c, c + ways);
+  for (; c < classes; c += ways) single(c);
 }
 
 /// Takes the terms of two classes, one after the other, and adds them to the sums as a pair.
@@ -111,6 +120,16 @@ struct PairedSums {
   }
   SOFTLANE_INLINE void count(const typename R::Mask& mask) { sums.count(mask); }
 };
+
+/// `gather(c, sums)` adds the terms of class c.
+template <class Op, class Gather>
+SOFTLANE_INLINE void add_pair(Sums<Op, RowVector<Op>>& sums, int first, int second,
+                              Gather&& gather) {
+  PairedSums<Op> pair{sums};
+  gather(first, pair);
+  pair.is_second = true;
+  gather(second, pair);
+}
 
 /// Joins totals[0], totals[stride], and so on for each way, into totals[0].
 template <class Op>

@@ -109,7 +109,8 @@ SOFTLANE_INLINE void sweep_rows(const Op& op, const Gather& gather, Sweep<Op>& s
     RowSource<Real> previous = source(sweep.store_rows);
     std::byte* const output = sweep.output[lane];
     int reduce_classes = lane < reduce_rows && reduce->tile.is_live(lane) ? classes : 0;
-    const bool hides = kTraits.masks && sweep.visible != nullptr && lane < reduce_rows;
+    const bool hides =
+        kTraits.addend == core::Addend::kMask && sweep.visible != nullptr && lane < reduce_rows;
     if (hides) reduce_classes = sweep.visible[lane];
     if constexpr (requires { row->is_argmax; }) {
       if (op.has_entropy() && lane < reduce_rows) {

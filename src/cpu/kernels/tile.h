@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/row_op.h"
+#include "core/loss_ops.h"
 #include "cpu/kernel.h"
 #include "cpu/simd/memory.h"
 #include "cpu/threads.h"
@@ -34,6 +34,26 @@ struct Tile {
     return less(R(0), load<typename R::Real, R>(flags));
   }
 };
+
+/// Calls `work(queue, worker)` on each of the plan's threads, which share the queue.
+template <class F>
+SOFTLANE_INLINE void run_workers(const Job& job, F&& work) {
+  ShareQueue queue(job.plan.shares, job.plan.workers);
+  parallel_for(job.threads, job.plan.workers, [&](int worker) {
+    work(queue, worker);
+    // This makes streamed stores visible to other threads.
+    if (job.plan.streaming) simd::stream_fence();
+  });
+}
+
+/// Calls `f(std::type_identity<T>{})` with the element type of the plan's inner loops.
+template <class Real, class F>
+SOFTLANE_INLINE void with_storage(const Plan& plan, F&& f) {
+  core::with_floating(plan.storage,
+                      [&]<class T>(std::type_identity<T> type) SOFTLANE_INLINE_LAMBDA {
+                        if constexpr (std::is_same_v<ComputeType<T>, Real>) f(type);
+                      });
+}
 
 /// Calls `f(tile_index, share)` for the tiles of each share that a worker gets from `queue`.
 template <class F>
@@ -80,6 +100,12 @@ using RowVector = typename RowVectorOf<Op>::Type;
 /// The same op, with a Vec for its per-row values.
 template <class Op>
 using OnOneRegister = typename RowVectorOf<Op>::Narrowed;
+
+/// It has all the options of `op`, as they do not depend on the vector type.
+template <class Op>
+SOFTLANE_INLINE OnOneRegister<Op> on_one_register(const Op& op) {
+  return core::bits_as<OnOneRegister<Op>>(op);
+}
 
 /// The reduce step on one block of a tile. The geometry fills in `shift` and `totals`.
 template <class Op>

@@ -74,7 +74,34 @@ struct Mover {
       if (stride == kSize && count >= V::kSize) return vectors(memory, count, scratch);
       if (stride == kSize && count > 1) return lanes(memory, scratch, count);
     }
-    for (std::ptrdiff_t i = 0; i < count; ++i) element(memory + i * stride, scratch + i);
+    std::ptrdiff_t i = 0;
+    if (kRead && stride == 0 && count >= V::kSize) {
+      element(memory, scratch);
+      const V all(*scratch);
+      for (; i + V::kSize <= count; i += V::kSize) store<Real>(scratch + i, all);
+    } else if constexpr (kVectorized && core::Half<T>) {
+      for (; i + C::kSize <= count; i += C::kSize)
+        strided(memory + i * stride, stride, scratch + i);
+    } else if constexpr (kRead && std::is_same_v<T, float> && !kVectorized) {
+      for (; stride == kSize && i + V::kSize <= count; i += V::kSize) {
+        const auto floats = core::load_unaligned<simd::HalfF32>(memory + i * kSize);
+        store<Real>(scratch + i, V(__builtin_convertvector(floats, simd::F64)));
+      }
+    }
+#pragma GCC unroll 4
+    for (; i < count; ++i) element(memory + i * stride, scratch + i);
+  }
+
+  /// A Chunk of halves that are not adjacent. Moving their bits costs less than converting each.
+  SOFTLANE_INLINE static void strided(std::byte* memory, std::ptrdiff_t stride, Real* scratch) {
+    T packed[C::kSize];
+    if (!kRead) vectors(reinterpret_cast<std::byte*>(packed), C::kSize, scratch);
+#pragma GCC unroll 8
+    for (int i = 0; i < C::kSize; ++i) {
+      if (kRead) packed[i] = core::load_unaligned<T>(memory + i * stride);
+      if (!kRead) core::store_unaligned(memory + i * stride, packed[i]);
+    }
+    if (kRead) vectors(reinterpret_cast<std::byte*>(packed), C::kSize, scratch);
   }
 
   /// The rows are adjacent in memory, so each class is a run.
@@ -170,11 +197,8 @@ struct Mover {
       }
     }
     for (int c = 0; row < patch.rows && c < patch.classes; ++c) {
-      std::byte* const memory = patch.data + c * patch.class_stride;
-#pragma GCC unroll 4
-      for (int i = row; i < patch.rows; ++i) {
-        element(memory + i * patch.row_stride, panel + c * patch.pitch + i);
-      }
+      run(patch.data + c * patch.class_stride + row * patch.row_stride, patch.row_stride,
+          patch.rows - row, panel + c * patch.pitch + row);
     }
   }
 };

@@ -2,6 +2,7 @@
 //
 // `Op` is a row op (core/row_op.h). `Rows` moves its per-row arguments and results:
 //
+//   Rows::kHasTarget, which says which ops it is for
 //   Rows::make<Op>(job) -> the op
 //   Rows(job)
 //   read(tile) -> the op's inputs; may mark rows of the tile as ignored
@@ -10,6 +11,7 @@
 
 #include <new>
 
+#include "core/op_table.h"
 #include "cpu/kernels/across.h"
 #include "cpu/kernels/along.h"
 #include "cpu/kernels/groups.h"
@@ -73,11 +75,6 @@ class BlockWalker {
     for (std::int64_t block = 0; block < blocks; ++block) store(reduced, block);
   }
 
-  /// Makes streamed stores visible to other threads.
-  void publish() const {
-    if (job_.plan.streaming) simd::stream_fence();
-  }
-
  private:
   BlockWalker(const Job& job, const Op& op, std::byte* own, std::byte* kept)
       : job_(job),
@@ -98,7 +95,7 @@ class BlockWalker {
                              const R* block_max) {
     const Block block(index, job_.problem.classes);
     if (reduced == nullptr) return step(block, reduce, nullptr);
-    if constexpr (requires { &Op::narrow; }) {
+    if constexpr (core::HasBlockRows<Op>) {
       if (job_.plan.blocks > 1) {
         const Row row = op_.narrow(reduced->row, reduced->max,
                                    kTraits.keeps ? *block_max : reduced->max, index);
@@ -145,8 +142,7 @@ class Walk {
     if (plan_.split_rows) {
       for (std::int64_t tile = 0; tile < plan_.tiles; ++tile) run_split(tile);
     } else {
-      ShareQueue queue(plan_.shares, plan_.workers);
-      parallel_for(job_.threads, plan_.workers, [&](int worker) { run_shares(queue, worker); });
+      run_workers(job_, [&](ShareQueue& queue, int worker) { run_shares(queue, worker); });
     }
   }
 
@@ -193,17 +189,15 @@ class Walk {
       if (stores_ && !plan_.resident) walker.store_all(reduced);
     });
     if (pending != nullptr) walker.store_all(reduced);
-    walker.publish();
   }
 
   /// Calls `f(walker, block)` for `count` blocks from `first`, each worker taking a run of them.
   template <class F>
   void split_blocks(std::int64_t first, std::int64_t count, F f) const {
-    parallel_for(job_.threads, plan_.workers, [&](int worker) {
+    run_workers(job_, [&](ShareQueue& /*queue*/, int worker) {
       BlockWalker<Op> walker(job_, op_, worker);
       const std::int64_t end = count * (worker + 1) / plan_.workers;
       for (std::int64_t i = count * worker / plan_.workers; i < end; ++i) f(walker, first + i);
-      walker.publish();
     });
   }
 
@@ -241,15 +235,31 @@ class Walk {
 
 /// The Kernel for an op that `Rows::make<Op>(job)` builds.
 template <class Op, class Rows>
-Kernel kernel_for() {
+requires core::RowOp<Op, RowVector<Op>> Kernel kernel_for() {
   return {Op::kTraits, sizeof(typename Op::Stats), [](const Job& job) {
             const Op op = Rows::template make<Op>(job);
             if constexpr (Op::kTraits.self_contained) {
               if (job.plan.geometry == Geometry::kStrips) return walk_strips(job, op);
-              if (job.plan.geometry == Geometry::kGroups) return walk_groups<Op>(job);
+              if (job.plan.geometry == Geometry::kGroups) return walk_groups(job, op);
             }
             Walk<Op, Rows>(job, op).run();
           }};
+}
+
+/// Looks an op up in the table, if it is one of those that `Rows` is for.
+template <template <class> class Rows>
+Kernel find_kernel(core::OpKind kind, bool is_double) {
+  return core::with_op(kind, [&]<class Family>(Family /*family*/) -> Kernel {
+    using InDouble = typename Family::template Op<Chunk<double>>;
+    using InFloat = typename Family::template Op<Chunk<float>>;
+    if constexpr (InDouble::kTraits.has_target != Rows<double>::kHasTarget) {
+      return {};
+    } else if constexpr (InDouble::kTraits.is_double_only) {
+      return kernel_for<InDouble, Rows<double>>();
+    } else {
+      return is_double ? kernel_for<InDouble, Rows<double>>() : kernel_for<InFloat, Rows<float>>();
+    }
+  });
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

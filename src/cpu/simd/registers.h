@@ -37,6 +37,8 @@ using F64 [[gnu::vector_size(kRegisterBytes)]] = double;
 using U32 [[gnu::vector_size(kRegisterBytes)]] = std::uint32_t;
 using U64 [[gnu::vector_size(kRegisterBytes)]] = std::uint64_t;
 using Bytes = U64;
+/// The floats that make a register of doubles.
+using HalfF32 [[gnu::vector_size(kRegisterBytes / 2)]] = float;
 using Halves [[gnu::vector_size(kRegisterBytes / 2)]] = std::uint16_t;
 
 /// The bits of x, with its bfloat16 rounding (see core::to_bfloat16) in the upper halves. A NaN

@@ -206,6 +206,18 @@ SOFTLANE_INLINE void write(const Line& line, std::int64_t index, Real x) {
   store_real(line.data + offset_of(line.axis, index), line.dtype, x);
 }
 
+/// The same for a line that may have no data.
+template <class Real>
+SOFTLANE_INLINE void write_if_wanted(const Line& line, std::int64_t index, Real x) {
+  if (line.data != nullptr) write(line, index, x);
+}
+
+/// And for a boolean one.
+SOFTLANE_INLINE void write_flag(const Line& line, std::int64_t index, bool flag) {
+  if (line.data == nullptr) return;
+  device::store_global(line.data + offset_of(line.axis, index), static_cast<std::uint8_t>(flag));
+}
+
 template <class T>
 SOFTLANE_INLINE T read(const Deferred<T>& value) {
   return value.on_device != nullptr ? device::load_global<T>(value.on_device) : value.on_host;

@@ -1,4 +1,5 @@
-// The load step (core/load_step.h): a soft cap, a scale and a mask, for a chunk that has arrived.
+// The load step (core/load_step.h): a soft cap, a scale and an addend, for a chunk that has
+// arrived.
 #pragma once
 
 #include <algorithm>
@@ -25,24 +26,24 @@ SOFTLANE_INLINE int visible_end(const WalkArguments& a, std::int64_t row, const 
   return seen < span.end ? static_cast<int>(seen < 0 ? 0 : seen) : span.end;
 }
 
-/// One chunk of one row of the mask, for logits of type T. It is read once, so it is not held.
-template <class T>
-class MaskRow {
+/// One chunk of one row of the addend, for logits of type T. It is read once, so it is not held.
+template <class T, core::Addend kKind>
+class AddendRow {
   using V = Pack<T>;
   using Real = typename V::Real;
 
  public:
-  SOFTLANE_INLINE MaskRow(const Matrix& mask, std::int64_t row, const Span& span)
-      : mask_(mask),
+  SOFTLANE_INLINE AddendRow(const Matrix& addend, std::int64_t row, const Span& span)
+      : addend_(addend),
         span_(span),
-        start_(device::in_register(mask.data + offset_of(mask.rows, row) +
-                                   span.origin * mask.classes.stride)) {}
+        start_(device::in_register(addend.data + offset_of(addend.rows, row) +
+                                   span.origin * addend.classes.stride)) {}
 
-  /// Otherwise each pack's part of the mask would make its own trip to memory, one after another.
+  /// Otherwise each pack's part of it would make its own trip to memory, one after another.
   SOFTLANE_INLINE void prefetch(const Team& team) const {
     constexpr int kLineBytes = 128;
-    if (mask_.access != Access::kPacks) return;
-    const auto size = static_cast<int>(mask_.classes.stride);
+    if (addend_.access != Access::kPacks) return;
+    const auto size = static_cast<int>(addend_.classes.stride);
     SOFTLANE_NO_UNROLL
     for (int at = span_.begin * size + team.rank() * kLineBytes; at < span_.end * size;
          at += team.threads() * kLineBytes) {
@@ -50,14 +51,14 @@ class MaskRow {
     }
   }
 
-  /// Calls `loop(apply)` once, with an `apply(x, position)` that masks a pack of logits.
+  /// Calls `loop(apply)` once, with an `apply(x, position)` that joins it to a pack of logits.
   template <class Loop>
   SOFTLANE_INLINE void specialize(Loop&& loop) const {
     constexpr DType kOwnType = dtype_of<T>();
     const auto loop_for = [&]<class Stored>(std::type_identity<Stored>) SOFTLANE_INLINE_LAMBDA {
       constexpr int kAlignment = std::min<int>(V::kSize * sizeof(Stored), kPackBytes);
       const bool is_aligned =
-          mask_.access == Access::kPacks && misalignment(start_, kAlignment) == 0;
+          addend_.access == Access::kPacks && misalignment(start_, kAlignment) == 0;
       loop([&](const V& x, int position) SOFTLANE_INLINE_LAMBDA {
         if (is_aligned && span_.has_all(position, V::kSize)) [[likely]] {
           return apply_pack<Stored>(x, position);
@@ -65,26 +66,35 @@ class MaskRow {
         return apply_elements<Stored>(x, position);
       });
     };
-    if (mask_.dtype == DType::kBool) return loop_for(std::type_identity<bool>{});
-    if (mask_.access != Access::kAnyhow) {
-      if (mask_.dtype == kOwnType) return loop_for(std::type_identity<T>{});
+    if (addend_.access != Access::kAnyhow) {
+      if constexpr (kKind == core::Addend::kMask) {
+        if (addend_.dtype == DType::kBool) return loop_for(std::type_identity<bool>{});
+      }
+      if (addend_.dtype == kOwnType) return loop_for(std::type_identity<T>{});
       // Under autocast the scores are halves and the mask is not.
       if constexpr (core::Half<T>) {
-        if (mask_.dtype == DType::kFloat32) return loop_for(std::type_identity<float>{});
+        if (addend_.dtype == DType::kFloat32) return loop_for(std::type_identity<float>{});
       }
     }
     loop([&](const V& x, int position) SOFTLANE_INLINE_LAMBDA {
-      return core::masked(x, generate_in_turn<V>([&](int i) SOFTLANE_INLINE_LAMBDA {
-                            const int at = position + i;
-                            return span_.has(at) ? load_real<Real>(address(at), mask_.dtype)
-                                                 : Real{0};
-                          }));
+      return core::with_addend<kKind>(x, generate_in_turn<V>([&](int i) SOFTLANE_INLINE_LAMBDA {
+                                        return span_.has(position + i) ? element(position + i)
+                                                                       : Real{0};
+                                      }));
     });
   }
 
  private:
   SOFTLANE_INLINE const std::byte* address(int position) const {
-    return start_ + position * mask_.classes.stride;
+    return start_ + position * addend_.classes.stride;
+  }
+
+  /// For any dtype and strides.
+  SOFTLANE_INLINE Real element(int position) const {
+    const std::byte* const from = start_ - span_.origin * addend_.classes.stride +
+                                  offset_of(addend_.classes, span_.origin + position);
+    if (addend_.dtype != DType::kBool) return load_real<Real>(from, addend_.dtype);
+    return device::load_global<std::uint8_t>(from) == 0 ? -core::infinity<Real>() : 0;
   }
 
   template <class IsHidden>
@@ -102,7 +112,7 @@ class MaskRow {
         return (static_cast<std::uint32_t>(flags >> i / 4 * 32) & 0xffU << i % 4 * 8) == 0;
       });
     } else {
-      return core::masked(
+      return core::with_addend<kKind>(
           x, join_pieces<V, Pack<Stored>>([&](int piece) SOFTLANE_INLINE_LAMBDA {
             return decode<Stored>(device::load_global<Raw>(first + piece * kPackBytes));
           }));
@@ -114,16 +124,16 @@ class MaskRow {
     constexpr bool kIsBool = std::is_same_v<Stored, bool>;
     using Bits = std::conditional_t<kIsBool, std::uint8_t, BitsOf<Stored>>;
     Bits bits[V::kSize];
-    load_elements(address(position), mask_.classes.stride, span_, position, Bits{0}, bits);
+    load_elements(address(position), addend_.classes.stride, span_, position, Bits{0}, bits);
     if constexpr (kIsBool) {
       return hide(x, [&](int i) { return bits[i] == 0; });
     } else {
-      return core::masked(
+      return core::with_addend<kKind>(
           x, V::generate([&](int i) { return to_real<Real>(core::bits_as<Stored>(bits[i])); }));
     }
   }
 
-  const Matrix& mask_;
+  const Matrix& addend_;
   Span span_;
   /// The element at position 0.
   const std::byte* start_;
@@ -151,11 +161,11 @@ SOFTLANE_INLINE Real stage_logits(const WalkArguments& a, std::int64_t row, cons
     });
   };
   const core::Scaler<Real>& scaling = scaler<Real>(a);
-  if constexpr (Op::kTraits.masks) {
-    if (a.load.mask.data != nullptr) {
-      const MaskRow<T> mask(a.load.mask, row, span);
-      mask.prefetch(team);
-      mask.specialize([&](auto&& apply) SOFTLANE_INLINE_LAMBDA {
+  if constexpr (Op::kTraits.addend != core::Addend::kNone) {
+    if (a.load.addend.data != nullptr) {
+      const AddendRow<T, Op::kTraits.addend> addend(a.load.addend, row, span);
+      addend.prefetch(team);
+      addend.specialize([&](auto&& apply) SOFTLANE_INLINE_LAMBDA {
         stage([&](const V& x, int position)
                   SOFTLANE_INLINE_LAMBDA { return apply(x * V(scaling.factor()), position); });
       });

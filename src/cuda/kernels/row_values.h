@@ -2,12 +2,13 @@
 #pragma once
 
 #include "core/loss_ops.h"
+#include "core/shards.h"
 #include "cuda/kernels/labels.h"
 #include "cuda/kernels/walk.h"
 
 namespace softlane::cuda {
 
-/// For an op with no per-row arguments, and at most one per-row result.
+/// For an op with no per-row arguments.
 class PlainValues {
  public:
   static constexpr bool kIgnoresRows = false;
@@ -15,8 +16,8 @@ class PlainValues {
   template <class Op>
   SOFTLANE_INLINE static Op make([[maybe_unused]] const WalkArguments& a) {
     Op op;
-    if constexpr (Op::kTraits.masks) {
-      op.is_masked = a.load.is_causal || (a.load.changes_values && a.load.mask.data != nullptr);
+    if constexpr (Op::kTraits.addend == core::Addend::kMask) {
+      op.is_masked = a.load.is_causal || (a.load.changes_values && a.load.addend.data != nullptr);
     }
     return op;
   }
@@ -32,7 +33,11 @@ class PlainValues {
   SOFTLANE_INLINE void write([[maybe_unused]] const Row& row) const {
     if constexpr (requires { row.result; }) {
       if (!is_writer_) return;
-      const auto result = row.result.lane[0];
+      auto result = row.result.lane[0];
+      if constexpr (requires { row.sign; }) {
+        write_if_wanted(a_.row_sign, row_, row.sign.lane[0]);
+        if (a_.row_sign.data == nullptr) result = row.without_sign().lane[0];
+      }
       cuda::write(a_.row_output, row_,
                   a_.classes > 0 ? result : -core::infinity<std::decay_t<decltype(result)>>());
     }
@@ -103,12 +108,9 @@ class LossValues {
     in.sample_weight = sample_weight_;
     if (loss.weights.sample_weight.data != nullptr) in.upstream = in.upstream * sample_weight_;
     if (holds_label() && is_writer_) in.label_logit = label_logit();
-    in.label_weight = core::widen(R(1));
-    if (kHasLabels && is_live_ && loss.weights.class_weight.data != nullptr) {
-      in.label_weight = read_wide(loss.weights.class_weight, label_.value);
-    }
+    in.label_weight = label_weight();
     if (kHasLabels && !kIsBackward && !holds_label()) in.label_weight = core::widen(R(0));
-    if (kHasLabels && kIsBackward && loss.entropy.data != nullptr) {
+    if (kHasLabels && kIsBackward && loss.float_settings.entropy) {
       in.entropy = R(read<Real>(loss.entropy, row_));
       in.entropy_grad = R(read<Real>(loss.entropy_grad, row_));
     }
@@ -137,22 +139,50 @@ class LossValues {
       const Real without_row = is_bad ? core::not_a_number<Real>() : 0;
       core::Wide<Real> loss{without_row, without_row};
       if (is_live_) loss = {row.loss.hi.lane[0], row.loss.lo.lane[0]};
+      if (kHasLabels && a_.loss.float_settings.is_shard) return write_summary(row, is_bad);
       if (a_.row_output.data != nullptr) {
-        cuda::write(a_.row_output, row_, core::rounded(loss));
+        const Real result = core::rounded(loss);
+        cuda::write(a_.row_output, row_, a_.loss.is_negated ? 0 - result : result);
       } else {
         device::store_global(a_.loss.row_losses + row_ * std::int64_t{sizeof(loss)}, loss);
+      }
+      if (kHasLabels && a_.loss.float_settings.entropy) {
+        write_if_wanted(a_.loss.entropy, row_, is_live_ ? row.entropy.lane[0] : 0);
+        write_flag(a_.loss.is_argmax, row_, is_live_ && row.is_argmax.lane[0] != 0);
       }
       if (a_.loss.row_max.data == nullptr) return;
       cuda::write(a_.loss.row_max, row_, is_live_ ? row.statistics.max.lane[0] : 0);
       cuda::write(a_.loss.row_rest, row_,
                   is_live_ ? core::rounded(row.statistics.rest).lane[0] : 0);
-      if (!kHasLabels || a_.loss.entropy.data == nullptr) return;
-      cuda::write(a_.loss.entropy, row_, is_live_ ? row.entropy.lane[0] : 0);
-      cuda::write(a_.loss.is_argmax, row_, is_live_ ? row.is_argmax.lane[0] : 0);
     }
   }
 
  private:
+  /// A bad label makes every value NaN, and so the merged loss too.
+  template <class Row>
+  SOFTLANE_INLINE void write_summary(const Row& row, bool is_bad) const {
+    using enum core::ShardSummary;
+    const Line& summary = a_.loss.summary;
+    std::byte* const first = summary.data + offset_of(summary.axis, row_);
+    const auto put = [&](core::ShardSummary which, const R& value) SOFTLANE_INLINE_LAMBDA {
+      store_real(first + static_cast<int>(which) * a_.loss.summary_stride, summary.dtype,
+                 is_live_ ? value.lane[0] : (is_bad ? core::not_a_number<Real>() : 0));
+    };
+    put(kState, holds_label() ? row.is_argmax + R(1) : R(1));
+    put(kMax, row.statistics.max);
+    put(kRest, core::rounded(row.statistics.rest));
+    put(kLoss, core::rounded(row.loss));
+    put(kEntropy, row.entropy);
+    put(kMass, row.mass);
+    put(kWeight, holds_label() ? (label_weight() * sample_weight_).hi : R(0));
+  }
+
+  SOFTLANE_INLINE core::Wide<R> label_weight() const {
+    const Line& weights = a_.loss.weights.class_weight;
+    if (!kHasLabels || !is_live_ || weights.data == nullptr) return core::widen(R(1));
+    return read_wide(weights, label_.value);
+  }
+
   /// Counted from the first class of the logits.
   SOFTLANE_INLINE std::int64_t own_label() const { return label_.value - a_.loss.first_class; }
 

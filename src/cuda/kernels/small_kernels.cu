@@ -1,4 +1,6 @@
-// The small kernels around a walk: the sums that a loss needs, and the table of deeply nested dims.
+// The small kernels around a walk: the sums that a loss needs, the merge of its shards, and the
+// table of deeply nested dims.
+#include "core/shards.h"
 #include "cuda/kernel.h"
 #include "cuda/kernels/labels.h"
 #include "cuda/kernels/team.h"
@@ -80,6 +82,31 @@ struct Sum {
   }
 };
 
+struct MergeShards {
+  using Arguments = MergeArguments;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+
+  SOFTLANE_INLINE static void run(const Arguments& a) {
+    const std::int64_t threads = device::block_threads();
+    SOFTLANE_NO_UNROLL
+    for (std::int64_t row = device::block_index() * threads + device::thread_index(); row < a.rows;
+         row += device::grid_blocks() * threads) {
+      const std::byte* const first = a.summary.data + offset_of(a.summary.axis, row);
+      const core::MergedRow merged =
+          core::merge_row(a.shards, a.z_loss, [&](std::int64_t shard, core::ShardSummary value) {
+            return load_real<double>(
+                first + shard * a.shard_stride + static_cast<int>(value) * a.summary_stride,
+                a.summary.dtype);
+          });
+      write_if_wanted(a.loss, row, a.is_negated ? 0 - merged.loss : merged.loss);
+      write_if_wanted(a.entropy, row, merged.entropy);
+      write_flag(a.is_argmax, row, merged.is_argmax);
+      write_if_wanted(a.row_max, row, merged.max);
+      write_if_wanted(a.row_rest, row, merged.rest);
+    }
+  }
+};
+
 struct WriteDims {
   using Arguments = DimsArguments;
   static constexpr int kBlocksPerMultiprocessor = 1;
@@ -90,7 +117,15 @@ struct WriteDims {
 };
 
 Kernel find_small_kernel(SmallKernel which) {
-  return which == SmallKernel::kSum ? device::entry<Sum>() : device::entry<WriteDims>();
+  switch (which) {
+    case SmallKernel::kSum:
+      return device::entry<Sum>();
+    case SmallKernel::kDims:
+      return device::entry<WriteDims>();
+    case SmallKernel::kMergeShards:
+      return device::entry<MergeShards>();
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace softlane::cuda

@@ -50,7 +50,7 @@ class Walk {
   static constexpr bool kIsFast = kAccuracy == Accuracy::kFast;
   /// The exact kernels for short rows have no registers to spare for it.
   static constexpr bool kHasLoadStep = kTraits.has_load_step && (!kWhole || kIsFast);
-  static constexpr bool kMasks = kHasLoadStep && kTraits.masks;
+  static constexpr bool kMasks = kHasLoadStep && kTraits.addend == core::Addend::kMask;
   static constexpr bool kCaps = kHasLoadStep && kTraits.has_target;
   /// Whether the loops have a second copy, for rows that need no option and no offset. A dense loss
   /// would spill with one, and the exact kernel of a half-precision loss gets no such rows.

@@ -1,5 +1,5 @@
 // The kernels of every op for one element type. This file is compiled once for each.
-#include "core/softmax_ops.h"
+#include "core/op_table.h"
 #include "cuda/kernel.h"
 #include "cuda/kernels/join_parts.h"
 #include "cuda/kernels/row_values.h"
@@ -8,24 +8,20 @@
 namespace softlane::cuda {
 namespace {
 
-using core::Labels;
-
-/// An op and its RowValues, for any element type and accuracy.
-template <template <class> class Formula>
-struct PlainOp {
-  template <class R>
-  using Op = Formula<R>;
-  template <class T, Accuracy kAccuracy>
-  using RowValues = PlainValues;
+/// The RowValues of an op.
+template <class T, Accuracy kAccuracy, class Op>
+struct RowValuesOf {
+  using Type = PlainValues;
 };
 
-template <Labels kLabels, bool kIsBackward>
-struct LossOp {
-  template <class R>
-  using Op = std::conditional_t<kIsBackward, core::CrossEntropyBackward<R, kLabels>,
-                                core::CrossEntropy<R, kLabels>>;
-  template <class T, Accuracy kAccuracy>
-  using RowValues = LossValues<T, kAccuracy, kLabels, kIsBackward>;
+template <class T, Accuracy kAccuracy, class R, core::Labels kLabels>
+struct RowValuesOf<T, kAccuracy, core::CrossEntropy<R, kLabels>> {
+  using Type = LossValues<T, kAccuracy, kLabels, false>;
+};
+
+template <class T, Accuracy kAccuracy, class R, core::Labels kLabels>
+struct RowValuesOf<T, kAccuracy, core::CrossEntropyBackward<R, kLabels>> {
+  using Type = LossValues<T, kAccuracy, kLabels, true>;
 };
 
 template <class Op, class RowValues, class Holder, Accuracy kAccuracy>
@@ -39,9 +35,11 @@ WalkKernels walks_in() {
     using Stores = Lean<Op, true, !Holder::kHoldsWholeRows>;
     using Reduces = Lean<Op, false, !Holder::kHoldsWholeRows>;
     const auto find_lean = [](WalkArguments& a) -> Kernel {
-      if (is_lean<Stores>(a)) return device::entry_with_constants<Kernels, Stores>();
-      // Only a loss's forward pass may go without an output.
-      if constexpr (Op::kTraits.has_target && Op::kTraits.sums > 0) {
+      if constexpr (Op::kTraits.stores) {
+        if (is_lean<Stores>(a)) return device::entry_with_constants<Kernels, Stores>();
+      }
+      // Of the ops that store, only a loss's forward pass may go without an output.
+      if constexpr (!Op::kTraits.stores || (Op::kTraits.has_target && Op::kTraits.sums > 0)) {
         if (is_lean<Reduces>(a)) return device::entry_with_constants<Kernels, Reduces>();
       }
       return nullptr;
@@ -53,7 +51,8 @@ WalkKernels walks_in() {
 template <class T, class Family, Accuracy kAccuracy>
 OpKernels kernels_with(core::OpKind kind) {
   using Op = typename Family::template Op<Scalar<core::ComputeType<T>, kAccuracy>>;
-  using RowValues = typename Family::template RowValues<T, kAccuracy>;
+  using RowValues = typename RowValuesOf<T, kAccuracy, Op>::Type;
+  static_assert(core::RowOp<Op, Scalar<core::ComputeType<T>, kAccuracy>>);
   constexpr int kInputs = Op::kTraits.inputs;
   OpKernels kernels{Op::kTraits,
                     kAccuracy,
@@ -73,7 +72,9 @@ OpKernels kernels_with(core::OpKind kind) {
 template <class T, class Family>
 OpKernels kernels_of(core::OpKind kind, [[maybe_unused]] Accuracy accuracy) {
   constexpr core::OpTraits kTraits = Family::template Op<Scalar<float, Accuracy::kExact>>::kTraits;
-  if constexpr (!core::Half<T> || !kTraits.allows_fast_exp) {
+  if constexpr (kTraits.is_double_only && !std::is_same_v<T, double>) {
+    return {};
+  } else if constexpr (!core::Half<T> || !kTraits.allows_fast_exp) {
     return kernels_with<T, Family, Accuracy::kExact>(kind);
   } else if constexpr (!kTraits.has_target) {
     // No call of these asks for more.
@@ -88,28 +89,9 @@ OpKernels kernels_of(core::OpKind kind, [[maybe_unused]] Accuracy accuracy) {
 
 template <>
 OpKernels kernels_for<SOFTLANE_ELEMENT>(core::OpKind op, Accuracy accuracy) {
-  using T = SOFTLANE_ELEMENT;
-  using enum core::OpKind;
-  switch (op) {
-    case kSoftmax:
-      return kernels_of<T, PlainOp<core::Softmax>>(op, accuracy);
-    case kLogSoftmax:
-      return kernels_of<T, PlainOp<core::LogSoftmax>>(op, accuracy);
-    case kLogSumExp:
-      return kernels_of<T, PlainOp<core::LogSumExp>>(op, accuracy);
-    case kSoftmaxBackward:
-      return kernels_of<T, PlainOp<core::SoftmaxBackward>>(op, accuracy);
-    case kLogSoftmaxBackward:
-      return kernels_of<T, PlainOp<core::LogSoftmaxBackward>>(op, accuracy);
-    case kIndexLoss:
-      return kernels_of<T, LossOp<Labels::kIndex, false>>(op, accuracy);
-    case kDenseLoss:
-      return kernels_of<T, LossOp<Labels::kDense, false>>(op, accuracy);
-    case kIndexLossBackward:
-      return kernels_of<T, LossOp<Labels::kIndex, true>>(op, accuracy);
-    default:
-      return kernels_of<T, LossOp<Labels::kDense, true>>(op, accuracy);
-  }
+  return core::with_op(op, [&]<class Family>(Family /*family*/) {
+    return kernels_of<SOFTLANE_ELEMENT, Family>(op, accuracy);
+  });
 }
 
 }  // namespace softlane::cuda

@@ -291,7 +291,15 @@ void holds_for_deeply_nested_rows(const Case& base) {
   expect_contract(c);
 }
 
-enum class Scope { kEveryOp, kSoftmax, kLosses, kIndexLoss, kRowResultsOfHalves, kOnGpu };
+enum class Scope {
+  kEveryOp,
+  kSoftmax,
+  kLogSumExp,
+  kLosses,
+  kIndexLoss,
+  kRowResultsOfHalves,
+  kOnGpu
+};
 
 struct Row {
   const char* name;
@@ -318,6 +326,7 @@ constexpr Row kTable[] = {
      Scope::kLosses},
     {"HoldsForTheTrainingOps", holds_for_the_training_ops, Scope::kLosses},
     {"HoldsWithMasks", holds_with_masks, Scope::kSoftmax},
+    {"HoldsWithBiasesAndFactors", holds_with_biases_and_factors, Scope::kLogSumExp},
     {"HoldsWithExtras", holds_with_extras, Scope::kLosses},
     {"TakesLabelsOfAnyIntegerType", takes_labels_of_any_integer_type, Scope::kIndexLoss},
     {"HoldsForRandomCases", holds_for_random_cases, Scope::kEveryOp},
@@ -333,6 +342,7 @@ bool applies(Scope scope, Op op, DType dtype) {
   }
   if (scope == Scope::kOnGpu) return tests_run_on_gpu();
   if (scope == Scope::kSoftmax) return op == Op::kSoftmax;
+  if (scope == Scope::kLogSumExp) return op == Op::kLogSumExp;
   if (scope == Scope::kIndexLoss) return op == Op::kIndexLoss;
   return scope == Scope::kEveryOp || is_loss(op);
 }

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/cross_entropy.h"
-#include "ops/softmax.h"
 #include "support/formats.h"
 #include "support/plan_shapes.h"
 #include "support/pools.h"
@@ -58,7 +56,8 @@ void check_masks(const Case& c, double scale, std::optional<DType> mask_type, bo
   const Array out(c.dtype, c.shape, {.at_start = c.input.at_start});
   BackwardsPool pool(3);
   Workspace workspace;
-  ops::masked_softmax(x, out, 1, {scale, mask_type ? &mask_view : nullptr, causal},
+  ops::scaled_softmax(x, out, 1,
+                      {scale, mask_type ? std::optional(mask_view) : std::nullopt, causal},
                       {&pool, &workspace});
 
   in.first = x.values();
@@ -80,24 +79,84 @@ void check_masks(const Case& c, double scale, std::optional<DType> mask_type, bo
   expect_results(c, in, got);
 }
 
-/// What some classes of a row come to under their own softmax.
-struct Softmax {
-  Softmax(const std::vector<Exact>& z, int64_t first, int64_t end)
-      : argmax(std::max_element(z.begin() + first, z.begin() + end) - z.begin()) {
-    Exact sum = 0;
-    for (int64_t k = first; k < end; ++k) sum += std::exp(static_cast<double>(z[k] - z[argmax]));
-    log_sum = z[argmax] + std::log(sum);
+/// The bias has one value for each class, for each row, or for each logit.
+void check_bias(const Case& c, double scale, int bias_kind) {
+  const Indexer at(c.shape);
+  Inputs in = make_inputs(c);
+  Dims shape = c.shape;
+  for (std::size_t d = 0; d < shape.size() && bias_kind < 2; ++d) {
+    if ((d == 1) == (bias_kind == 1)) shape[d] = 1;
   }
+  Values bias(bias_kind == 0 ? at.classes : (bias_kind == 1 ? at.rows : in.first.size()));
+  for (std::size_t i = 0; i < bias.size(); ++i)
+    bias[i] = i % 11 == 5 ? -HUGE_VAL : i % 9 * 0.75 - 3;
+  const Array x(c.dtype, c.shape, c.input, in.first);
+  const Array stored(c.dtype, shape, {}, bias);
+  const Array out(c.dtype, batch_shape(c.shape));
+  BackwardsPool pool(3);
+  Workspace workspace;
+  ops::scaled_logsumexp(x, out, 1, {scale, stored.view()}, {&pool, &workspace});
 
-  int64_t argmax;
-  Exact log_sum;
+  in.first = x.values();
+  for (int64_t row = 0; row < at.rows; ++row) {
+    for (int64_t k = 0; k < at.classes; ++k) {
+      double& z = in.first[at(row, k)];
+      const double added = bias[bias_kind == 0 ? k : (bias_kind == 1 ? row : at(row, k))];
+      z = computed(c, computed(c, z * computed(c, scale)) + added);
+    }
+  }
+  expect_results(c, in, {{}, out.values()});
+}
+
+/// A sum with factors of both signs is held to the sum of its terms' magnitudes.
+void check_factors(const Case& c) {
+  const Indexer at(c.shape);
+  const Array x(c.dtype, c.shape, c.input, make_inputs(c).first);
+  Values factors(at.rows * at.classes);
+  for (std::size_t i = 0; i < factors.size(); ++i) factors[i] = i * 7 % 5 * 0.5 - 0.5;
+  const Array out(DType::kFloat64, batch_shape(c.shape));
+  const Array sign(DType::kFloat64, batch_shape(c.shape));
+  ops::weighted_logsumexp(x, Array(c.dtype, c.shape, {}, factors), out, sign.view(), 1);
+
+  const Values logits = x.values();
+  const Values logs = out.values();
+  const Values signs = sign.values();
+  for (int64_t row = 0; row < at.rows; ++row) {
+    Exact sum = 0;
+    Exact size = 0;
+    for (int64_t k = 0; k < at.classes; ++k) {
+      const Exact term = factors[at(row, k)] * Exact{std::exp(logits[at(row, k)])};
+      sum += term;
+      size += std::abs(term);
+    }
+    const double got = signs[row] * std::exp(logs[row]);
+    if (std::abs(got - sum) <= 32 * 0x1p-53 * size) continue;
+    throw Broken(c, "the weighted sum of row " + std::to_string(row) + " is " +
+                        std::to_string(got) + ", not " + std::to_string(sum));
+  }
+}
+
+struct Extras {
+  double temperature = 1;
+  /// 0 for none.
+  double softcap = 0;
+  double z_loss = 0;
+  bool entropy = false;
+};
+
+/// What one way of computing the loss has given.
+struct Results {
+  Values loss;
+  Values entropy;
+  Values correct;
+  Values grad;
 };
 
 /// A loss with extras, whole and as two shards, against the textbook.
 class ExtrasCheck {
  public:
-  ExtrasCheck(const Case& c, const ops::LossExtras& extras)
-      : case_(c), extras_(extras), at_(c.shape), in_(make_inputs(c)), cut_(at_.classes / 3) {
+  ExtrasCheck(const Case& c, const Extras& extras)
+      : case_(c), extras_(extras), at_(c.shape), in_(make_inputs(c)) {
     const Dims batch = batch_shape(c.shape);
     const DType wide = c.dtype == DType::kFloat64 ? c.dtype : DType::kFloat32;
     const bool is_dense = c.op == Op::kDenseLoss;
@@ -106,49 +165,72 @@ class ExtrasCheck {
                        in_.second);
     const Array weight(wide, c.shape[1], {}, in_.class_weight);
     const Array upstream(wide, batch, {}, in_.grad_output);
+    Values entropy_grads(at_.rows);
+    for (int64_t row = 0; row < at_.rows; ++row) entropy_grads[row] = entropy_grad(row);
+    const Array entropy_upstream(wide, batch, {}, entropy_grads);
     in_.first = x.values();
     if (is_dense) in_.second = target.values();
     if (!in_.class_weight.empty()) in_.class_weight = weight.values();
     in_.grad_output = upstream.values();
 
     ops::LossOptions options{.reduction = ops::Reduction::kNone,
-                             .label_smoothing = c.loss.smoothing};
+                             .label_smoothing = c.loss.smoothing,
+                             .temperature = extras.temperature,
+                             .z_loss = extras.z_loss};
+    if (extras.softcap != 0) options.softcap = extras.softcap;
     if (!in_.class_weight.empty()) options.weight = weight.view();
     BackwardsPool pool(3);
-    const auto run = [&](const View& logits, const ops::LossExtras& own, const MutableView* loss,
-                         const MutableView* grad, const View* statistics) {
-      Workspace workspace;
-      ops::run(
-          {"heads", logits, target, options, loss, grad, &upstream.view(), statistics, {}, {}, own},
-          {&pool, &workspace});
+    Workspace workspace;
+    const Context context{&pool, &workspace};
+    const auto shape_of = [&](ops::LossResult result) {
+      return ops::loss_result_form(result, x, target, options).shape;
     };
 
-    Dims columns = batch;
-    columns.push_back(extras.entropy ? 4 : 2);
-    const Array loss(wide, batch);
-    const Array statistics(wide, columns);
-    const Array grad(c.dtype, c.shape);
-    run(x, extras, &loss.view(), extras.entropy ? nullptr : &grad.view(), &statistics.view());
-    losses_ = loss.values();
-    // The backward pass takes is_argmax's place for the entropy's gradient, and so has 0 or 1.
-    statistics_ = statistics.values();
-    if (extras.entropy) run(x, extras, nullptr, &grad.view(), &statistics.view());
-    gradients_.push_back(grad.values());
-    if (is_dense || cut_ == 0) return;
+    const int64_t cut = at_.classes / 3;
+    for (const bool in_shards : {false, true}) {
+      if (in_shards && (is_dense || cut == 0)) continue;
+      const Array loss(wide, batch);
+      const Array statistics(wide, shape_of(ops::LossResult::kStatistics));
+      const Array entropy(wide, batch);
+      const Array bytes(DType::kUInt8, batch, {}, Values(at_.rows, 7));
+      const MutableView correct(bytes.view().data(), DType::kBool, batch, test_device());
+      const Array grad(c.dtype, c.shape);
+      ops::LossResults results{.loss = &loss.view(), .statistics = &statistics.view()};
+      ops::LossGradients gradients{.loss = &upstream.view()};
+      if (extras.entropy) {
+        results.entropy = &entropy.view();
+        results.correct = &correct;
+        gradients.entropy = &entropy_upstream.view();
+      }
+      const ops::SavedLoss saved{statistics.view(), results.entropy};
 
-    const Array shard_grad(c.dtype, c.shape);
-    for (const auto& [first, end] : {std::pair<int64_t, int64_t>(0, cut_), {cut_, at_.classes}}) {
-      ops::LossExtras own = extras;
-      own.first_class = first;
-      own.all_classes = at_.classes;
-      const MutableView part = classes_of(shard_grad, first, end);
-      run(classes_of(x, first, end), own, nullptr, &part, &statistics.view());
-      own.z_loss = 0;
-      own.entropy = false;
-      run(classes_of(x, first, end), own, &loss.view(), nullptr, nullptr);
-      shard_losses_.push_back(loss.values());
+      if (in_shards) {
+        const std::array<int64_t, 3> bounds = {0, cut, at_.classes};
+        options.shard = {0, at_.classes, extras.entropy};
+        Dims stacked = 2;
+        for (const int64_t size : shape_of(ops::LossResult::kSummary)) stacked.push_back(size);
+        const Array summaries(wide, stacked);
+        for (int i = 0; i < 2; ++i) {
+          options.shard->first_class = bounds[i];
+          const MutableView own = slice_of(summaries, i);
+          ops::loss_forward(classes_of(x, bounds[i], bounds[i + 1]), target, {.summary = &own},
+                            options, {}, context);
+        }
+        ops::merge_shards(summaries, results, options, context);
+        for (int i = 0; i < 2; ++i) {
+          options.shard->first_class = bounds[i];
+          ops::loss_backward(classes_of(x, bounds[i], bounds[i + 1]), target, saved, gradients,
+                             classes_of(grad, bounds[i], bounds[i + 1]), options, context);
+        }
+      } else if (extras.entropy) {
+        ops::loss_forward(x, target, results, options, {}, context);
+        ops::loss_backward(x, target, saved, gradients, grad, options, context);
+      } else {
+        results.grad = &grad.view();
+        ops::loss_forward(x, target, results, options, gradients, context);
+      }
+      results_.push_back({loss.values(), entropy.values(), bytes.values(), grad.values()});
     }
-    gradients_.push_back(shard_grad.values());
   }
 
   void check() const {
@@ -157,14 +239,23 @@ class ExtrasCheck {
         check_row(row);
         continue;
       }
-      expect("an ignored loss", row, losses_[row], 0, 0);
-      for (const Values& gradient : gradients_) {
-        expect("an ignored gradient", row, gradient[at_(row, at_.classes - 1)], 0, 0);
+      for (const Results& got : results_) {
+        expect("an ignored loss", row, got.loss[row], 0, 0);
+        expect("an ignored gradient", row, got.grad[at_(row, at_.classes - 1)], 0, 0);
       }
     }
   }
 
  private:
+  static double entropy_grad(int64_t row) { return static_cast<double>(row % 3) * 0.5; }
+
+  /// Entry i of the first dim of a dense array.
+  static MutableView slice_of(const MutableView& view, int64_t i) {
+    const int64_t offset = i * view.strides()[0] * static_cast<int64_t>(size_of(view.dtype()));
+    return {static_cast<std::byte*>(view.data()) + offset, view.dtype(),
+            Dims(std::span(view.shape().begin() + 1, view.rank() - 1)), view.device()};
+  }
+
   static MutableView classes_of(const MutableView& view, int64_t first, int64_t end) {
     Dims shape = view.shape();
     shape[1] = end - first;
@@ -183,7 +274,8 @@ class ExtrasCheck {
   }
 
   void check_row(int64_t row) const {
-    const auto [scale, cap] = extras_.scaling;
+    const double scale = 1 / extras_.temperature;
+    const double cap = extras_.softcap;
     const bool is_dense = case_.op == Op::kDenseLoss;
     const auto label = is_dense ? -1 : static_cast<int64_t>(in_.second[row]);
     const auto weight = [&](int64_t k) {
@@ -199,57 +291,48 @@ class ExtrasCheck {
                              case_.loss.smoothing / static_cast<double>(at_.classes));
     }
     const Exact all_mass = std::accumulate(mass.begin(), mass.end(), Exact{0});
-    const auto loss_of = [&](int64_t first, int64_t end) {
-      const Softmax own(z, first, end);
-      Exact loss = 0;
-      for (int64_t k = first; k < end; ++k) loss += mass[k] * (own.log_sum - z[k]);
-      return loss;
-    };
-    const Softmax all(z, 0, at_.classes);
+    const int64_t argmax = std::max_element(z.begin(), z.end()) - z.begin();
+    Exact sum = 0;
+    for (const Exact logit : z) sum += std::exp(static_cast<double>(logit - z[argmax]));
+    const Exact log_sum = z[argmax] + std::log(sum);
+    const auto p = [&](int64_t k) { return std::exp(static_cast<double>(z[k] - log_sum)); };
     const Exact z_weight = extras_.z_loss * (is_dense ? 1 : weight(label));
-    const Exact loss = loss_of(0, at_.classes) + z_weight * all.log_sum * all.log_sum;
-    expect("the loss", row, losses_[row], loss, all_mass + z_weight);
-    for (std::size_t i = 0; i < shard_losses_.size(); ++i) {
-      const Exact own = i == 0 ? loss_of(0, cut_) : loss_of(cut_, at_.classes);
-      expect("a shard's loss", row, shard_losses_[i][row], own, all_mass);
+    Exact loss = z_weight * log_sum * log_sum;
+    Exact entropy = 0;
+    for (int64_t k = 0; k < at_.classes; ++k) {
+      loss += mass[k] * (log_sum - z[k]);
+      if (extras_.entropy) entropy += p(k) * (log_sum - z[k]);
+    }
+    for (const Results& got : results_) {
+      expect("the loss", row, got.loss[row], loss, all_mass + z_weight);
+      if (!extras_.entropy) continue;
+      expect("the entropy", row, got.entropy[row], entropy, 1);
+      expect("correct", row, got.correct[row], argmax == label ? 1 : 0, 0);
     }
 
-    const auto p = [&](int64_t k) { return std::exp(static_cast<double>(z[k] - all.log_sum)); };
-    Exact entropy = 0;
-    double entropy_grad = 0;
-    if (extras_.entropy) {
-      for (int64_t k = 0; k < at_.classes; ++k) entropy += p(k) * (all.log_sum - z[k]);
-      entropy_grad = all.argmax == label ? 1 : 0;
-      expect("the entropy", row, statistics_[4 * row + 2], entropy, 1);
-      expect("is_argmax", row, statistics_[4 * row + 3], entropy_grad, 0);
-    }
-    const Exact pull = all_mass + 2 * z_weight * all.log_sum;
+    const double for_entropy = extras_.entropy ? entropy_grad(row) : 0;
+    const Exact pull = all_mass + 2 * z_weight * log_sum;
     for (int64_t k = 0; k < at_.classes; ++k) {
       const Exact t = cap != 0 ? z[k] / (scale * cap) : 0;
       const Exact exact = scale * (1 - t * t) *
                           (in_.grad_output[row] * (pull * p(k) - mass[k]) +
-                           entropy_grad * p(k) * (all.log_sum - z[k] - entropy));
+                           for_entropy * p(k) * (log_sum - z[k] - entropy));
       const Exact size =
           std::abs(in_.grad_output[row]) * ((all_mass + 4 * z_weight) * p(k) + mass[k]) +
-          16 * entropy_grad * p(k);
+          16 * for_entropy * p(k);
       const double rounding =
           is_half(case_.dtype) ? ulp(case_.dtype, static_cast<double>(exact)) : 0;
-      for (const Values& gradient : gradients_) {
-        expect("a gradient", row, gradient[at_(row, k)], exact, size, rounding);
+      for (const Results& got : results_) {
+        expect("a gradient", row, got.grad[at_(row, k)], exact, size, rounding);
       }
     }
   }
 
   const Case& case_;
-  const ops::LossExtras& extras_;
+  Extras extras_;
   Indexer at_;
   Inputs in_;
-  /// The first class of the second shard.
-  int64_t cut_;
-  Values losses_;
-  Values statistics_;
-  std::vector<Values> shard_losses_;
-  std::vector<Values> gradients_;
+  std::vector<Results> results_;
 };
 
 }  // namespace
@@ -281,6 +364,23 @@ void holds_with_masks(const Case& base) {
   }
 }
 
+void holds_with_biases_and_factors(const Case& base) {
+  auto turn = static_cast<unsigned>(base.dtype);
+  std::vector<Dims> shapes = shapes_for(base.dtype);
+  shapes.push_back({1, 131, 150});
+  for (const Dims& shape : shapes) {
+    Case c = base;
+    c.shape = shape;
+    for (int bias_kind = 0; bias_kind < 3; ++bias_kind) {
+      c.seed = ++turn;
+      c.input = {turn % 5 == 0 ? Layout::kPaddedRows : Layout::kDense};
+      check_bias(c, std::array{1.0, 0.3, -2.5, 0.0}.at(turn % 4), bias_kind);
+    }
+    c.logits = turn % 2 == 0 ? Logits::kNormal : Logits::kTwoValued;
+    check_factors(c);
+  }
+}
+
 void holds_with_extras(const Case& base) {
   auto turn = static_cast<unsigned>(base.dtype);
   for (const Dims& shape : shapes_for(base.dtype)) {
@@ -295,10 +395,11 @@ void holds_with_extras(const Case& base) {
                 .class_weights = turn % 5 < 2,
                 .ignores = true,
                 .grad_output = true};
-      const ops::LossExtras extras{.scaling = {turn % 4 < 2 ? 1 : 0.6, turn % 2 == 0 ? 0 : 7.0},
-                                   .z_loss = entropy ? 0 : 0.05,
-                                   .entropy = entropy};
-      ExtrasCheck(c, extras).check();
+      ExtrasCheck(c, {.temperature = turn % 4 < 2 ? 1 : 1 / 0.6,
+                      .softcap = turn % 2 == 0 ? 0 : 7.0,
+                      .z_loss = entropy ? 0 : 0.05,
+                      .entropy = entropy})
+          .check();
     }
     if (base.op == Op::kDenseLoss) continue;
     // With a load step and nothing else, a GPU has other kernels. Many logits exceed this cap.
@@ -306,8 +407,7 @@ void holds_with_extras(const Case& base) {
     c.shape = shape;
     c.seed = ++turn;
     c.loss = {.ignores = true, .grad_output = true};
-    const ops::LossExtras extras{.scaling = {0.6, turn / 2 % 2 == 0 ? 0 : 4.0}};
-    ExtrasCheck(c, extras).check();
+    ExtrasCheck(c, {.temperature = 1 / 0.6, .softcap = turn / 2 % 2 == 0 ? 0 : 4.0}).check();
   }
 }
 

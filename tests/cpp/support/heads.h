@@ -9,6 +9,9 @@ namespace softlane::test {
 /// For Op::kSoftmax.
 void holds_with_masks(const Case& base);
 
+/// For Op::kLogSumExp.
+void holds_with_biases_and_factors(const Case& base);
+
 /// For the losses.
 void holds_with_extras(const Case& base);
 

@@ -1,11 +1,11 @@
-// ONNX Runtime's four training ops, as forms of the one cross-entropy.
+// ONNX's loss and ONNX Runtime's four training ops, as forms of the one cross-entropy.
 #include "ops/checks.h"
-#include "ops/cross_entropy.h"
+#include "ops/loss_call.h"
 
 namespace softlane::ops {
 namespace {
 
-/// What the four have in common.
+/// What the training ops have in common.
 struct TrainingCall {
   std::string_view op;
   bool is_sparse;
@@ -15,29 +15,28 @@ struct TrainingCall {
   const Context& context;
 
   void forward(const View& logits, const MutableView& loss, const MutableView* log_prob) const {
-    run({.op = op,
-         .logits = logits,
+    run({.logits = logits,
          .target = label,
          .options = checked_options(),
-         .loss = &loss,
-         .grad = log_prob,
-         .names = {.target = "label", .sample_weight = "weight", .grad = "log_prob"},
+         .names = {.op = op, .target = "label", .sample_weight = "weight", .grad = "log_prob"},
+         .results = {.loss = &loss, .grad = log_prob},
          .rules = {.ignores = false, .empty_mean_is_zero = true, .log_probs = log_prob != nullptr}},
         context);
   }
 
   void backward(const View& dy, const View& log_prob, const MutableView& d_logits) const {
-    run({.op = op,
-         .logits = log_prob,
+    run({.logits = log_prob,
          .target = label,
          .options = checked_options(),
-         .grad = &d_logits,
-         .grad_output = &dy,
-         .names = {.logits = "log_prob",
+         .names = {.op = op,
+                   .logits = "log_prob",
                    .target = "label",
                    .sample_weight = "weight",
                    .grad_output = "dY",
                    .grad = "d_logits"},
+         .results = {.grad = &d_logits},
+         .upstream = {&dy},
+         .is_backward = true,
          .rules = {.ignores = false, .log_probs = true}},
         context);
   }
@@ -56,6 +55,23 @@ struct TrainingCall {
 };
 
 }  // namespace
+
+void softmax_cross_entropy_loss(const View& scores, const View& labels,
+                                const std::optional<View>& weights, const MutableView& loss,
+                                const std::optional<MutableView>& log_prob, Reduction reduction,
+                                std::optional<std::int64_t> ignore_index, const Context& context) {
+  run({.logits = scores,
+       .target = labels,
+       .options = {weights, ignore_index.value_or(-1), reduction},
+       .names = {.op = "SoftmaxCrossEntropyLoss",
+                 .logits = "scores",
+                 .target = "labels",
+                 .weight = "weights",
+                 .grad = "log_prob"},
+       .results = {.loss = &loss, .grad = or_null(log_prob)},
+       .rules = {.ignores = ignore_index.has_value(), .log_probs = log_prob.has_value()}},
+      context);
+}
 
 void softmax_cross_entropy(const View& logits, const View& label, const MutableView& loss,
                            const std::optional<MutableView>& log_prob, Reduction reduction,
