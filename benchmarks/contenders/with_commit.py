@@ -18,7 +18,7 @@ def _take_modules() -> dict[str, Any]:
 
 
 def _import_from(folder: str) -> Any:
-    """Returns the package in that folder, and leaves this checkout's as the one that is imported."""
+    """Returns the package in that folder. This checkout's remains the one that is imported."""
     own = _take_modules()
     sys.path.insert(0, folder)
     try:

@@ -29,6 +29,7 @@ from softlane._functions import (
     logsumexp,
     softmax,
     softmax_backward,
+    token_logprobs,
 )
 from softlane._kinds import DTYPES as _DTYPES
 from softlane._kinds import DTypeError, ShapeError, Size, device, dtype
@@ -130,6 +131,7 @@ __all__ = [
     "squeeze",
     "sub",
     "tensor",
+    "token_logprobs",
     "transpose",
     "unsqueeze",
     "zeros",

@@ -4,6 +4,7 @@ from typing import Any
 
 from softlane import _native
 from softlane._creation import tensor
+from softlane._loss import LossConfig, TokenLogprobs
 from softlane._native import Tensor
 from softlane._types import Array, ArrayLike, Dims, DTypeLike, Reduction
 
@@ -14,6 +15,11 @@ def _class_dims(op: str, dim: Any, axis: Any, unset: int | None = -1) -> Any:
     return dim if axis is None else axis
 
 
+def _beside(x: Tensor, other: Any) -> Any:
+    """Returns a list as a tensor on the device of `x`, and anything else as it is."""
+    return tensor(other, device=x.device) if isinstance(other, list) else other
+
+
 def softmax(
     x: ArrayLike,
     dim: Dims = -1,
@@ -21,8 +27,13 @@ def softmax(
     dtype: DTypeLike = None,
     out: ArrayLike | None = None,
     axis: Dims | None = None,
+    scale: float | None = None,
+    mask: ArrayLike | None = None,
+    causal: bool = False,
 ) -> Array:
     """Returns `exp(x) / sum(exp(x))` along `dim`.
+
+    With a mask or `causal`, a row in which nothing is left gives zeros.
 
     Args:
         x: The logits. Integers and booleans count as float64.
@@ -30,10 +41,19 @@ def softmax(
         dtype: The result's dtype. The default is that of `out`, or else of `x`.
         out: Where to put the result. It may be `x` itself.
         axis: Another name for `dim`.
+        scale: A positive number that `x` is multiplied by.
+        mask: Broadcasts to `x`. It is either True where an entry counts, or added after the scale.
+        causal: Whether row i of each matrix in the last two dims sees only its first i + 1 entries.
     """
+    is_plain = scale is None and mask is None and causal is False
     if isinstance(x, Tensor) and out is None:
-        return x.softmax(_class_dims("softmax", dim, axis), dtype)
-    return _native.softmax(x, dim, axis, dtype, out)
+        dim = _class_dims("softmax", dim, axis)
+        if is_plain:
+            return x.softmax(dim, dtype)
+        return _native.tensor_softmax(x, dim, dtype, scale, _beside(x, mask), causal)
+    if is_plain:
+        return _native.softmax(x, dim, axis, dtype, out)
+    return _native.scaled_softmax(x, dim, axis, dtype, out, scale, mask, causal)
 
 
 def log_softmax(
@@ -44,7 +64,7 @@ def log_softmax(
     out: ArrayLike | None = None,
     axis: Dims | None = None,
 ) -> Array:
-    """Returns `x - log(sum(exp(x)))` along `dim`. The arguments are those of `softmax`.
+    """Returns `x - log(sum(exp(x)))` along `dim`. The arguments are as for `softmax`.
 
     A dominant entry keeps its small result: logits (30, 0) give (-9.36e-14, -30).
     """
@@ -54,19 +74,28 @@ def log_softmax(
 
 
 def logsumexp(
-    x: ArrayLike, dim: Dims = -1, keepdim: bool = False, *, axis: Dims | None = None
+    x: ArrayLike,
+    dim: Dims = -1,
+    keepdim: bool = False,
+    *,
+    axis: Dims | None = None,
+    scale: float | None = None,
+    bias: ArrayLike | None = None,
 ) -> Array:
-    """Returns `log(sum(exp(x)))` along `dim`, without overflow.
+    """Returns `log(sum(exp(x * scale + bias)))` along `dim`, without overflow or a temporary array.
 
     Args:
-        x: The logits. Integers and booleans count as float64.
+        x: The logits. Integers and booleans count as float64. The result has their dtype.
         dim: The dim or dims to reduce.
         keepdim: Whether they stay in the result, with size 1.
         axis: Another name for `dim`.
+        scale: Any finite number.
+        bias: Broadcasts to `x`.
     """
     if isinstance(x, Tensor):
-        return x.logsumexp(_class_dims("logsumexp", dim, axis), bool(keepdim))
-    return _native.logsumexp(x, dim, axis, bool(keepdim))
+        dim = _class_dims("logsumexp", dim, axis)
+        return _native.tensor_logsumexp(x, dim, bool(keepdim), scale, _beside(x, bias))
+    return _native.logsumexp(x, dim, axis, bool(keepdim), scale, bias)
 
 
 def softmax_backward(
@@ -116,6 +145,9 @@ def cross_entropy(
     dim: int | None = None,
     dtype: DTypeLike = None,
     axis: int | None = None,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
 ) -> Array:
     """Returns the cross-entropy between `softmax(logits)` and `target`.
 
@@ -133,21 +165,24 @@ def cross_entropy(
         dim: The dim of the classes. The default is 1, or 0 for 1-D logits.
         dtype: The loss's dtype. The default is that of `logits`.
         axis: Another name for `dim`.
+        softcap: The logits become `softcap * tanh(logits / softcap)`.
+        temperature: The logits are divided by it, after the cap.
+        z_loss: Each row's loss gains `z_loss * logsumexp(logits) ** 2`, times its label's weight.
 
     Raises:
         IndexError: A label is neither a class nor `ignore_index`. On a GPU it may be a later call
             that raises: see `softlane.cuda.check_errors`.
     """
+    if axis is not None:
+        dim = _class_dims("cross_entropy", dim, axis, None)
+    # The fields of a LossConfig, which is slow to make for a small call.
+    config = ignore_index, reduction, label_smoothing, dim, softcap, temperature, z_loss
     if isinstance(logits, Tensor):
-        labels = tensor(target, device=logits.device) if isinstance(target, list) else target
-        return _native.tensor_cross_entropy(
-            logits, labels, weight, ignore_index, reduction, label_smoothing, sample_weight,
-            _class_dims("cross_entropy", dim, axis, None), dtype,
-        )  # fmt: skip
+        labels = _beside(logits, target)
+        return _native.tensor_cross_entropy(logits, labels, weight, sample_weight, config, dtype)
     return _native.cross_entropy(
-        False, logits, target, weight, ignore_index, reduction, label_smoothing, sample_weight,
-        dim, axis, dtype, None, None,
-    )  # fmt: skip
+        False, logits, target, weight, sample_weight, config, dtype, None, None
+    )
 
 
 def cross_entropy_with_grad(
@@ -164,6 +199,9 @@ def cross_entropy_with_grad(
     grad_output: ArrayLike | None = None,
     out: ArrayLike | None = None,
     axis: int | None = None,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    z_loss: float = 0.0,
 ) -> tuple[Array, Array]:
     """Returns the loss and its gradient with respect to `logits`, from one pass over them.
 
@@ -174,8 +212,35 @@ def cross_entropy_with_grad(
             each row. The default is 1.
         out: Where to put the gradient. If it is `logits` itself, the gradient takes no memory.
     """
+    if axis is not None:
+        dim = _class_dims("cross_entropy_with_grad", dim, axis, None)
+    config = ignore_index, reduction, label_smoothing, dim, softcap, temperature, z_loss
     result: tuple[Array, Array] = _native.cross_entropy(
-        True, logits, target, weight, ignore_index, reduction, label_smoothing, sample_weight,
-        dim, axis, dtype, grad_output, out,
-    )  # fmt: skip
+        True, logits, target, weight, sample_weight, config, dtype, grad_output, out
+    )
     return result
+
+
+def token_logprobs(
+    logits: ArrayLike,
+    target: ArrayLike,
+    *,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+) -> TokenLogprobs:
+    """Returns each label's log-probability, its row's entropy, and whether it is the row's argmax.
+
+    The first two are float32, or float64 for such logits. An ignored token gets 0, 0 and False.
+    The options are those of `cross_entropy`.
+
+    Args:
+        logits: Scores for each class, with the classes last.
+        target: An integer label for each row.
+    """
+    config = LossConfig(ignore_index, "none", dim=-1, softcap=softcap, temperature=temperature)
+    if isinstance(logits, Tensor):
+        return TokenLogprobs(
+            *_native.tensor_token_logprobs(logits, _beside(logits, target), config)
+        )
+    return TokenLogprobs(*_native.token_logprobs(logits, target, config))

@@ -203,6 +203,11 @@ def to_numpy(op: str, name: str, value: Any, is_target: bool) -> npt.NDArray[Any
     raise TypeError(f"{op}: {name} {found}, but must be an array of {_FLOATS_TEXT}, or of {others}")
 
 
+def to_mask(op: str, name: str, value: Any) -> npt.NDArray[Any]:
+    """The same for a mask, whose dtype says what it means and so is left as it is."""
+    return _viewable(as_numpy(op, name, value))
+
+
 def writable_numpy(op: str, out: Any) -> npt.NDArray[Any]:
     """Returns `out` as an array that the native module can write to, or else a stand-in."""
     if not hasattr(out, "__dlpack__"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from softlane import _functions, _interop
+from softlane import _functions, _interop, _native
 from softlane._types import Array, ArrayLike, Dims
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
@@ -61,11 +61,19 @@ def logsumexp(
         result = logsumexp(exponents, axis, keepdims=keepdims)
         return result, np.where(np.isnan(result), result, result > -np.inf)[()]
     factors = _interop.to_numpy("logsumexp", "b", b, is_target=False)
-    dtype = _promoted(a, b)
-    result, sign = _weighted(exponents, factors, axis, keepdims)
-    with np.errstate(over="ignore"):
-        result, sign = result.astype(dtype)[()], sign.astype(dtype)[()]
-    return (result, sign) if return_sign else np.where(sign < 0, np.nan, result).astype(dtype)[()]
+    if factors.shape != exponents.shape:
+        try:
+            shape = np.broadcast_shapes(exponents.shape, factors.shape)
+        except ValueError as error:
+            raise ValueError(
+                f"logsumexp: b has shape {factors.shape}, but must broadcast against a's "
+                f"{exponents.shape}"
+            ) from error
+        exponents = np.broadcast_to(exponents, shape)
+    exponents, dims = _with_axes("logsumexp", "a", exponents, axis)
+    return _native.weighted_logsumexp(
+        exponents, factors, dims, bool(keepdims), _promoted(a, b), bool(return_sign)
+    )
 
 
 def _promoted(a: Any, b: Any) -> np.dtype[Any]:
@@ -81,40 +89,3 @@ def _promoted(a: Any, b: Any) -> np.dtype[Any]:
         return np.result_type(*dtypes)
     except TypeError:  # NumPy knows no common type for bfloat16 and most others.
         return np.result_type(np.float32, *(dtype for dtype in dtypes if dtype.kind != "V"))
-
-
-def _weighted(a: Any, b: Any, axis: Dims | None, keepdims: bool) -> tuple[Any, Any]:
-    """Returns `log|sum(b * exp(a))|` and the sum's sign.
-
-    The terms with the largest one's exponent are summed apart, so that `log1p` can take the rest.
-    """
-    try:
-        a, b = np.broadcast_arrays(a.astype(np.float64), b.astype(np.float64))
-    except ValueError as error:
-        raise ValueError(
-            f"logsumexp: b has shape {b.shape}, but must broadcast against a's {a.shape}"
-        ) from error
-    a, dims = _with_axes("logsumexp", "a", np.where(b == 0, -np.inf, a), axis)
-    _functions.logsumexp(np.zeros([1] * a.ndim), dims)  # Refuses a bad axis.
-    over: Any = {"axis": tuple(np.ravel(dims).astype(int)) if a.ndim else (), "keepdims": True}
-    with np.errstate(all="ignore"):
-        sizes = a + np.log(np.abs(b))
-        largest = np.max(sizes, initial=-np.inf, **over)
-        shift = np.max(a, where=sizes == largest, initial=-np.inf, **over)
-        # With a tiny factor, an exponential may overflow although its term does not.
-        root = np.exp((a - shift) / 2)
-        first = np.sum(b, where=a == shift, **over)
-        rest = np.sum(np.where(a == shift, 0, b * root * root), **over)
-        ratio = rest / first
-        logarithm = np.where(
-            np.abs(ratio) < 1,
-            np.log1p(ratio) + np.log(np.abs(first)),
-            np.log(np.abs(first + rest)),
-        )
-        # The sum itself, where it is 0, infinite or NaN.
-        extreme = np.sum(np.sign(b) * np.exp(sizes), where=~np.isfinite(sizes), **over)
-        result = np.where(np.isfinite(largest), logarithm + shift, np.log(np.abs(extreme)))
-        sign = np.sign(np.where(np.isfinite(largest), first + rest, extreme))
-    if not keepdims:
-        result, sign = np.squeeze(result, over["axis"]), np.squeeze(sign, over["axis"])
-    return np.asarray(result), np.asarray(sign)

@@ -44,6 +44,12 @@ def test_the_demo_is_closer_to_exact_than_scipy():
     assert own <= 4 < scipy
 
 
+@pytest.mark.slow
+def test_sinkhorns_plan_is_pots():
+    output = run("examples/sinkhorn.py", "--points", "150", "--rounds", "1")
+    assert float(re.search(r"differ by (\S+)", output)[1]) < 1e-12
+
+
 @pytest.mark.usefixtures("torch", "jnp")
 @pytest.mark.slow
 def test_the_benchmark_checks_and_times_each_contender(tmp_path):

@@ -46,6 +46,18 @@ def test_a_layer_includes_only_those_below_it():
     assert (faults, includes > 300) == ([], True)
 
 
+def test_front_ends_use_only_the_public_ops():
+    files = [path for path in (ROOT / "bindings").rglob("*") if path.is_file()]
+    assert [file.name for file in files if '#include "ops/' in file.read_text()] == []
+    assert any('#include "softlane/ops.h"' in file.read_text() for file in files)
+
+
+def test_pytorchs_private_names_are_in_one_file():
+    private = re.compile(r"(?<!softlane\.)\btorch(\.\w+)*\._[a-zA-Z]")
+    files = (ROOT / "python").rglob("*.py")
+    assert [file.name for file in files if private.search(file.read_text())] == ["_compat.py"]
+
+
 def signature_of(value):
     """Without annotations. Functions of the extension have none."""
     try:

@@ -120,7 +120,7 @@ def check_traffic():
         hidden, weight = torch.randn(20, 8, requires_grad=True), torch.randn(100, 8)
         options = {"group": GROUP, "memory_budget": 4000}
         st.linear_cross_entropy(hidden, weight, torch.arange(20), **options).backward()
-    assert sent == [(11,), (10, 3), (10, 3), (20, 8)]
+    assert sent == [(8,), (10, 7), (10, 7), (20, 8)]
 
 
 def check_faults():

@@ -190,10 +190,10 @@ def test_the_loss_saves_only_the_logits_and_two_values_per_row(torch, st, place,
     assert (loss.dtype, loss.item()) == (torch.float32, pytest.approx(exact.item(), 4 * 2**-23))
 
 
-def test_logits_changed_before_backward_are_an_error(torch, front, place):
+def test_logits_changed_before_backward_are_an_error(torch, st, place):
     x, labels = inputs(torch, place, 4, 6)
     logits = x.requires_grad_() * 1
-    loss = front.cross_entropy(logits, labels)
+    loss = st.cross_entropy(logits, labels)
     logits.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

@@ -116,7 +116,7 @@ def test_only_what_counts_is_multiplied(st, torch, reduction, learners, products
 def half_products(st, torch, place, monkeypatch):
     """Has the CPU keep half-precision operands, and gives it a GPU's products for them."""
     if place == "cpu":
-        monkeypatch.setattr(st._from_hidden, "operand_type", lambda dtype, _device: dtype)
+        monkeypatch.setattr(st.head._chunks, "operand_type", lambda dtype, _device: dtype)
         for name in ("mm", "addmm"):
 
             def product(*operands, out, out_dtype=None, original=getattr(torch, name)):

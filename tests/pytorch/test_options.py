@@ -163,7 +163,7 @@ def test_bad_options_are_named(st, torch):
     x, labels = torch.zeros(2, 3), torch.tensor([0, 3])
     for error, message, call in [
         (ValueError, "scale is -1, but must be from", lambda: st.softmax(x, 1, scale=-1)),
-        (TypeError, "mask has dtype torch.int64", lambda: st.softmax(x, 1, mask=labels)),
+        (TypeError, "mask has dtype int64", lambda: st.softmax(x, 1, mask=labels)),
         (ValueError, r"mask has shape \(2,\), but", lambda: st.softmax(x, 1, mask=labels > 0)),
         (ValueError, "causal=True it must be the last", lambda: st.softmax(x, 0, causal=True)),
         (IndexError, "dim is 2", lambda: st.softmax(x, 2, scale=2)),

@@ -2,6 +2,7 @@
 
 from softlane import _kinds, _math, _native
 from softlane._implicit import implicit_dim
+from softlane._loss import LossConfig
 from softlane._native import Tensor
 from softlane._types import Reduction
 
@@ -40,9 +41,8 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """Returns the loss for logits with their classes in dim 1: see `softlane.cross_entropy`."""
-    return _native.tensor_cross_entropy(
-        input, target, weight, ignore_index, reduction, label_smoothing, None, None, None
-    )
+    config = LossConfig(ignore_index, reduction, label_smoothing)
+    return _native.tensor_cross_entropy(input, target, weight, None, config, None)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

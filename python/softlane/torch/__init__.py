@@ -1,10 +1,17 @@
 """softlane for PyTorch programs: the softmax family with PyTorch's signatures, and `enable()`."""
 
-from softlane.torch._enable import CallCounts, call_counts, disable, enable
-from softlane.torch._functions import log_softmax, logsumexp
-from softlane.torch._heads import TokenLogprobs, linear_cross_entropy, token_logprobs
-from softlane.torch._modules import CrossEntropyLoss, LinearCrossEntropyLoss, LogSoftmax, Softmax
-from softlane.torch._with_options import cross_entropy, softmax
+from softlane._loss import TokenLogprobs
+from softlane.torch import _version_1  # noqa: F401
+from softlane.torch.enable import CallCounts, call_counts, disable, enable
+from softlane.torch.functional import (
+    cross_entropy,
+    linear_cross_entropy,
+    log_softmax,
+    logsumexp,
+    softmax,
+    token_logprobs,
+)
+from softlane.torch.modules import CrossEntropyLoss, LinearCrossEntropyLoss, LogSoftmax, Softmax
 
 __all__ = [
     "CallCounts",
@@ -25,5 +32,5 @@ __all__ = [
 ]
 
 # Pickles then name the classes as programs do.
-for _class in (CrossEntropyLoss, LinearCrossEntropyLoss, LogSoftmax, Softmax, TokenLogprobs):
+for _class in (CallCounts, CrossEntropyLoss, LinearCrossEntropyLoss, LogSoftmax, Softmax):
     _class.__module__ = __name__

@@ -1,210 +1,177 @@
-"""The derivatives of the operators.
+"""The first derivatives of the operators, from the kernels, and the choice of a call's route.
 
-An ordinary backward pass is one kernel. One that is itself differentiated, or batched, is written
-in PyTorch's operations on softlane's softmax.
+A call goes straight to the kernel if nothing watches, to the operator if something traces or
+counts it, and to the reference under a transform or for tensors that the kernels do not take.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softlane.torch import _kernels, _operators
-from softlane.torch._operators import is_direct, is_transformed, label_weights, ops
-from softlane.torch._takes import widened
+from softlane import _native
+from softlane.torch import _compat, _operators, _reference
+from softlane.torch._arguments import is_strided, is_supported, reduced_shape
+from softlane.torch._compat import is_direct
+from softlane.torch._operators import library, ops
 
 
-def _is_one_kernel() -> bool:
-    return not (torch.is_grad_enabled() or is_transformed())
+def is_one_kernel() -> bool:
+    """Returns whether nothing will differentiate or transform this backward pass."""
+    return not (torch.is_grad_enabled() or _compat.is_transformed())
 
 
-def unfused_softmax_backward(grad: Tensor, output: Tensor, dim: Any, is_log: bool) -> Tensor:
-    """Returns the gradient of the input of softmax or log-softmax, in float32 or wider."""
-    grad, output = widened(grad), widened(output)
-    if is_log:
-        return grad - output.exp() * grad.sum(dim, keepdim=True)
-    return output * (grad - (grad * output).sum(dim, keepdim=True))
+class Op:
+    """An op with its first derivative. Its arguments begin with `tensors` tensors or Nones."""
 
+    def __init__(self, name: str, tensors: int, save: Any, backward: Any, check: Any) -> None:
+        self.kernel = kernel = getattr(_operators, name)
+        self.operator, self.reference = getattr(ops, name).default, getattr(_reference, name)
+        self.tensors, self.check = tensors, check
+        torch.library.register_autograd(self.operator, backward, setup_context=save, lib=library)
 
-class _Dims(list[int]):
-    """vmap would take a plain list apart, and expect a tangent for each dim."""
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = kernel(*inputs)
+            save(ctx, inputs, output)
+            # Autograd takes a microsecond for each result, and a loss's statistics are not wanted.
+            return output[:1] if name == "loss" else output
 
-
-class _Rule:
-    """An operator's derivatives, and the three ways into autograd that are made from them."""
-
-    name: str
-
-    def __init__(self) -> None:
-        self.kernel = getattr(_kernels, self.name)
-        self.operator = getattr(ops, self.name).default
-        torch.library.register_autograd(
-            self.operator, self.backward, setup_context=self.save, lib=_operators.library
+        members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function = type(
+            "Softlane" + name.title().replace("_", ""), (torch.autograd.Function,), members
         )
+        self.apply_directly = _compat.direct_apply(function)
 
-        def save_for_both_modes(ctx: Any, inputs: Any, output: Any) -> None:
-            ctx.save_for_forward(*self.save(ctx, inputs, output))
+    def needs_reference(self, arguments: Any) -> bool:
+        """Returns whether the kernel cannot serve this call."""
+        others = (x is None or is_strided(x) for x in arguments[1 : self.tensors])
+        return _compat.is_transformed() or not (is_supported(arguments[0]) and all(others))
 
-        # torch.func needs the second kind, whose calls take several times as long to set up.
-        direct = self._function(forward=self.forward_and_save)
-        # For tensors that pass `is_direct`. It leaves out Function.apply's look for transforms.
-        self.apply_directly = super(torch.autograd.Function, direct).apply  # type: ignore[misc]
-        self._transformable = self._function(
-            forward=lambda *inputs: self.operator(*inputs),
-            setup_context=save_for_both_modes,
-            jvp=self.jvp,
-        )
-        self._transformable.generate_vmap_rule = True
+    def by_reference(self, *arguments: Any) -> Any:
+        """Checks the options, as no kernel will, and calls the reference."""
+        if not torch.compiler.is_compiling():
+            self.check(*arguments)
+        return self.reference(*arguments)
 
-    def _function(self, **methods: Any) -> Any:
-        members = {
-            key: staticmethod(f) for key, f in (methods | {"backward": self.backward}).items()
-        }
-        return type(
-            f"Softlane{type(self).__name__.lstrip('_')}", (torch.autograd.Function,), members
-        )
+    def __call__(self, *arguments: Any) -> Any:
+        """For logits that pass `is_supported`, and other tensors that pass `is_strided`."""
+        tensors = arguments[: self.tensors]
+        if torch.compiler.is_compiling():
+            return self.operator(*arguments)
+        if not is_direct(*tensors):
+            return (self.by_reference if _compat.is_transformed() else self.operator)(*arguments)
+        if torch.is_grad_enabled():
+            for x in tensors:
+                if x is not None and x.requires_grad:
+                    return self.apply_directly(*arguments)
+        return (_operators.loss_alone(*arguments),) if self is loss else self.kernel(*arguments)
 
-    def forward_and_save(self, ctx: Any, *inputs: Any) -> Tensor:
-        """Calls the kernel, and returns its first result."""
-        output = self.kernel(*inputs)
-        self.save(ctx, inputs, output)
-        return output
-
-    def apply(self, *inputs: Any) -> Any:
-        """Calls the operator, whatever is watching."""
-        if not is_transformed():
-            return self.operator(*inputs)
-        return self._transformable.apply(*(_Dims(x) if type(x) is list else x for x in inputs))
-
-    def save(self, ctx: Any, inputs: Any, output: Any) -> tuple[Tensor | None, ...]:
-        """Keeps what the derivatives need, and returns the tensors among that."""
-        raise NotImplementedError
-
-    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        """Returns the gradient of each input."""
-        raise NotImplementedError
-
-    def jvp(self, ctx: Any, *tangents: Any) -> Any:
-        """Returns the tangent of each output."""
-        raise NotImplementedError
+    def checked(self, *arguments: Any) -> Any:
+        """The same for any tensors."""
+        return (self.by_reference if self.needs_reference(arguments) else self)(*arguments)
 
 
-class _Softmax(_Rule):
-    name = "softmax"
-
-    def save(self, ctx: Any, inputs: Any, output: Any) -> tuple[Tensor | None, ...]:
-        x, ctx.dim, _, ctx.is_log = inputs
-        ctx.dtype = x.dtype
-        ctx.save_for_backward(output)
-        return (output,)
-
-    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        (grad,), (output,) = grads, ctx.saved_tensors
-        if _is_one_kernel():
-            kernel = _kernels.softmax_backward if is_direct(grad, output) else ops.softmax_backward
-            return kernel(grad, output, ctx.dim, ctx.dtype, ctx.is_log), None, None, None
-        result = unfused_softmax_backward(grad, output, ctx.dim, ctx.is_log)
-        return result.to(ctx.dtype), None, None, None
-
-    def jvp(self, ctx: Any, *tangents: Any) -> Any:
-        (output,) = ctx.saved_tensors
-        p = widened(output).exp() if ctx.is_log else widened(output)
-        centred = tangents[0] - (p * tangents[0]).sum(ctx.dim, keepdim=True)
-        return (centred if ctx.is_log else p * centred).to(output.dtype)
+def _save_softmax(ctx: Any, inputs: Any, output: Tensor) -> None:
+    x, mask, ctx.dim, _, ctx.is_log, ctx.scale, _ = inputs
+    ctx.dtype, ctx.mask_shape = x.dtype, None if mask is None else mask.shape
+    ctx.save_for_backward(output)
 
 
-class _LogSumExp(_Rule):
-    name = "logsumexp"
-
-    def save(self, ctx: Any, inputs: Any, output: Any) -> tuple[Tensor | None, ...]:
-        x, ctx.dim, ctx.keepdim, _ = inputs
-        ctx.dtype = output.dtype
-        ctx.save_for_backward(x)
-        return (x,)
-
-    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        grad = grads[0].reshape(_kernels.reduced_shape(x, ctx.dim, True))
-        if _is_one_kernel() and is_direct(grad, x):
-            result = _kernels.softmax(x, ctx.dim, ctx.dtype, False).mul_(grad)
-        else:
-            result = softmax.apply(x, ctx.dim, ctx.dtype, False) * grad
-        return result.to(x.dtype), None, None, None
-
-    def jvp(self, ctx: Any, *tangents: Any) -> Any:
-        (x,) = ctx.saved_tensors
-        p = softmax.apply(x, ctx.dim, widened(x).dtype, False)
-        return (p * tangents[0]).sum(ctx.dim, keepdim=ctx.keepdim).to(ctx.dtype)
+def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (output,) = ctx.saved_tensors
+    if is_one_kernel() and not ctx.needs_input_grad[1]:
+        kernel = (_operators if is_direct(grad, output) else ops).scaled_softmax_backward
+        return kernel(grad, output, ctx.dim, ctx.dtype, ctx.is_log, ctx.scale), *[None] * 6
+    unscaled = _reference.softmax_backward(grad, output, ctx.dim, ctx.is_log)
+    for_mask = unscaled.sum_to_size(ctx.mask_shape) if ctx.needs_input_grad[1] else None
+    return _reference.scaled(unscaled, ctx.scale, None), for_mask, *[None] * 5
 
 
-class _CrossEntropy(_Rule):
-    name = "cross_entropy"
+def _save_logsumexp(ctx: Any, inputs: Any, output: Tensor) -> None:
+    x, bias, ctx.dim, _, _, ctx.scale = inputs
+    # A copy, so that the result may be changed in place.
+    ctx.save_for_backward(x, bias, output.detach().clone())
 
-    def forward_and_save(self, ctx: Any, *inputs: Any) -> Tensor:
-        loss, statistics = self.kernel(*inputs)
-        ctx.options = inputs[3:6]
-        ctx.save_for_backward(statistics, *inputs[:3])
-        return loss
 
-    def save(self, ctx: Any, inputs: Any, output: Any) -> tuple[Tensor | None, ...]:
-        ctx.options, ctx.dtype = inputs[3:6], inputs[6]
-        ctx.mark_non_differentiable(output[1])
-        saved = (output[1], *inputs[:3])
-        ctx.save_for_backward(*saved)
-        return saved
+def _logsumexp_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, bias, output = ctx.saved_tensors
+    z = x if ctx.scale is None and bias is None else _reference.scaled(x, ctx.scale, bias)
+    if not is_one_kernel():
+        of_z = _reference.logsumexp_backward(grad, z, output, ctx.dim)
+    else:
+        shape, direct = reduced_shape(x, ctx.dim, True), is_direct(grad, z)
+        dtype = torch.promote_types(z.dtype, output.dtype)
+        of_z = softmax(z, None, ctx.dim, dtype, False, None, False)
+        of_z = of_z.mul_(grad.reshape(shape)) if direct else of_z * grad.reshape(shape)
+        is_empty = output == -math.inf
+        # To look at the values would make a GPU wait.
+        if not (direct and z.is_cpu) or is_empty.any():
+            of_z = of_z.masked_fill((is_empty & (grad == 0)).reshape(shape), 0)
+    for_bias = of_z.sum_to_size(bias.shape) if ctx.needs_input_grad[1] else None
+    return of_z if ctx.scale is None else of_z * ctx.scale, for_bias, *[None] * 4
 
-    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        grad, saved = grads[0], ctx.saved_tensors
-        _, x, target, _ = saved
-        if _is_one_kernel() and not ctx.needs_input_grad[1]:
-            kernel = (
-                _kernels.cross_entropy_backward
-                if is_direct(grad, *saved)
-                else ops.cross_entropy_backward
-            )
-            return kernel(grad, *saved, *ctx.options), *[None] * 6
-        by_logits, by_target, dim = self._slopes(ctx)
-        grad = grad.unsqueeze(dim) if ctx.options[1] == "none" else grad
-        for_target = (grad * by_target).to(target.dtype) if ctx.needs_input_grad[1] else None
-        return (grad * by_logits).to(x.dtype), for_target, *[None] * 5
 
-    def jvp(self, ctx: Any, *tangents: Any) -> Any:
-        by_logits, by_target, dim = self._slopes(ctx)
-        change = by_logits * tangents[0]
-        if by_target is not None and tangents[1] is not None:
-            change = change + by_target.where(tangents[1] != 0, 0) * tangents[1]
-        return change.sum(dim if ctx.options[1] == "none" else None).to(ctx.dtype), None
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    """A kernel's result, whose derivatives come from the reference if they are ever asked for."""
 
     @staticmethod
-    def _slopes(ctx: Any) -> tuple[Tensor, Tensor | None, int]:
-        """Returns the loss's derivatives by the logits and by a dense target, and the class dim."""
-        statistics, x, target, weight = ctx.saved_tensors
-        ignore_index, reduction, smoothing = ctx.options
-        dim, is_dense = _kernels.class_dim(x), target.is_floating_point()
-        classes = x.shape[dim]
-        along_classes = (classes, *[1] * (x.ndim - dim - 1))
-        if is_dense:
-            counts = x.new_ones(_kernels.batch_shape(x), dtype=torch.bool)
-            norm = counts.sum()
-        else:
-            labels = target.reshape(_kernels.batch_shape(x))
-            counts, norm = labels != ignore_index, label_weights(labels, weight, ignore_index).sum()
-            target = labels.unsqueeze(dim) == torch.arange(classes, device=x.device).view(
-                along_classes
-            )
-        scale = x.new_ones((), dtype=statistics.dtype)
-        if reduction == "mean":
-            counts, scale = counts & (norm != 0), scale / norm.where(norm != 0, 1)
-        if weight is not None:
-            scale = scale * weight.reshape(along_classes).to(scale.dtype)
-        counts = counts.unsqueeze(dim)
-        log_p = softmax.apply(x.where(counts, 0), [dim], statistics.dtype, True)
-        mass = scale * ((1 - smoothing) * target.to(scale.dtype) + smoothing / max(classes, 1))
-        # p M - m, arranged so that a confident row does not cancel.
-        slope = log_p.exp() * (mass.sum(dim, keepdim=True) - mass) + mass * log_p.expm1()
-        return slope.where(counts, 0), (smoothing - 1) * scale * log_p if is_dense else None, dim
+    def forward(ctx: Any, kernel: Callable[[], Tensor], reference: Any, *inputs: Any) -> Tensor:
+        ctx.reference = reference
+        ctx.save_for_backward(*inputs)
+        return kernel()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        needed = ctx.needs_input_grad[2:]
+        return None, None, *_reference.gradients(ctx.reference, ctx.saved_tensors, needed, [grad])
 
 
-softmax = _Softmax()
-logsumexp = _LogSumExp()
-cross_entropy = _CrossEntropy()
+def _save_loss(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.dtype, ctx.config = inputs[4], inputs[5:]
+    ctx.mark_non_differentiable(*output[1::2])
+    ctx.set_materialize_grads(False)
+    # A copy of the entropy, so that the result may be changed in place.
+    entropy = output[2].detach().clone() if len(output) > 2 else None
+    ctx.save_for_backward(*inputs[:4], output[1], entropy)
+
+
+def _loss_backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor | None, ...]:
+    saved, config, dtype = ctx.saved_tensors, ctx.config, ctx.dtype
+    if grad is None:
+        grad = saved[4].new_zeros(())
+    grads = grad, others[1] if len(others) > 1 else None
+    needed, direct = ctx.needs_input_grad[:4], is_direct(*grads, *saved)
+    if is_one_kernel() and not any(needed[1:]):
+        return (_operators if direct else ops).loss_backward(*saved, *grads, *config), *[None] * 11
+
+    def by_reference(*tensors: Any) -> list[Tensor | None]:
+        op = _reference.loss if saved[5] is None else _reference.token_logprobs
+        upstream = tensors[4].expand(saved[4].shape[:-1] if config[1] == "none" else ()), tensors[5]
+        function = lambda *inputs: op(*inputs, dtype, *config)  # noqa: E731
+        return _reference.gradients(function, tensors[:4], needed, upstream)
+
+    if not direct or any(needed[1:]):
+        return *by_reference(*saved[:4], *grads), *[None] * 8
+    kernel = functools.partial(_operators.loss_backward, *saved, *grads, *config)
+    return _Differentiable.apply(kernel, by_reference, *saved[:4], *grads), *[None] * 11
+
+
+softmax = Op(
+    "scaled_softmax", 2, _save_softmax, _softmax_backward,
+    lambda *arguments: _native.check_softmax_options(*arguments[-2:]),
+)  # fmt: skip
+logsumexp = Op(
+    "scaled_logsumexp", 2, _save_logsumexp, _logsumexp_backward,
+    lambda *arguments: _native.check_logsumexp_options(arguments[-1]),
+)  # fmt: skip
+loss = Op(
+    "loss", 4, _save_loss, _loss_backward,
+    lambda *arguments: _native.check_loss_options("cross_entropy", arguments[5:]),
+)  # fmt: skip
+token_logprobs = Op(
+    "token_logprobs", 4, _save_loss, _loss_backward,
+    lambda *arguments: _native.check_loss_options("token_logprobs", arguments[5:]),
+)  # fmt: skip

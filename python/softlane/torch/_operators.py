@@ -1,6 +1,8 @@
-"""The kernels as PyTorch operators, `torch.ops.softlane`, which compile, export and vmap can see.
+"""The kernels on PyTorch's tensors, and as the operators `torch.ops.softlane`.
 
-Exported programs name these operators, so their schemas never change.
+Each function here allocates its results and calls the library, which checks the arguments. Compile,
+export and dispatch modes see it as an operator. Exported programs name the operators, so a schema
+never changes; it may only gain arguments that have defaults.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,146 +11,186 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softlane.torch import _kernels
+from softlane import _native
+from softlane.torch._arguments import FLOATS, batch_shape, class_dim, compute_type, reduced_shape
 
 library = torch.library.Library("softlane", "DEF")
 ops = torch.ops.softlane
 
-_LOSS = "Tensor x, Tensor target, Tensor? weight, int ignore_index, str reduction, float smoothing"
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def _define(name: str, schema: str, fake: Callable[..., Any]) -> None:
-    library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
-    for key in ("CPU", "CUDA"):
-        library.impl(name, getattr(_kernels, name), key)
-    torch.library.register_fake(f"softlane::{name}", fake, lib=library)
-
-
-_define(
-    "softmax",
-    "(Tensor x, int[] dim, ScalarType dtype, bool is_log) -> Tensor",
-    lambda x, _dim, dtype, _is_log: torch.empty_like(x, dtype=dtype),
+# The fields of a LossConfig. They end the arguments of every operator of a loss.
+LOSS_CONFIG = (
+    "int ignore_index, str reduction, float label_smoothing, int? dim, float? softcap, "
+    "float temperature, float z_loss"
 )
-_define(
-    "softmax_backward",
-    "(Tensor grad, Tensor output, int[] dim, ScalarType dtype, bool is_log) -> Tensor",
-    lambda _grad, output, _dim, dtype, _is_log: torch.empty_like(output, dtype=dtype),
+_LOSS = "Tensor x, Tensor target, Tensor? weight, Tensor? sample_weight"
+# Copying the form of one of these takes half as long as asking for a shape and a dtype.
+_SCALARS = {dtype: torch.empty((), dtype=dtype, device="cpu") for dtype in FLOATS}
+
+
+def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Makes a function the operator of its name. `fake` returns results that have no values."""
+
+    def define(kernel: Any) -> Any:
+        library.define(kernel.__name__ + schema, tags=[torch.Tag.pt2_compliant_tag])
+        for key in ("CPU", "CUDA"):
+            library.impl(kernel.__name__, kernel, key)
+        torch.library.register_fake(f"softlane::{kernel.__name__}", fake, lib=library)
+        return kernel
+
+    return define
+
+
+def result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns what `empty_like` does, and so keeps the order of dims in memory."""
+    if x.nbytes < _native.torch_cached_result_bytes or not x.is_cpu:
+        return torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
+    memory = cached_like(x, None if dtype is x.dtype else dtype, False)
+    if x.is_contiguous():
+        return memory
+    # The two may differ for dims of size 1 and for broadcast ones.
+    strides = torch.empty_like(x, device="meta").stride()
+    return memory if memory.stride() == strides else memory.as_strided_(x.shape, strides)
+
+
+def cached_like(x: Tensor, dtype: torch.dtype | None, is_contiguous: bool) -> Tensor:
+    """Returns a CPU tensor from softlane's cache, whose pages need not be faulted in."""
+    # As a capsule, which spares PyTorch a dozen questions about its owner.
+    return torch.from_dlpack(_native.torch_cached_like(x, dtype, is_contiguous).__dlpack__())
+
+
+@operator(
+    "(Tensor x, Tensor? mask, int[] dim, ScalarType dtype, bool is_log, float? scale, bool causal)"
+    " -> Tensor",
+    lambda x, _mask, _dim, dtype, *_options: torch.empty_like(x, dtype=dtype),
 )
-_define(
-    "logsumexp",
-    "(Tensor x, int[] dim, bool keepdim, ScalarType dtype) -> Tensor",
-    lambda x, dim, keepdim, dtype: x.new_empty(
-        _kernels.reduced_shape(x, dim, keepdim), dtype=dtype
-    ),
+def scaled_softmax(
+    x: Tensor, mask: Any, dim: Sequence[int], dtype: Any, is_log: bool, scale: Any, causal: bool
+) -> Tensor:
+    """Returns the softmax, or its logarithm, which takes no scale, mask or `causal`."""
+    result = result_like(x, dtype)
+    _native.torch_softmax(x, result, dim, is_log, scale, mask, causal)
+    return result
+
+
+@operator(
+    "(Tensor grad, Tensor output, int[] dim, ScalarType dtype, bool is_log, float? scale)"
+    " -> Tensor",
+    lambda _grad, output, _dim, dtype, *_options: torch.empty_like(output, dtype=dtype),
 )
-_define(
-    "cross_entropy",
-    f"({_LOSS}, ScalarType dtype) -> (Tensor, Tensor)",
-    lambda x, target, _weight, _ignored, reduction, _smoothing, dtype: _kernels.loss_results(
-        x, target, reduction, dtype
-    ),
+def scaled_softmax_backward(
+    grad: Tensor, output: Tensor, dim: Sequence[int], dtype: Any, is_log: bool, scale: Any
+) -> Tensor:
+    """Returns the gradient of the input of either."""
+    result = result_like(output, dtype)
+    _native.torch_softmax_backward(grad, output, result, dim, is_log, scale)
+    return result
+
+
+def _empty_logsumexp(x: Tensor, _bias: Any, dim: Any, keepdim: bool, dtype: Any, _: Any) -> Tensor:
+    return x.new_empty(reduced_shape(x, dim, keepdim), dtype=dtype)
+
+
+@operator(
+    "(Tensor x, Tensor? bias, int[] dim, bool keepdim, ScalarType dtype, float? scale) -> Tensor",
+    _empty_logsumexp,
 )
-_define(
-    "cross_entropy_backward",
-    f"(Tensor grad, Tensor statistics, {_LOSS}) -> Tensor",
-    lambda _grad, _statistics, x, *_options: torch.empty_like(x),
+def scaled_logsumexp(
+    x: Tensor, bias: Any, dim: Sequence[int], keepdim: bool, dtype: Any, scale: Any
+) -> Tensor:
+    """Returns the logsumexp of `x * scale + bias`."""
+    result = _empty_logsumexp(x, bias, dim, keepdim, dtype, scale)
+    _native.torch_logsumexp(x, result, dim, scale, bias)
+    return result
+
+
+def empty_results(batch: Sequence[int], like: Tensor, dtype: Any, names: Any) -> dict[str, Tensor]:
+    """Returns room for the results of a loss that have these names, for a `batch` of rows."""
+    last = {"statistics": [2], "summary": [_native.torch_summary_values]}
+    return {
+        name: like.new_empty(
+            (*batch, *last.get(name, ())), dtype=torch.bool if name == "correct" else dtype
+        )
+        for name in names
+    }
+
+
+def _new_loss(x: Tensor, dtype: torch.dtype, config: Any) -> Tensor:
+    if config[1] == "none":
+        return x.new_empty(batch_shape(x, class_dim(x, config[3])), dtype=dtype)
+    return torch.empty_like(_SCALARS[dtype]) if x.is_cpu else x.new_empty((), dtype=dtype)
+
+
+def _empty_loss(
+    x: Tensor, target: Tensor, _weight: Any, _sample_weight: Any, dtype: Any, *config: Any
+) -> tuple[Tensor, Tensor]:
+    batch = batch_shape(x, class_dim(x, config[3]))
+    loss = x.new_empty(batch if config[1] == "none" else (), dtype=dtype)
+    return loss, x.new_empty((*batch, 2), dtype=compute_type(x.dtype, target.dtype, dtype))
+
+
+@operator(f"({_LOSS}, ScalarType dtype, {LOSS_CONFIG}) -> (Tensor, Tensor)", _empty_loss)
+def loss(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Returns the loss, and the statistics of each row that its gradient needs."""
+    result, statistics = _empty_loss(*arguments)
+    wanted = {"loss": result, "statistics": statistics}
+    _native.torch_loss_forward("cross_entropy", *arguments[:4], arguments[5:], wanted, None, None)
+    return result, statistics
+
+
+def loss_alone(*arguments: Any) -> Tensor:
+    """Returns the loss, where no gradient will be asked for."""
+    wanted = {"loss": _new_loss(arguments[0], arguments[4], arguments[5:])}
+    _native.torch_loss_forward("cross_entropy", *arguments[:4], arguments[5:], wanted, None, None)
+    return wanted["loss"]
+
+
+TOKEN_RESULTS = ("logprob", "statistics", "entropy", "correct")
+
+
+def _empty_scores(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    batch = batch_shape(x, class_dim(x, arguments[7]))
+    return tuple(empty_results(batch, x, arguments[3], TOKEN_RESULTS).values())
+
+
+@operator(
+    f"({_LOSS}, ScalarType dtype, {LOSS_CONFIG}) -> (Tensor, Tensor, Tensor, Tensor)", _empty_scores
 )
+def token_logprobs(*arguments: Any) -> tuple[Tensor, ...]:
+    """Takes what `loss` does, and returns the TOKEN_RESULTS."""
+    wanted = dict(zip(TOKEN_RESULTS, _empty_scores(*arguments), strict=True))
+    _native.torch_loss_forward("token_logprobs", *arguments[:4], arguments[5:], wanted, None, None)
+    return tuple(wanted.values())
 
 
-def is_transformed() -> bool:
-    """Returns whether torch.func or forward-mode autograd is at work."""
-    return bool(
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
+@operator(
+    f"({_LOSS}, Tensor statistics, Tensor? entropy, Tensor grad, Tensor? entropy_grad, "
+    f"{LOSS_CONFIG}) -> Tensor",
+    lambda x, *_others: torch.empty_like(x),
+)
+def loss_backward(x: Tensor, *arguments: Any) -> Tensor:
+    """Returns the gradient of the logits. With an entropy, `grad` is that of the logprob."""
+    result = result_like(x, x.dtype)
+    _native.torch_loss_backward(x, *arguments[:3], arguments[7:], *arguments[3:7], result, None)
+    return result
 
 
-def is_direct(*tensors: Tensor | None) -> bool:
-    """Returns whether the kernels can be called: nothing watches, and all is in memory."""
-    if torch._C._len_torch_dispatch_stack() or is_transformed() or torch._C._is_tracing():
-        return False
-    for x in tensors:
-        if x is not None and (
-            type(x) not in _PLAIN_TYPES
-            or x.is_meta
-            or not torch._C._has_storage(x)
-            or x.is_neg()
-            or x._is_zerotensor()
-        ):
-            return False
-    return True
-
-
-def is_eager(*tensors: Tensor | None) -> bool:
-    """The same, but a dispatch mode may watch, such as a counter of operations, if none traces."""
-    keys = torch._C._TorchDispatchModeKey
-    if any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)):
-        return False
-    with torch.utils._python_dispatch._disable_current_modes():
-        return is_direct(*tensors)
-
-
-def _batch_first(x: Tensor, batch_dim: int, dim: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """Returns `x` with its batch dim first and at least one more, and `dim` counted to suit."""
+def _batch_first(x: Tensor, batch_dim: int, dim: Sequence[int]) -> tuple[Tensor, None, list[int]]:
+    """Returns the first three arguments, with a batch dim first and at least one more dim."""
     x = x.movedim(batch_dim, 0)
-    return x if x.ndim > 1 else x.unsqueeze(1), [d + 1 if d >= 0 else d for d in dim]
+    return x if x.ndim > 1 else x.unsqueeze(1), None, [d + 1 if d >= 0 else d for d in dim]
 
 
-def _vmap_softmax(
-    _info: Any, in_dims: Any, x: Tensor, dim: Sequence[int], *options: Any
-) -> tuple[Tensor, int]:
-    result = ops.softmax(*_batch_first(x, in_dims[0], dim), *options)
+def _vmap_softmax(_info: Any, in_dims: Any, x: Tensor, mask: Any, dim: Any, *options: Any) -> Any:
+    assert mask is None, "under vmap, the reference applies the mask"
+    result = ops.scaled_softmax(*_batch_first(x, in_dims[0], dim), *options)
     return result if x.ndim > 1 else result.squeeze(1), 0
 
 
-def _vmap_logsumexp(
-    _info: Any, in_dims: Any, x: Tensor, dim: Sequence[int], keepdim: bool, dtype: torch.dtype
-) -> tuple[Tensor, int]:
-    return ops.logsumexp(*_batch_first(x, in_dims[0], dim), keepdim and x.ndim > 1, dtype), 0
+def _vmap_logsumexp(_info: Any, in_dims: Any, x: Tensor, bias: Any, dim: Any, *options: Any) -> Any:
+    assert bias is None, "under vmap, the reference adds the bias"
+    keepdim = options[0] and x.ndim > 1
+    return ops.scaled_logsumexp(*_batch_first(x, in_dims[0], dim), keepdim, *options[1:]), 0
 
 
-def _vmap_cross_entropy(
-    info: Any, in_dims: Any, *arguments: Any
-) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
-    x, target, weight, ignore_index, reduction, smoothing, dtype = arguments
-    size = info.batch_size
-    x, target = (
-        tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-        for tensor, dim in zip((x, target), in_dims, strict=False)
-    )
-    if in_dims[2] is not None:
-        # The kernel takes one set of class weights.
-        each = zip(x, target, weight.unbind(in_dims[2]), strict=True)
-        losses, statistics = zip(
-            *(ops.cross_entropy(*own, *arguments[3:]) for own in each), strict=True
-        )
-        return (torch.stack(losses), torch.stack(statistics)), (0, 0)
-
-    batch = (size, *_kernels.batch_shape(x.new_empty(x.shape[1:], device="meta")))
-    is_dense = target.is_floating_point()
-    rows = x.flatten(0, 1) if x.ndim > 2 else x
-    labels = target.reshape(rows.shape if is_dense else _kernels.batch_shape(rows))
-    wide = torch.promote_types(dtype, torch.float32)
-    loss, statistics = ops.cross_entropy(
-        rows, labels, weight, ignore_index, "none", smoothing, wide
-    )
-    loss = loss.reshape(batch)
-    if reduction != "none":
-        loss = loss.unsqueeze(-1).flatten(1)
-        counts = torch.ones_like(loss) if is_dense else label_weights(labels, weight, ignore_index)
-        loss = loss.sum(1) / (counts.reshape(loss.shape).sum(1) if reduction == "mean" else 1)
-    return (loss.to(dtype), statistics.reshape(*batch, 2)), (0, 0)
-
-
-def label_weights(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    """Returns what each row counts for in a mean."""
-    counts = labels != ignore_index
-    if weight is None:
-        return counts
-    own = weight.gather(0, labels.long().where(counts, 0).flatten()).view_as(labels)
-    return own.to(torch.promote_types(own.dtype, torch.float32)).where(counts, 0)
-
-
-torch.library.register_vmap("softlane::softmax", _vmap_softmax, lib=library)
-torch.library.register_vmap("softlane::logsumexp", _vmap_logsumexp, lib=library)
-torch.library.register_vmap("softlane::cross_entropy", _vmap_cross_entropy, lib=library)
+torch.library.register_vmap("softlane::scaled_softmax", _vmap_softmax, lib=library)
+torch.library.register_vmap("softlane::scaled_logsumexp", _vmap_logsumexp, lib=library)

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softlane.torch._functions import log_softmax
-from softlane.torch._heads import linear_cross_entropy
-from softlane.torch._with_options import cross_entropy, softmax
+from softlane.torch.functional import cross_entropy, linear_cross_entropy, log_softmax, softmax
+
+
+def _attributes(module: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
 
 
 class Softmax(torch.nn.Softmax):  # type: ignore[misc]
@@ -31,14 +33,8 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):  # type: ignore[misc]
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """Returns the loss."""
-        return cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+        options = _attributes(self, "weight reduction ignore_index label_smoothing")
+        return cross_entropy(input, target, **options)
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):  # type: ignore[misc]
@@ -70,17 +66,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """Returns the loss of the hidden states `input`."""
-        return linear_cross_entropy(
-            input,
-            self.linear.weight,
-            target,
-            linear_bias=self.linear.bias,
-            weight=self.weight,
-            reduction=self.reduction,
-            ignore_index=self.ignore_index,
-            label_smoothing=self.label_smoothing,
-            softcap=self.softcap,
-            z_loss=self.z_loss,
-            temperature=self.temperature,
-            memory_budget=self.memory_budget,
-        )
+        options = _attributes(self, "weight reduction ignore_index label_smoothing")
+        options |= _attributes(self, "softcap z_loss temperature memory_budget")
+        weight, bias = self.linear.weight, self.linear.bias
+        return linear_cross_entropy(input, weight, target, linear_bias=bias, **options)

@@ -1,0 +1,88 @@
+"""Every private name of PyTorch's that softlane uses, so that a new release breaks one file."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from softlane import _native
+
+if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(f"softlane.torch needs PyTorch 2.11 or later, but found {torch.__version__}")
+_native.torch_connect(torch._C.__file__, Tensor.__dlpack_c_exchange_api__)
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+TENSOR_TYPES = (*_PLAIN_TYPES, FakeTensor)
+# The dispatcher's keys for a dense CPU tensor that nothing watches, as a number.
+PLAIN_CPU_KEYS = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    .add(torch._C.DispatchKey.AutogradCPU)
+    .raw_repr()
+)
+
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+legacy_reduction = torch.nn._reduction.legacy_get_string
+
+
+def is_forward_mode() -> bool:
+    """Returns whether forward-mode autograd is at work."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_transformed() -> bool:
+    """Returns whether that or torch.func is."""
+    return torch._C._are_functorch_transforms_active() or is_forward_mode()
+
+
+def is_functionalizing() -> bool:
+    """Returns whether torch.func.functionalize is among the transforms."""
+    functorch = torch._C._functorch
+    layers = functorch.get_interpreter_stack() or ()
+    return any(layer.key() == functorch.TransformType.Functionalize for layer in layers)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Returns whether something, such as checkpointing, watches what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Returns whether the kernels can be called: nothing watches, and all is in memory."""
+    if torch._C._len_torch_dispatch_stack() or is_transformed() or torch._C._is_tracing():
+        return False
+    for x in tensors:
+        if x is not None and (
+            type(x) not in _PLAIN_TYPES
+            or x.is_meta
+            or not torch._C._has_storage(x)
+            or x.is_neg()
+            or x._is_zerotensor()
+        ):
+            return False
+    return True
+
+
+def is_eager(*tensors: Tensor | None) -> bool:
+    """The same, but a dispatch mode may watch, such as a counter of operations, if none traces."""
+    keys = torch._C._TorchDispatchModeKey
+    if any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)):
+        return False
+    with torch.utils._python_dispatch._disable_current_modes():
+        return is_direct(*tensors)
+
+
+def direct_apply(function: Any) -> Any:
+    """Returns an autograd Function's `apply` without the look for transforms, which is slow."""
+    return super(torch.autograd.Function, function).apply
+
+
+def process_group(name: str) -> Any:
+    """Returns the group that has this `group_name`."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def destroy(library: Any) -> None:
+    """Removes what a `torch.library.Library` has registered."""
+    library._destroy()
