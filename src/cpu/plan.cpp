@@ -68,8 +68,8 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const M
   if (problem.rows * problem.classes < cached / size / (traits.inputs + 1)) return false;
   if (traits.is_linear && machine.has_slow_misses) return false;
   // Stores across rows check their own alignment.
-  if (plan.geometry == Geometry::kSlabs) return false;
-  if (plan.geometry == Geometry::kAcross || plan.geometry == Geometry::kStrips) {
+  if (plan.geometry == Geometry::kSmallInner) return false;
+  if (plan.geometry == Geometry::kRowPerLane || plan.geometry == Geometry::kStridedBackward) {
     return output.rows.stride() == size;
   }
 
@@ -87,7 +87,7 @@ void assign_workers(const Problem& problem, int threads, Plan& plan) {
   // In blocks of time. Splitting a row costs about two more, for joining the threads twice.
   const std::int64_t by_tiles = divide_up(plan.tiles, workers) * plan.blocks;
   const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + 2);
-  plan.split_rows = by_blocks < by_tiles && plan.geometry != Geometry::kGroups;
+  plan.split_rows = by_blocks < by_tiles && plan.geometry != Geometry::kContiguousBackward;
   const std::int64_t fewest = tuning::kShareElements / (plan.tile_rows * problem.classes);
   plan.tiles_per_share =
       round_up(std::max(divide_up(plan.tiles, tuning::kShares), fewest), plan.band_tiles);
@@ -114,8 +114,8 @@ std::optional<DType> native_storage(const Problem& problem) {
 }
 
 /// Returns false unless the op and every operand allow strips.
-bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Units& units,
-                 Plan& plan) {
+bool plan_strided_backward(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                           Plan& plan) {
   const std::optional<DType> storage = native_storage(problem);
   if (!traits.self_contained || plan.blocks > 1 || !storage || is_in_place(problem)) return false;
   const auto size = static_cast<std::int64_t>(size_of(*storage));
@@ -129,7 +129,7 @@ bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Uni
   }
   if (run < units.chunk) return false;
 
-  plan.geometry = Geometry::kStrips;
+  plan.geometry = Geometry::kStridedBackward;
   plan.storage = *storage;
   plan.run_rows = run;
   plan.tile_rows = static_cast<int>(std::min(run, tuning::kStripBytes / units.real_bytes));
@@ -141,8 +141,8 @@ bool plan_strips(const Problem& problem, const core::OpTraits& traits, const Uni
   return true;
 }
 
-bool can_group(const Problem& problem, const core::OpTraits& traits, const Plan& plan,
-               int threads) {
+bool suits_contiguous_backward(const Problem& problem, const core::OpTraits& traits,
+                               const Plan& plan, int threads) {
   const std::optional<DType> storage = native_storage(problem);
   if (!traits.self_contained || !storage) return false;
   // Threads cannot share the rows of a group.
@@ -176,9 +176,9 @@ std::int64_t rows_of_group(const Problem& problem, const core::OpTraits& traits,
                         : std::clamp<std::int64_t>(fitting, 1, lanes);
 }
 
-void plan_groups(const Problem& problem, const core::OpTraits& traits, const Units& units,
-                 const Machine& machine, Plan& plan) {
-  plan.geometry = Geometry::kGroups;
+void plan_contiguous_backward(const Problem& problem, const core::OpTraits& traits,
+                              const Units& units, const Machine& machine, Plan& plan) {
+  plan.geometry = Geometry::kContiguousBackward;
   plan.storage = problem.output.dtype;
   const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
   plan.tile_rows = static_cast<int>(rows_of_group(problem, traits, units.chunk / 4, machine, plan));
@@ -189,9 +189,9 @@ void plan_groups(const Problem& problem, const core::OpTraits& traits, const Uni
   }
 }
 
-void plan_across(const Problem& problem, const core::OpTraits& traits, const Units& units,
-                 Plan& plan) {
-  plan.geometry = Geometry::kAcross;
+void plan_row_per_lane(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                       Plan& plan) {
+  plan.geometry = Geometry::kRowPerLane;
   plan.tile_rows = units.chunk;
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   plan.resident = plan.blocks == 1;
@@ -214,8 +214,8 @@ void plan_kept(std::size_t bytes, const Units& units, Plan& plan) {
 }
 
 /// Returns false unless the op and every operand allow slabs.
-bool plan_slabs(const Problem& problem, const core::OpTraits& traits, const Units& units,
-                Plan& plan) {
+bool plan_small_inner(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                      Plan& plan) {
   const std::optional<DType> storage = native_storage(problem);
   const std::int64_t run = problem.inputs[0].rows.run();
   if (!storage || run < 2 || run >= units.chunk) return false;
@@ -232,7 +232,7 @@ bool plan_slabs(const Problem& problem, const core::OpTraits& traits, const Unit
   };
   if (!std::ranges::all_of(operands(problem, traits), is_slabs)) return false;
 
-  plan.geometry = Geometry::kSlabs;
+  plan.geometry = Geometry::kSmallInner;
   plan.storage = *storage;
   plan.run_rows = run;
   const std::int64_t lanes = units.chunk / 4;
@@ -253,9 +253,9 @@ bool plan_slabs(const Problem& problem, const core::OpTraits& traits, const Unit
   return true;
 }
 
-void plan_along(const Problem& problem, const core::OpTraits& traits, const Units& units,
-                Plan& plan) {
-  plan.geometry = Geometry::kAlong;
+void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const Units& units,
+                     Plan& plan) {
+  plan.geometry = Geometry::kContiguous;
   const std::int64_t row_bytes = problem.classes * units.real_bytes;
   const int wanted_bytes = traits.shifts ? tuning::kTileBytes : tuning::kLightTileBytes;
   plan.tile_rows =
@@ -289,15 +289,17 @@ void plan_geometry(const Problem& problem, const core::OpTraits& traits, const U
                    const Machine& machine, Plan& plan) {
   if (problem.load.is_active() || problem.finds_argmax) {
     // No other geometry has a load step, or tells the reduce step of the labels.
-    const bool is_across = !traits.stores && (plan.ways == 1 || rows_interleave(problem));
-    return (is_across ? plan_across : plan_along)(problem, traits, units, plan);
+    const bool is_row_per_lane = !traits.stores && (plan.ways == 1 || rows_interleave(problem));
+    return (is_row_per_lane ? plan_row_per_lane : plan_contiguous)(problem, traits, units, plan);
   }
-  if (can_group(problem, traits, plan, machine.threads)) {
-    return plan_groups(problem, traits, units, machine, plan);
+  if (suits_contiguous_backward(problem, traits, plan, machine.threads)) {
+    return plan_contiguous_backward(problem, traits, units, machine, plan);
   }
-  if (plan_slabs(problem, traits, units, plan)) return;
-  if (plan.ways > 1 && !rows_interleave(problem)) return plan_along(problem, traits, units, plan);
-  if (!plan_strips(problem, traits, units, plan)) plan_across(problem, traits, units, plan);
+  if (plan_small_inner(problem, traits, units, plan)) return;
+  if (plan.ways > 1 && !rows_interleave(problem))
+    return plan_contiguous(problem, traits, units, plan);
+  if (!plan_strided_backward(problem, traits, units, plan))
+    plan_row_per_lane(problem, traits, units, plan);
 }
 
 }  // namespace

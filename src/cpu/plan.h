@@ -12,15 +12,15 @@ namespace softlane::cpu {
 
 enum class Geometry {
   /// A vector holds neighbouring classes of one row.
-  kAlong,
+  kContiguous,
   /// Each lane holds a different row, by way of scratch memory: short rows, and `inner > 1`.
-  kAcross,
+  kRowPerLane,
   /// Each lane holds a different row, straight from memory. A tile is then a strip.
-  kStrips,
+  kStridedBackward,
   /// Vectors lie over a few interleaved rows as memory has them. A tile is then one or more slabs.
-  kSlabs,
-  /// As kAlong, but each tile, then called a group, is stored as soon as it is reduced.
-  kGroups,
+  kSmallInner,
+  /// As kContiguous, but each tile, then called a group, is stored as soon as it is reduced.
+  kContiguousBackward,
 };
 
 /// The registers of scratch memory that each column of a slab may use.
@@ -36,16 +36,17 @@ struct Plan {
 
   int tile_rows;
   std::int64_t tiles;
-  /// Across: this many tiles, a power of two, move to and from memory together.
+  /// kRowPerLane: this many tiles, a power of two, move to and from memory together.
   int band_tiles;
-  /// Strips: the rows that are adjacent in every operand. The last strip of such a run takes what
-  /// is left of it. Slabs: the rows of each.
+  /// kStridedBackward: the rows that are adjacent in every operand. The last strip of such a run
+  /// takes what is left of it. kSmallInner: the rows of each slab.
   std::int64_t run_rows;
   std::int64_t blocks;
   /// Whether all of a tile's blocks are still at hand when its store step comes.
   bool resident;
-  /// Along: how many bytes ahead of the reduce step each input is prefetched. Groups: the first
-  /// stands for all operands, and is 0 where the hardware's own prefetcher does better.
+  /// kContiguous: how many bytes ahead of the reduce step each input is prefetched.
+  /// kContiguousBackward: the first stands for all operands, and is 0 where the hardware's own
+  /// prefetcher does better.
   std::ptrdiff_t prefetch_bytes[2];
   /// Whether stores bypass the caches.
   bool streaming;
@@ -57,8 +58,8 @@ struct Plan {
   std::int64_t tiles_per_share;
   int shares;
 
-  /// The elements in scratch memory from one row to the next, or from one slab; across, from one
-  /// class.
+  /// The elements in scratch memory from one row to the next, or from one slab; for kRowPerLane,
+  /// from one class.
   std::int64_t pitch;
   /// Scratch bytes: each worker has the first, then `buffers` of the second, then the third.
   std::size_t kept_bytes;

@@ -195,7 +195,7 @@ class Planner {
   Plan across() const {
     const int64_t chunk_packs =
         std::min<int64_t>(packs_, thread_packs(tuning::kThreadBytes, kept_planes_));
-    return divided(Tier::kAcross, Tier::kAcross, 1, chunk_packs);
+    return divided(Tier::kRowPerLane, Tier::kRowPerLane, 1, chunk_packs);
   }
 
   const Problem& problem_;

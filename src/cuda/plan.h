@@ -19,7 +19,7 @@ enum class Tier {
   /// The same, with several blocks to a row.
   kSplit,
   /// Each thread has a row, or part of one, and neighbouring threads have neighbouring rows.
-  kAcross,
+  kRowPerLane,
 };
 
 struct Plan {

@@ -35,17 +35,19 @@ TEST(Plans, AreAllReachedByTheContractsShapes) {
     const Dims strides = strides_for(shape, layout_for_plan(shape));
     for (const OpKind op : {OpKind::kSoftmax, OpKind::kSoftmaxBackward, OpKind::kIndexLoss}) {
       const cpu::Plan plan = plan_for(op, shape, 2, strides);
-      constexpr std::array<const char*, 5> kNames = {"along", "across", "strips", "slabs",
-                                                     "groups"};
+      constexpr std::array<const char*, 5> kNames = {
+          "contiguous", "row per lane", "strided backward", "small inner", "contiguous backward"};
       seen.insert(std::string(kNames.at(static_cast<int>(plan.geometry))) +
                   (plan.ways == 1 ? " short" : "") + (plan.blocks > 1 ? " blocks" : "") +
-                  (plan.geometry == Geometry::kAlong && plan.buffers > 0 ? " staged" : ""));
+                  (plan.geometry == Geometry::kContiguous && plan.buffers > 0 ? " staged" : ""));
     }
   }
-  EXPECT_EQ(seen, (std::set<std::string>{
-                      "along", "along blocks", "along blocks staged", "along staged", "across",
-                      "across short", "across blocks", "strips", "strips short", "slabs",
-                      "slabs short", "slabs blocks", "groups", "groups short", "groups blocks"}));
+  EXPECT_EQ(seen,
+            (std::set<std::string>{
+                "contiguous", "contiguous blocks", "contiguous blocks staged", "contiguous staged",
+                "row per lane", "row per lane short", "row per lane blocks", "strided backward",
+                "strided backward short", "small inner", "small inner short", "small inner blocks",
+                "contiguous backward", "contiguous backward short", "contiguous backward blocks"}));
 }
 
 TEST(Plans, ThreadsSplitRowsOnlyWhenThoseAreFewAndLong) {
@@ -60,7 +62,7 @@ TEST(Plans, PermutedAndPaddedRowsAreNotCopied) {
       {{50, 999}, {1000, 1}}, {{2, 99, 5, 7}, {3465, 1, 693, 99}}, {{50, 999}, {-999, 1}}};
   for (const auto& [shape, strides] : table) {
     const cpu::Plan plan = plan_for(OpKind::kSoftmax, shape, 1, strides);
-    EXPECT_EQ(plan.geometry, Geometry::kAlong);
+    EXPECT_EQ(plan.geometry, Geometry::kContiguous);
     EXPECT_EQ(plan.buffers, 0);
   }
 }
@@ -68,8 +70,8 @@ TEST(Plans, PermutedAndPaddedRowsAreNotCopied) {
 TEST(Plans, ALossOverAFewInterleavedRowsTakesSlabs) {
   constexpr std::int64_t kClasses = cpu::tuning::kSlabClasses;
   for (const OpKind op : {OpKind::kIndexLoss, OpKind::kDenseLoss}) {
-    EXPECT_EQ(plan_for(op, {9, kClasses, 5}).geometry, Geometry::kSlabs);
-    EXPECT_EQ(plan_for(op, {9, kClasses - 1, 5}).geometry, Geometry::kAcross);
+    EXPECT_EQ(plan_for(op, {9, kClasses, 5}).geometry, Geometry::kSmallInner);
+    EXPECT_EQ(plan_for(op, {9, kClasses - 1, 5}).geometry, Geometry::kRowPerLane);
   }
 }
 

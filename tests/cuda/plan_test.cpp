@@ -29,7 +29,7 @@ void for_each_op_and_type(F f) {
 }
 
 std::set<Tier> tiers_of(OpKind op, bool has_clusters) {
-  std::set<Tier> tiers = {Tier::kRegisters, Tier::kBlock, Tier::kSplit, Tier::kAcross};
+  std::set<Tier> tiers = {Tier::kRegisters, Tier::kBlock, Tier::kSplit, Tier::kRowPerLane};
   // With nothing to reduce, there is no reason to keep a long row together.
   if (op == OpKind::kIndexLossBackward) return tiers;
   tiers.insert(Tier::kStreamed);
@@ -45,7 +45,7 @@ TEST(CudaPlan, TheContractSuiteReachesEveryTierWithEveryOp) {
       for (const int device : {0, 1}) {
         const Plan plan = plan_for(op, dtype, shape, cuda::runtime().limits(device));
         reached.insert(plan.tier);
-        if (plan.tier == Tier::kAcross) splits_across.insert(plan.geometry.parts > 1);
+        if (plan.tier == Tier::kRowPerLane) splits_across.insert(plan.geometry.parts > 1);
       }
     }
     EXPECT_EQ(reached, tiers_of(op, true));
@@ -63,7 +63,7 @@ TEST(CudaPlan, TheContractSuiteReachesEveryTierOnEachRealCard) {
         for (const Dims& shape : shapes) {
           const Plan plan = plan_for(op, dtype, shape, limits);
           reached.insert(plan.tier);
-          if (plan.tier == Tier::kAcross) splits_across.insert(plan.geometry.parts > 1);
+          if (plan.tier == Tier::kRowPerLane) splits_across.insert(plan.geometry.parts > 1);
         }
       }
       EXPECT_EQ(reached, tiers_of(op, limits.cluster_blocks > 1)) << limits.multiprocessors;
@@ -83,7 +83,7 @@ TEST(CudaPlan, RowsStayOnTheChipAsFarAsTheCardAllows) {
       {kH100, {8192, 1024}, Tier::kBlock},    {kH100, {8192, 16384}, Tier::kBlock},
       {kH100, {8192, 50257}, Tier::kCluster}, {kH100, {8192, 262144}, Tier::kCluster},
       {kH100, {1, 128256}, Tier::kCluster},   {kH100, {8192, 1000000}, Tier::kStreamed},
-      {kH100, {2, 10000000}, Tier::kSplit},   {kH100, {8, 21, 128, 128}, Tier::kAcross},
+      {kH100, {2, 10000000}, Tier::kSplit},   {kH100, {8, 21, 128, 128}, Tier::kRowPerLane},
       {kA100, {8192, 32768}, Tier::kBlock},   {kA100, {8192, 50257}, Tier::kStreamed},
       {kA100, {1, 128256}, Tier::kSplit},     {kRtx3090, {8192, 32768}, Tier::kStreamed},
   };

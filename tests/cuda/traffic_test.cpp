@@ -43,7 +43,7 @@ TEST(CudaTraffic, OnChipTiersReadAndWriteEachElementOnce) {
   const std::vector<std::pair<Dims, Tier>> table = {{{40, 201}, Tier::kRegisters},
                                                     {{9, 4099}, Tier::kBlock},
                                                     {{3, 50257}, Tier::kCluster},
-                                                    {{8, 21, 160}, Tier::kAcross}};
+                                                    {{8, 21, 160}, Tier::kRowPerLane}};
   for (const auto& [shape, tier] : table) {
     for (const DType dtype : kFloatTypes) {
       for (const bool is_loss : {false, true}) {

@@ -21,10 +21,10 @@ class Reducer {
         is_packed_(problem.rows > 1 && problem.rows <= kBlock / 4 && input_.rows.is_uniform() &&
                    input_.classes.is_uniform() &&
                    input_.classes.stride() == problem.rows * input_.rows.stride()),
-        is_across_(is_packed_ || (problem.rows > 1 && problem.classes < kShortRow) ||
-                   (input_.rows.run() >= 16 &&
-                    std::abs(input_.rows.stride()) < std::abs(input_.classes.stride()))),
-        tile_rows_(is_across_ ? (problem.classes < kShortRow ? kBlock / 4 : kBlock) : 1),
+        is_row_per_lane_(is_packed_ || (problem.rows > 1 && problem.classes < kShortRow) ||
+                         (input_.rows.run() >= 16 &&
+                          std::abs(input_.rows.stride()) < std::abs(input_.classes.stride()))),
+        tile_rows_(is_row_per_lane_ ? (problem.classes < kShortRow ? kBlock / 4 : kBlock) : 1),
         tiles_((problem.rows + tile_rows_ - 1) / tile_rows_) {
     constexpr int64_t kTasksWanted = 64;
     const int64_t worthwhile =
@@ -91,7 +91,7 @@ class Reducer {
     const int64_t begin = part * size;
     const int64_t end = std::min(begin + size, problem_.classes);
     for (int done = 0; done < count && begin < end; done += static_cast<int>(tile_rows_)) {
-      if (is_across_) {
+      if (is_row_per_lane_) {
         across(row + done, std::min(static_cast<int>(tile_rows_), count - done), begin, end,
                to + done);
       } else {
@@ -177,7 +177,7 @@ class Reducer {
   /// Whether each class of the few rows begins where the last one ends.
   bool is_packed_;
   /// Whether a block is one class of many rows, rather than many classes of one.
-  bool is_across_;
+  bool is_row_per_lane_;
   int64_t tile_rows_;
   int64_t tiles_;
   int64_t parts_;

@@ -53,9 +53,10 @@ void run(const ReduceProblem& problem, int device) {
         static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<std::int64_t>(count, 1, 64)));
     return team > cuda::kWarpSize ? kMostThreads : team;
   };
-  const bool is_across =
+  const bool is_row_per_lane =
       input.rows.run() >= 8 && std::abs(input.rows.stride()) < std::abs(input.classes.stride());
-  const int team = is_across ? 1 : team_for(std::min(problem.classes, 32 + problem.classes / 2048));
+  const int team =
+      is_row_per_lane ? 1 : team_for(std::min(problem.classes, 32 + problem.classes / 2048));
   const std::int64_t full = std::int64_t{queue.limits().multiprocessors} * 2048;
   const auto parts = static_cast<int>(std::max<std::int64_t>(
       std::min(full / (problem.rows * team), problem.classes / (team * kClassesPerThread)), 1));

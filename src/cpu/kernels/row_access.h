@@ -19,7 +19,7 @@ struct RowSource {
 /// The accessor of core/row_op.h for classes [first, first + count) of a row with elements of type
 /// T. A Chunk is always full.
 template <class T, class V>
-struct AlongAccess {
+struct ContiguousAccess {
   using Value = V;
   using Real = typename V::Real;
 
@@ -74,10 +74,10 @@ SOFTLANE_INLINE void gather_tail(const Op& op, const Shift<RowVector<Op>>& shift
   using V = Vec<Real>;
   int c = classes & -Chunk<Real>::kSize;
   for (; c + V::kSize <= classes; c += V::kSize)
-    op.gather(AlongAccess<T, V>{source, c}, shift, sums);
+    op.gather(ContiguousAccess<T, V>{source, c}, shift, sums);
   if (c == classes) return;
   PartialSums<Op> partial{sums, first_lanes<V>(classes - c)};
-  op.gather(AlongAccess<T, V>{source, c, classes - c}, shift, partial);
+  op.gather(ContiguousAccess<T, V>{source, c, classes - c}, shift, partial);
 }
 
 /// The classes of a row that are stored in whole Chunks. Streaming stores start at a cache line.
@@ -103,7 +103,7 @@ SOFTLANE_INLINE void store_edges(const Op& op, const typename Op::Row& row,
                                  const Middle<T>& middle, int classes) {
   const auto store_some = [&](std::ptrdiff_t c, int count) SOFTLANE_INLINE_LAMBDA {
     store_first<T>(output + c * sizeof(T),
-                   op.output(AlongAccess<T, Vec<Real>>{source, c, count}, row), count);
+                   op.output(ContiguousAccess<T, Vec<Real>>{source, c, count}, row), count);
   };
   const auto store_run = [&](std::ptrdiff_t c, std::ptrdiff_t end) SOFTLANE_INLINE_LAMBDA {
     for (; c + kLanes<Real> <= end; c += kLanes<Real>) store_some(c, kLanes<Real>);

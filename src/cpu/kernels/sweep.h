@@ -82,7 +82,7 @@ void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int all_cl
 template <class T, class Op, class Gather>
 SOFTLANE_INLINE void sweep_rows(const Op& op, const Gather& gather, Sweep<Op>& sweep) {
   using Real = ComputeType<T>;
-  using At = AlongAccess<T, Chunk<Real>>;
+  using At = ContiguousAccess<T, Chunk<Real>>;
   constexpr core::OpTraits kTraits = Op::kTraits;
   constexpr Intent kFirstInput = kTraits.shifts ? Intent::kLater : Intent::kSoon;
   constexpr int kStep = Chunk<Real>::kSize;

@@ -12,11 +12,11 @@
 #include <new>
 
 #include "core/op_table.h"
-#include "cpu/kernels/across.h"
-#include "cpu/kernels/along.h"
-#include "cpu/kernels/groups.h"
-#include "cpu/kernels/slabs.h"
-#include "cpu/kernels/strips.h"
+#include "cpu/kernels/contiguous.h"
+#include "cpu/kernels/contiguous_backward.h"
+#include "cpu/kernels/row_per_lane.h"
+#include "cpu/kernels/small_inner.h"
+#include "cpu/kernels/strided_backward.h"
 #include "cpu/threads.h"
 #include "cpu/tuning.h"
 
@@ -81,8 +81,8 @@ class BlockWalker {
         op_(op),
         kept_(kept),
         buffers_(own + job.plan.kept_bytes),
-        along_(job, op, kept_, buffers_),
-        across_(job, op, buffers_),
+        contiguous_(job, op, kept_, buffers_),
+        row_per_lane_(job, op, buffers_),
         block_maxima_(
             reinterpret_cast<R*>(kept + job.plan.worker_bytes() - job.plan.maxima_bytes)) {}
 
@@ -108,12 +108,12 @@ class BlockWalker {
   }
 
   void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
-    if (job_.plan.geometry == Geometry::kSlabs) {
-      step_slabs(job_, op_, block, kept_, buffers_, reduce, store);
-    } else if (job_.plan.geometry == Geometry::kAcross) {
-      across_.step(block, reduce, store);
+    if (job_.plan.geometry == Geometry::kSmallInner) {
+      step_small_inner(job_, op_, block, kept_, buffers_, reduce, store);
+    } else if (job_.plan.geometry == Geometry::kRowPerLane) {
+      row_per_lane_.step(block, reduce, store);
     } else {
-      along_.step(block, reduce, store);
+      contiguous_.step(block, reduce, store);
     }
   }
 
@@ -121,8 +121,8 @@ class BlockWalker {
   const Op& op_;
   std::byte* kept_;
   std::byte* buffers_;
-  Along<Op> along_;
-  Across<Op> across_;
+  Contiguous<Op> contiguous_;
+  RowPerLane<Op> row_per_lane_;
   R* block_maxima_;
   R latest_max_;
 };
@@ -239,8 +239,10 @@ requires core::RowOp<Op, RowVector<Op>> Kernel kernel_for() {
   return {Op::kTraits, sizeof(typename Op::Stats), [](const Job& job) {
             const Op op = Rows::template make<Op>(job);
             if constexpr (Op::kTraits.self_contained) {
-              if (job.plan.geometry == Geometry::kStrips) return walk_strips(job, op);
-              if (job.plan.geometry == Geometry::kGroups) return walk_groups(job, op);
+              if (job.plan.geometry == Geometry::kStridedBackward)
+                return walk_strided_backward(job, op);
+              if (job.plan.geometry == Geometry::kContiguousBackward)
+                return walk_contiguous_backward(job, op);
             }
             Walk<Op, Rows>(job, op).run();
           }};

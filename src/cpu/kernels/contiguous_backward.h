@@ -82,7 +82,7 @@ class Group {
     for_each_vector(elements,
                     [&]<class W>(std::type_identity<W>, int i, int count) SOFTLANE_INLINE_LAMBDA {
                       TermWriter writer{values + i};
-                      op_.gather(AlongAccess<T, W>{all, i, count}, kNoShift, writer);
+                      op_.gather(ContiguousAccess<T, W>{all, i, count}, kNoShift, writer);
                       prefetch_ahead<W>(i, all.input[0], all.input[1]);
                     });
 
@@ -115,7 +115,7 @@ class Group {
   };
 
   /// Its Row has a value for each element.
-  struct FlatAccess : AlongAccess<T, V> {
+  struct FlatAccess : ContiguousAccess<T, V> {
     SOFTLANE_INLINE static V row(const V& values) { return values; }
   };
 
@@ -153,7 +153,7 @@ class Group {
     Sums<Op> sums(op_);
     int c = 0;
     for (; c + C::kSize <= block.classes; c += C::kSize) {
-      op_.gather(AlongAccess<T, C>{source, c}, kNoShift, sums);
+      op_.gather(ContiguousAccess<T, C>{source, c}, kNoShift, sums);
       prefetch_ahead<C>(c, source.input[0], source.input[1]);
     }
     if (c < block.classes) prefetch_ahead<C>(c, source.input[0], source.input[1]);
@@ -184,7 +184,7 @@ class Group {
     const int classes = block.classes;
     const Middle<T> middle(output, classes, streaming_);
     for (std::ptrdiff_t c = middle.first; c < middle.first + middle.size; c += C::kSize) {
-      store<T>(output + c * kSize, op_.output(AlongAccess<T, C>{source, c}, row), streaming_);
+      store<T>(output + c * kSize, op_.output(ContiguousAccess<T, C>{source, c}, row), streaming_);
       if constexpr (Op::kTraits.is_linear) {
         prefetch_ahead<C>(c, output);
       } else {
@@ -237,7 +237,7 @@ template <class T, class Op, int kRows = 0>
 }
 
 template <class Op>
-void walk_groups(const Job& job, const Op& op) {
+void walk_contiguous_backward(const Job& job, const Op& op) {
   run_workers(job, [&](ShareQueue& queue, int worker) {
     with_storage<typename RowVector<Op>::Real>(job.plan, [&]<class T>(std::type_identity<T>) {
       run_groups<T>(job, on_one_register(op), queue, worker);

@@ -344,9 +344,9 @@ class Slab {
 };
 
 template <class T, class Op>
-[[gnu::noinline]] void step_slabs_of(const Job& job, const Op& op, const Block& block,
-                                     std::byte* kept, std::byte* scratch, ReduceStep<Op>* reduce,
-                                     const StoreStep<Op>* store) {
+[[gnu::noinline]] void step_small_inner_of(const Job& job, const Op& op, const Block& block,
+                                           std::byte* kept, std::byte* scratch,
+                                           ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
   const Plan& plan = job.plan;
   const std::ptrdiff_t kept_bytes = Op::kTraits.keeps ? plan.pitch * sizeof(ComputeType<T>) : 0;
   const auto for_each_slab = [&](const Tile& tile, auto&& f) SOFTLANE_INLINE_LAMBDA {
@@ -380,10 +380,10 @@ template <class T, class Op>
 
 /// Either step may be null. `kept` may be shared by the workers that split a row.
 template <class Op>
-void step_slabs(const Job& job, const Op& op, const Block& block, std::byte* kept,
-                std::byte* scratch, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
+void step_small_inner(const Job& job, const Op& op, const Block& block, std::byte* kept,
+                      std::byte* scratch, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
   with_storage<typename RowVector<Op>::Real>(job.plan, [&]<class T>(std::type_identity<T>) {
-    step_slabs_of<T>(job, op, block, kept, scratch, reduce, store);
+    step_small_inner_of<T>(job, op, block, kept, scratch, reduce, store);
   });
 }
 

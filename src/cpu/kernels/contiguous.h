@@ -9,7 +9,7 @@
 namespace softlane::cpu::SOFTLANE_ISA {
 
 template <class Op>
-class Along {
+class Contiguous {
   using R = RowVector<Op>;
   using Real = typename R::Real;
   static constexpr core::OpTraits kTraits = Op::kTraits;
@@ -17,7 +17,7 @@ class Along {
 
  public:
   /// `buffers` is this worker's own scratch memory. `kept` may be shared by those that split a row.
-  Along(const Job& job, const Op& op, std::byte* kept, std::byte* buffers)
+  Contiguous(const Job& job, const Op& op, std::byte* kept, std::byte* buffers)
       : job_(job), op_(op), kept_(reinterpret_cast<Real*>(kept)), buffers_(buffers) {}
 
   /// Either step may be null.

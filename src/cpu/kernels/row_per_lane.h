@@ -71,13 +71,13 @@ class BandPrefetcher {
 };
 
 template <class Op>
-class Across {
+class RowPerLane {
   using R = RowVector<Op>;
   using Real = typename R::Real;
   static constexpr core::OpTraits kTraits = Op::kTraits;
 
  public:
-  Across(const Job& job, const Op& op, std::byte* buffers)
+  RowPerLane(const Job& job, const Op& op, std::byte* buffers)
       : job_(job), op_(op), buffers_(buffers), band_rows_(job.plan.band_tiles * R::kSize) {}
 
   /// Either step may be null. A worker must take the tiles of a band in order.

@@ -122,7 +122,7 @@ class Strip {
 };
 
 template <class Op>
-void walk_strips(const Job& job, const Op& op) {
+void walk_strided_backward(const Job& job, const Op& op) {
   const Plan& plan = job.plan;
   const std::int64_t per_run = plan.run_rows / plan.tile_rows;
   run_workers(job, [&](ShareQueue& queue, int worker) {
