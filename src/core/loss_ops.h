@@ -220,10 +220,10 @@ struct CrossEntropy : LossGradient<R, kLabels> {
   }
 
   template <class At, class Sums>
-  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
+  SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& shift, Sums& sums) const {
     using V = typename At::Value;
     const V x = at.input(0);
-    const V e = gather_rest(at, shift, sums);
+    const V e = accumulate_rest(at, shift, sums);
     settings.log_probs ? at.keep(x) : at.keep(e);
     const auto add_gaps = [&](int sum, const V& mass) SOFTLANE_INLINE_LAMBDA {
       const V quarter_gap = mul_add(x, V(-0.25), at.row(shift.quarter_max));
@@ -334,8 +334,8 @@ struct CrossEntropy : LossGradient<R, kLabels> {
     return {gradient, loss, {stats.max, rest}, log_sum.hi, entropy, is_argmax, R(0)};
   }
 
-  SOFTLANE_PER_ROW Row narrow(Row row, const R& row_max, const R& block_max,
-                              std::int64_t block) const {
+  SOFTLANE_PER_ROW Row rescale_for_block(Row row, const R& row_max, const R& block_max,
+                                         std::int64_t block) const {
     row.scale = row.scale * rounded(conversion(shift_for(block_max), shift_for(row_max)));
     this->enter_block(row, block);
     return row;
@@ -368,7 +368,7 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
   };
 
   template <class At, class Sums>
-  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
+  SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
     if constexpr (kDense) sums.add(0, this->weighted(at, at.input(1)));
   }
 
@@ -391,8 +391,8 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
             per_gap, shift};
   }
 
-  SOFTLANE_PER_ROW Row narrow(Row row, const R& /*row_max*/, const R& /*block_max*/,
-                              std::int64_t block) const {
+  SOFTLANE_PER_ROW Row rescale_for_block(Row row, const R& /*row_max*/, const R& /*block_max*/,
+                                         std::int64_t block) const {
     this->enter_block(row, block);
     return row;
   }

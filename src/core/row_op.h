@@ -33,22 +33,22 @@ enum class Addend {
 struct OpTraits {
   /// The inputs that have one element per logit.
   int inputs = 1;
-  /// The sums that gather() adds to. With none, there is no reduce step.
+  /// The sums that accumulate() adds to. With none, there is no reduce step.
   int sums = 1;
-  /// Whether gather() needs the Shift of input 0.
+  /// Whether accumulate() needs the Shift of input 0.
   bool shifts = true;
-  /// Whether gather() counts maximal entries with sums.count().
+  /// Whether accumulate() counts maximal entries with sums.count().
   bool counts = false;
   /// Whether output() uses at.kept() in place of input 0.
   bool keeps = false;
   /// Whether there is a store step.
   bool stores = true;
   /// Whether neither step has an exponential, so that memory alone sets the pace.
-  bool is_linear = false;
+  bool memory_bound = false;
   /// Whether it is a loss: it has per-row arguments, and looks at its classes' indices or weights.
   bool has_target = false;
   /// Whether the op has no per-row arguments or results.
-  bool self_contained = false;
+  bool no_row_arguments = false;
   /// Whether half-precision logits may take exponentials that are off by 2^-17. They may not where
   /// the terms of a result can cancel, so a loss must also be free of smoothing and `log_probs`.
   bool allows_fast_exp = false;
@@ -126,7 +126,7 @@ struct InputsOf<Op> {
 /// An op whose Row depends on the block: rescale_for_block(row, row_max, block_max, block).
 template <class Op>
 concept HasBlockRows = requires {
-  &Op::narrow;
+  &Op::rescale_for_block;
 };
 
 /// An op with options in its loops. is_plain() says that none is in use, and make_plain() turns
@@ -153,7 +153,7 @@ concept RowOp = std::is_trivially_copyable_v<Op> &&
              typename InputsOf<Op>::Type inputs) {
   { Op::kTraits } -> std::convertible_to<OpTraits>;
   // Reduce: adds the elements' terms to the sums.
-  op.gather(at, shift, sums);
+  op.accumulate(at, shift, sums);
   // The statistics of a block of classes.
   { op.summarize(shift, totals) } -> std::same_as<typename Op::Stats>;
   // Joins two neighbouring blocks, as an online softmax does.

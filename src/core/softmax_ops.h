@@ -27,7 +27,7 @@ struct Softmax {
   bool is_masked = false;
 
   template <class At, class Sums>
-  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
+  SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& shift, Sums& sums) const {
     const auto e = shifted_exp(at, shift, offset_logits(at, shift));
     at.keep(e);
     sums.add(0, e);
@@ -49,8 +49,8 @@ struct Softmax {
     return {is_masked ? select(equal(stats.sum.hi, R(0)), widen(R(0)), scale) : scale};
   }
 
-  SOFTLANE_PER_ROW Row narrow(const Row& row, const R& row_max, const R& block_max,
-                              std::int64_t /*block*/) const {
+  SOFTLANE_PER_ROW Row rescale_for_block(const Row& row, const R& row_max, const R& block_max,
+                                         std::int64_t /*block*/) const {
     return {row.scale * conversion(shift_for(block_max), shift_for(row_max))};
   }
 
@@ -67,8 +67,8 @@ struct ReducesToRest {
   using Stats = MaxRest<R>;
 
   template <class At, class Sums>
-  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
-    gather_rest(at, shift, sums);
+  SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& shift, Sums& sums) const {
+    accumulate_rest(at, shift, sums);
   }
 
   SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
@@ -139,12 +139,12 @@ template <class R>
 struct SoftmaxBackward : ReducesToSum<R> {
   static constexpr OpTraits kTraits{.inputs = 2,
                                     .shifts = false,
-                                    .is_linear = true,
-                                    .self_contained = true,
+                                    .memory_bound = true,
+                                    .no_row_arguments = true,
                                     .has_load_step = true};
 
   template <class At, class Sums>
-  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
+  SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
     sums.add(0, at.input(0) * at.input(1));
   }
 
@@ -157,10 +157,10 @@ struct SoftmaxBackward : ReducesToSum<R> {
 /// grad - exp(output) * sum(grad)
 template <class R>
 struct LogSoftmaxBackward : ReducesToSum<R> {
-  static constexpr OpTraits kTraits{.inputs = 2, .shifts = false, .self_contained = true};
+  static constexpr OpTraits kTraits{.inputs = 2, .shifts = false, .no_row_arguments = true};
 
   template <class At, class Sums>
-  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
+  SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& /*shift*/, Sums& sums) const {
     sums.add(0, at.input(0));
   }
 

@@ -16,7 +16,7 @@ struct MaxRest {
 /// Adds the shifted exponentials below the maximum to sum 0, and counts the maximal entries.
 /// Returns the exponentials, those of the maximal entries included.
 template <class At, class R, class Sums>
-SOFTLANE_INLINE auto gather_rest(const At& at, const Shift<R>& shift, Sums& sums) {
+SOFTLANE_INLINE auto accumulate_rest(const At& at, const Shift<R>& shift, Sums& sums) {
   using V = typename At::Value;
   const V x = offset_logits(at, shift);
   const V e = shifted_exp(at, shift, x);
@@ -30,7 +30,7 @@ SOFTLANE_INLINE auto gather_rest(const At& at, const Shift<R>& shift, Sums& sums
   return e;
 }
 
-/// The statistics of what gather_rest saw. `peak` is peak_of(shift).
+/// The statistics of what accumulate_rest saw. `peak` is peak_of(shift).
 template <class V, int kSums>
 SOFTLANE_INLINE MaxRest<V> summarize_rest(const Shift<V>& shift, const Wide<V>& peak,
                                           const Totals<V, kSums>& totals) {

@@ -35,7 +35,7 @@ struct WeightedLogSumExp {
   };
 
   template <class At, class Sums>
-  SOFTLANE_INLINE void gather(const At& at, const Shift<R>& shift, Sums& sums) const {
+  SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& shift, Sums& sums) const {
     using V = typename At::Value;
     const V x = offset_logits(at, shift);
     const V factor = rebased_factor(at.input(1));

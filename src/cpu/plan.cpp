@@ -66,7 +66,7 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const M
   const auto size = static_cast<std::int64_t>(size_of(output.dtype));
   static const std::int64_t cached = cached_bytes();
   if (problem.rows * problem.classes < cached / size / (traits.inputs + 1)) return false;
-  if (traits.is_linear && machine.has_slow_misses) return false;
+  if (traits.memory_bound && machine.has_slow_misses) return false;
   // Stores across rows check their own alignment.
   if (plan.geometry == Geometry::kSmallInner) return false;
   if (plan.geometry == Geometry::kRowPerLane || plan.geometry == Geometry::kStridedBackward) {
@@ -76,8 +76,8 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const M
   const auto address = reinterpret_cast<std::intptr_t>(output.data);
   if (!is_direct(output, plan.storage) || address % size != 0) return false;
   const std::int64_t row_bytes = problem.classes * size;
-  return row_bytes >=
-             (traits.is_linear ? tuning::kLinearStreamingRowBytes : tuning::kStreamingRowBytes) ||
+  return row_bytes >= (traits.memory_bound ? tuning::kMemoryBoundStreamingRowBytes
+                                           : tuning::kStreamingRowBytes) ||
          (address | row_bytes | output.rows.stride()) % kCacheLine == 0;
 }
 
@@ -117,7 +117,7 @@ std::optional<DType> native_storage(const Problem& problem) {
 bool plan_strided_backward(const Problem& problem, const core::OpTraits& traits, const Units& units,
                            Plan& plan) {
   const std::optional<DType> storage = native_storage(problem);
-  if (!traits.self_contained || plan.blocks > 1 || !storage || is_in_place(problem)) return false;
+  if (!traits.no_row_arguments || plan.blocks > 1 || !storage || is_in_place(problem)) return false;
   const auto size = static_cast<std::int64_t>(size_of(*storage));
   std::int64_t run = problem.rows;
   for (const Matrix* matrix : operands(problem, traits)) {
@@ -134,9 +134,9 @@ bool plan_strided_backward(const Problem& problem, const core::OpTraits& traits,
   plan.run_rows = run;
   plan.tile_rows = static_cast<int>(std::min(run, tuning::kStripBytes / units.real_bytes));
   plan.tiles = problem.rows / run * (run / plan.tile_rows);
-  // For each chunk of the longest strip: Totals for each way, running Sums, and a Row.
+  // For each chunk of the longest strip: Totals for each accumulator, running Sums, and a Row.
   plan.pitch = divide_up(2 * std::int64_t{plan.tile_rows}, units.chunk);
-  plan.buffers = plan.ways + 2;
+  plan.buffers = plan.accumulators + 2;
   plan.buffer_bytes = plan.pitch * (2 * traits.sums + 1) * units.chunk_bytes;
   return true;
 }
@@ -144,7 +144,7 @@ bool plan_strided_backward(const Problem& problem, const core::OpTraits& traits,
 bool suits_contiguous_backward(const Problem& problem, const core::OpTraits& traits,
                                const Plan& plan, int threads) {
   const std::optional<DType> storage = native_storage(problem);
-  if (!traits.self_contained || !storage) return false;
+  if (!traits.no_row_arguments || !storage) return false;
   // Threads cannot share the rows of a group.
   if (plan.blocks > 1 && threads > 1 && problem.rows < tuning::kLongRowsPerThread * threads) {
     return false;
@@ -153,7 +153,7 @@ bool suits_contiguous_backward(const Problem& problem, const core::OpTraits& tra
   return std::ranges::all_of(operands(problem, traits), [&](const Matrix* matrix) {
     const bool has_gaps = problem.rows > 1 && matrix->rows.stride() != row_bytes;
     return is_direct(*matrix, *storage) && matrix->rows.is_uniform() &&
-           (plan.ways > 1 || !has_gaps);
+           (plan.accumulators > 1 || !has_gaps);
   });
 }
 
@@ -161,7 +161,7 @@ std::int64_t rows_of_group(const Problem& problem, const core::OpTraits& traits,
                            const Machine& machine, const Plan& plan) {
   const auto size = static_cast<int>(size_of(plan.storage));
   const std::int64_t row_bytes = problem.classes * size;
-  if (traits.is_linear && plan.ways > 1 && !machine.has_slow_misses) {
+  if (traits.memory_bound && plan.accumulators > 1 && !machine.has_slow_misses) {
     if (row_bytes >= tuning::kSmallGroupBytes) return 1;
     if (problem.rows > tuning::kFewRowsFromBytes / row_bytes) {
       const std::int64_t few = tuning::few_rows(size);
@@ -169,11 +169,11 @@ std::int64_t rows_of_group(const Problem& problem, const core::OpTraits& traits,
     }
   }
   const bool are_small =
-      traits.is_linear && problem.rows > tuning::kSmallGroupsFromBytes / row_bytes;
+      traits.memory_bound && problem.rows > tuning::kSmallGroupsFromBytes / row_bytes;
   const std::int64_t fitting =
       (are_small ? tuning::kSmallGroupBytes : tuning::kGroupBytes) / row_bytes;
-  return plan.ways == 1 ? std::clamp<std::int64_t>(fitting / lanes, 1, 4) * lanes
-                        : std::clamp<std::int64_t>(fitting, 1, lanes);
+  return plan.accumulators == 1 ? std::clamp<std::int64_t>(fitting / lanes, 1, 4) * lanes
+                                : std::clamp<std::int64_t>(fitting, 1, lanes);
 }
 
 void plan_contiguous_backward(const Problem& problem, const core::OpTraits& traits,
@@ -183,7 +183,7 @@ void plan_contiguous_backward(const Problem& problem, const core::OpTraits& trai
   const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
   plan.tile_rows = static_cast<int>(rows_of_group(problem, traits, units.chunk / 4, machine, plan));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
-  if (machine.has_slow_misses && (traits.is_linear || plan.ways == 1) &&
+  if (machine.has_slow_misses && (traits.memory_bound || plan.accumulators == 1) &&
       problem.rows > tuning::kGroupsPrefetchFromBytes / row_bytes) {
     plan.prefetch_bytes[0] = tuning::kPrefetchBytes;
   }
@@ -220,7 +220,7 @@ bool plan_small_inner(const Problem& problem, const core::OpTraits& traits, cons
   const std::int64_t run = problem.inputs[0].rows.run();
   if (!storage || run < 2 || run >= units.chunk) return false;
   static_assert(tuning::kSlabClasses * sizeof(float) > tuning::kShortRowBytes,
-                "a loss finds its classes by the ways of a long row");
+                "a loss finds its classes by the accumulators of a long row");
   const bool is_light = !traits.shifts && !traits.has_target;
   if (is_light ? problem.classes * run < tuning::kLightSlabElements
                : problem.classes < tuning::kSlabClasses)
@@ -236,8 +236,8 @@ bool plan_small_inner(const Problem& problem, const core::OpTraits& traits, cons
   plan.storage = *storage;
   plan.run_rows = run;
   const std::int64_t lanes = units.chunk / 4;
-  const std::int64_t period = round_up(plan.ways * run, lanes);
-  plan.pitch = divide_up(units.block, plan.ways) * period;
+  const std::int64_t period = round_up(plan.accumulators * run, lanes);
+  plan.pitch = divide_up(units.block, plan.accumulators) * period;
   const std::int64_t slab_bytes = plan.pitch * units.real_bytes;
   // A loss has more arithmetic for each tile to spread.
   const int wanted_bytes = traits.has_target ? tuning::kTileBytes : tuning::kLightTileBytes;
@@ -289,14 +289,15 @@ void plan_geometry(const Problem& problem, const core::OpTraits& traits, const U
                    const Machine& machine, Plan& plan) {
   if (problem.load.is_active() || problem.finds_argmax) {
     // No other geometry has a load step, or tells the reduce step of the labels.
-    const bool is_row_per_lane = !traits.stores && (plan.ways == 1 || rows_interleave(problem));
+    const bool is_row_per_lane =
+        !traits.stores && (plan.accumulators == 1 || rows_interleave(problem));
     return (is_row_per_lane ? plan_row_per_lane : plan_contiguous)(problem, traits, units, plan);
   }
   if (suits_contiguous_backward(problem, traits, plan, machine.threads)) {
     return plan_contiguous_backward(problem, traits, units, machine, plan);
   }
   if (plan_small_inner(problem, traits, units, plan)) return;
-  if (plan.ways > 1 && !rows_interleave(problem))
+  if (plan.accumulators > 1 && !rows_interleave(problem))
     return plan_contiguous(problem, traits, units, plan);
   if (!plan_strided_backward(problem, traits, units, plan))
     plan_row_per_lane(problem, traits, units, plan);
@@ -312,7 +313,7 @@ Plan make_plan(const Problem& problem, const core::OpTraits& traits, const Machi
   const bool is_short = problem.classes * real_bytes <= tuning::kShortRowBytes;
 
   Plan plan{};
-  plan.ways = is_short ? 1 : lanes;
+  plan.accumulators = is_short ? 1 : lanes;
   plan.storage = problem.is_double ? DType::kFloat64 : DType::kFloat32;
   plan.blocks = divide_up(problem.classes, kBlockClasses);
   plan.band_tiles = 1;

@@ -29,7 +29,7 @@ inline constexpr int kColumnRegisters = 32;
 struct Plan {
   Geometry geometry;
   /// The partial sums of a row: one for short rows, otherwise one per lane of a register.
-  int ways;
+  int accumulators;
   /// The element type that the inner loop reads and writes. Other operands, and any whose classes
   /// are not adjacent, pass through scratch memory.
   DType storage;

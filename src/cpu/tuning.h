@@ -26,8 +26,8 @@ inline constexpr int kLightTileBytes = 16 << 10;
 /// The bytes of each operand in a group of rows, so that all three stay in L1 between the steps.
 inline constexpr int kGroupBytes = 8 << 10;
 
-/// A linear op on operands of the second size waits for L3 or memory, which deliver most when reads
-/// and writes alternate often. Its groups then have the first.
+/// A memory-bound op on operands of the second size waits for L3 or memory, which deliver most when
+/// reads and writes alternate often. Its groups then have the first.
 inline constexpr int kSmallGroupBytes = 2 << 10;
 inline constexpr std::int64_t kSmallGroupsFromBytes = 4 << 20;
 
@@ -69,9 +69,9 @@ inline constexpr std::int64_t kLeastCachedBytes = 8 << 20;
 inline constexpr std::int64_t kMostCachedBytes = 20 << 20;
 
 /// Rows that do not start and end on cache lines stream only from this size, because their edges
-/// are cached stores. A linear op has no arithmetic to hide those behind.
+/// are cached stores. A memory-bound op has no arithmetic to hide those behind.
 inline constexpr std::int64_t kStreamingRowBytes = 2 << 10;
-inline constexpr std::int64_t kLinearStreamingRowBytes = 16 << 10;
+inline constexpr std::int64_t kMemoryBoundStreamingRowBytes = 16 << 10;
 
 /// How far a prefetch runs ahead of a sequential load or store: about a memory latency's worth.
 inline constexpr int kPrefetchBytes = 2048;

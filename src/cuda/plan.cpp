@@ -112,7 +112,7 @@ class Planner {
 
   bool is_interleaved() const {
     // A backward pass is folded in the order of the saved output: its gradient may be broadcast.
-    const core::Matrix& lead = problem_.inputs[traits_.self_contained ? 1 : 0];
+    const core::Matrix& lead = problem_.inputs[traits_.no_row_arguments ? 1 : 0];
     return lead.rows.run() >= tuning::kInterleavedRows && lead.rows.stride() != 0 &&
            std::abs(lead.rows.stride()) < std::abs(lead.classes.stride());
   }

@@ -38,7 +38,7 @@ TEST(Plans, AreAllReachedByTheContractsShapes) {
       constexpr std::array<const char*, 5> kNames = {
           "contiguous", "row per lane", "strided backward", "small inner", "contiguous backward"};
       seen.insert(std::string(kNames.at(static_cast<int>(plan.geometry))) +
-                  (plan.ways == 1 ? " short" : "") + (plan.blocks > 1 ? " blocks" : "") +
+                  (plan.accumulators == 1 ? " short" : "") + (plan.blocks > 1 ? " blocks" : "") +
                   (plan.geometry == Geometry::kContiguous && plan.buffers > 0 ? " staged" : ""));
     }
   }
@@ -82,7 +82,7 @@ TEST(Plans, OnlyLargeOutputsStream) {
   EXPECT_FALSE(plan_for(OpKind::kSoftmax, {256, 1024}).streaming);
 }
 
-TEST(Plans, WithSlowMissesALargeLinearOpPrefetchesInPlaceOfStreaming) {
+TEST(Plans, WithSlowMissesALargeMemoryBoundOpPrefetchesInPlaceOfStreaming) {
   const Dims large = {8192, 1024};
   for (const bool is_slow : {false, true}) {
     const cpu::Plan plan = plan_for(OpKind::kSoftmaxBackward, large, 1, {}, is_slow);
@@ -93,7 +93,7 @@ TEST(Plans, WithSlowMissesALargeLinearOpPrefetchesInPlaceOfStreaming) {
   }
 }
 
-TEST(Plans, ALargeLinearOpTakesOneOrTwoRowsAtATime) {
+TEST(Plans, ALargeMemoryBoundOpTakesOneOrTwoRowsAtATime) {
   EXPECT_EQ(plan_for(OpKind::kSoftmaxBackward, {9000, 101}).tile_rows, 2);
   EXPECT_EQ(plan_for(OpKind::kSoftmaxBackward, {9000, 128}).tile_rows, 1);
   EXPECT_GT(plan_for(OpKind::kSoftmaxBackward, {900, 128}).tile_rows, 2);

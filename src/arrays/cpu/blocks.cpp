@@ -147,41 +147,45 @@ SOFTLANE_INLINE auto with_extreme(ReduceOp op, F f) {
   return op == ReduceOp::kMax ? f(ReduceOp::kMax) : f(ReduceOp::kMin);
 }
 
-/// Folds the values into kWays running results, and then those.
-template <class Result, int kWays, class T, class F>
+/// Folds the values into kAccumulators running results, and then those.
+template <class Result, int kAccumulators, class T, class F>
 SOFTLANE_INLINE Result fold(const T* from, int count, F f) {
-  if (count < kWays) {
+  if (count < kAccumulators) {
     Result result = from[0];
     for (int i = 1; i < count; ++i) result = f(result, from[i]);
     return result;
   }
-  Result ways[kWays];
-  for (int way = 0; way < kWays; ++way) ways[way] = from[way];
-  int i = kWays;
-  for (; i + kWays <= count; i += kWays) {
+  Result accumulators[kAccumulators];
+  for (int accumulator = 0; accumulator < kAccumulators; ++accumulator)
+    accumulators[accumulator] = from[accumulator];
+  int i = kAccumulators;
+  for (; i + kAccumulators <= count; i += kAccumulators) {
     // The hardware's own prefetching stops at the end of each page.
-    prefetch<kWays * sizeof(T)>(from + i, 2048);
+    prefetch<kAccumulators * sizeof(T)>(from + i, 2048);
 #pragma omp simd
-    for (int way = 0; way < kWays; ++way) ways[way] = f(ways[way], from[i + way]);
+    for (int accumulator = 0; accumulator < kAccumulators; ++accumulator)
+      accumulators[accumulator] = f(accumulators[accumulator], from[i + accumulator]);
   }
-  for (int way = 0; way < count - i; ++way) ways[way] = f(ways[way], from[i + way]);
+  for (int accumulator = 0; accumulator < count - i; ++accumulator)
+    accumulators[accumulator] = f(accumulators[accumulator], from[i + accumulator]);
 #pragma GCC unroll 8
-  for (int half = kWays / 2; half > 0; half /= 2) {
-    for (int way = 0; way < half; ++way) ways[way] = f(ways[way], ways[way + half]);
+  for (int half = kAccumulators / 2; half > 0; half /= 2) {
+    for (int accumulator = 0; accumulator < half; ++accumulator)
+      accumulators[accumulator] = f(accumulators[accumulator], accumulators[accumulator + half]);
   }
-  return ways[0];
+  return accumulators[0];
 }
 
 template <class T>
 Partial<T> reduce_block(ReduceOp op, const T* from, int count) {
   using Value = typename Partial<T>::Value;
-  constexpr int kWays = 32;
+  constexpr int kAccumulators = 32;
   if (op == ReduceOp::kSum) {
-    return {fold<Value, kWays>(
+    return {fold<Value, kAccumulators>(
         from, count, [](Value a, Value b) SOFTLANE_INLINE_LAMBDA { return arrays::plus(a, b); })};
   }
   return {with_extreme(op, [&](ReduceOp known) SOFTLANE_INLINE_LAMBDA {
-    return fold<T, kWays>(from, count, [known](T best, T x) SOFTLANE_INLINE_LAMBDA {
+    return fold<T, kAccumulators>(from, count, [known](T best, T x) SOFTLANE_INLINE_LAMBDA {
       return arrays::beats(known, x, best) ? x : best;
     });
   })};

@@ -12,7 +12,7 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
-/// `Op` is self-contained, and its per-row values are a Vec.
+/// `Op` has no per-row arguments, and its per-row values are a Vec.
 template <class T, class Op>
 class Group {
   using Real = ComputeType<T>;
@@ -82,7 +82,7 @@ class Group {
     for_each_vector(elements,
                     [&]<class W>(std::type_identity<W>, int i, int count) SOFTLANE_INLINE_LAMBDA {
                       TermWriter writer{values + i};
-                      op_.gather(ContiguousAccess<T, W>{all, i, count}, kNoShift, writer);
+                      op_.accumulate(ContiguousAccess<T, W>{all, i, count}, kNoShift, writer);
                       prefetch_ahead<W>(i, all.input[0], all.input[1]);
                     });
 
@@ -153,15 +153,15 @@ class Group {
     Sums<Op> sums(op_);
     int c = 0;
     for (; c + C::kSize <= block.classes; c += C::kSize) {
-      op_.gather(ContiguousAccess<T, C>{source, c}, kNoShift, sums);
+      op_.accumulate(ContiguousAccess<T, C>{source, c}, kNoShift, sums);
       prefetch_ahead<C>(c, source.input[0], source.input[1]);
     }
     if (c < block.classes) prefetch_ahead<C>(c, source.input[0], source.input[1]);
-    gather_tail<T>(op_, kNoShift, source, block.classes, sums);
+    accumulate_tail<T>(op_, kNoShift, source, block.classes, sums);
     return sums.sum(0);
   }
 
-  /// The sums of a register of rows of terms, in the order of one way: see Sums.
+  /// The sums of a register of rows of terms, in the order of one accumulator: see Sums.
   SOFTLANE_INLINE Wide<V> sum_short(const Real* terms, int classes) const {
     Sums<Op> sums(op_);
     for (int c = 0; c < classes; c += kPiece<Real>) {
@@ -185,7 +185,7 @@ class Group {
     const Middle<T> middle(output, classes, streaming_);
     for (std::ptrdiff_t c = middle.first; c < middle.first + middle.size; c += C::kSize) {
       store<T>(output + c * kSize, op_.output(ContiguousAccess<T, C>{source, c}, row), streaming_);
-      if constexpr (Op::kTraits.is_linear) {
+      if constexpr (Op::kTraits.memory_bound) {
         prefetch_ahead<C>(c, output);
       } else {
         // The exponentials make a pause in the reading, which the next group can use.
@@ -215,9 +215,9 @@ class Group {
 template <class T, class Op, int kRows = 0>
 [[gnu::noinline]] void run_groups(const Job& job, const Op& op, ShareQueue& queue, int worker) {
   const Plan plan = job.plan;
-  if constexpr (kRows == 0 && Op::kTraits.is_linear) {
+  if constexpr (kRows == 0 && Op::kTraits.memory_bound) {
     constexpr int kFew = tuning::few_rows(sizeof(T));
-    if (plan.ways > 1 && plan.blocks == 1) {
+    if (plan.accumulators > 1 && plan.blocks == 1) {
       if (plan.tile_rows == 1) return run_groups<T, Op, 1>(job, op, queue, worker);
       if (plan.tile_rows == kFew) return run_groups<T, Op, kFew>(job, op, queue, worker);
     }
@@ -231,7 +231,7 @@ template <class T, class Op, int kRows = 0>
     if constexpr (kRows > 0) {
       group.template run_few<kRows>(first, rows);
     } else {
-      plan.ways == 1 ? group.run_short(first, rows) : group.run(first, rows);
+      plan.accumulators == 1 ? group.run_short(first, rows) : group.run(first, rows);
     }
   });
 }

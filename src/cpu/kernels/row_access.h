@@ -69,15 +69,15 @@ SOFTLANE_INLINE typename V::Mask first_lanes(int count) {
 
 /// The reduce step on the classes after the last whole Chunk, a vector at a time.
 template <class T, class Op, class Real>
-SOFTLANE_INLINE void gather_tail(const Op& op, const Shift<RowVector<Op>>& shift,
-                                 const RowSource<Real>& source, int classes, Sums<Op>& sums) {
+SOFTLANE_INLINE void accumulate_tail(const Op& op, const Shift<RowVector<Op>>& shift,
+                                     const RowSource<Real>& source, int classes, Sums<Op>& sums) {
   using V = Vec<Real>;
   int c = classes & -Chunk<Real>::kSize;
   for (; c + V::kSize <= classes; c += V::kSize)
-    op.gather(ContiguousAccess<T, V>{source, c}, shift, sums);
+    op.accumulate(ContiguousAccess<T, V>{source, c}, shift, sums);
   if (c == classes) return;
   PartialSums<Op> partial{sums, first_lanes<V>(classes - c)};
-  op.gather(ContiguousAccess<T, V>{source, c, classes - c}, shift, partial);
+  op.accumulate(ContiguousAccess<T, V>{source, c, classes - c}, shift, partial);
 }
 
 /// The classes of a row that are stored in whole Chunks. Streaming stores start at a cache line.

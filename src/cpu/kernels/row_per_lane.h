@@ -151,28 +151,31 @@ class RowPerLane {
       reduce.shift = core::shift_for(max);
     }
 
-    const int ways = job_.plan.ways;
-    if (ways == 1) return sum_way(panels, 0, classes, reduce.shift, reduce.totals);
+    const int accumulators = job_.plan.accumulators;
+    if (accumulators == 1) return sum_accumulator(panels, 0, classes, reduce.shift, reduce.totals);
     Totals<R, kTraits.sums> totals[kLanes<Real>];
-    for (int way = 0; way < ways; ++way) sum_way(panels, way, classes, reduce.shift, totals[way]);
-    join_ways(op_, totals, ways, 1);
+    for (int accumulator = 0; accumulator < accumulators; ++accumulator)
+      sum_accumulator(panels, accumulator, classes, reduce.shift, totals[accumulator]);
+    join_accumulators(op_, totals, accumulators, 1);
     reduce.totals = totals[0];
   }
 
   /// The same terms in the same order as one lane of a sweep along each row would add: see Sums.
-  [[gnu::noinline]] void sum_way(const TilePanels<Real> panels, int way, int classes,
-                                 const Shift<R>& shift, Totals<R, kTraits.sums>& totals) {
+  [[gnu::noinline]] void sum_accumulator(const TilePanels<Real> panels, int accumulator,
+                                         int classes, const Shift<R>& shift,
+                                         Totals<R, kTraits.sums>& totals) {
     // Only an op that counts needs a logit again after its exponential.
-    specialize_gather<kTraits.counts>(op_, &shift,
-                                      [&](const Op& op, const auto& gather) SOFTLANE_INLINE_LAMBDA {
-                                        sum_way(op, gather, panels, way, classes, totals);
-                                      });
+    specialize_accumulate<kTraits.counts>(
+        op_, &shift, [&](const Op& op, const auto& accumulate) SOFTLANE_INLINE_LAMBDA {
+          sum_accumulator(op, accumulate, panels, accumulator, classes, totals);
+        });
   }
 
-  template <class Gather>
-  SOFTLANE_INLINE void sum_way(const Op& op, const Gather& gather, const TilePanels<Real> panels,
-                               int way, int classes, Totals<R, kTraits.sums>& totals) {
-    const int ways = job_.plan.ways;
+  template <class Accumulate>
+  SOFTLANE_INLINE void sum_accumulator(const Op& op, const Accumulate& accumulate,
+                                       const TilePanels<Real> panels, int accumulator, int classes,
+                                       Totals<R, kTraits.sums>& totals) {
+    const int accumulators = job_.plan.accumulators;
     const int band_tiles = job_.plan.band_tiles;
     int until_prefetch = until_prefetch_;
     const auto prefetch_for = [&](int count) SOFTLANE_INLINE_LAMBDA {
@@ -183,18 +186,18 @@ class RowPerLane {
     };
 
     Sums<Op, R> sums(op);
-    const auto gather_class = [&](int c, auto& to) SOFTLANE_INLINE_LAMBDA {
-      gather(ClassAccess<Real>{panels, c}, to);
+    const auto accumulate_class = [&](int c, auto& to) SOFTLANE_INLINE_LAMBDA {
+      accumulate(ClassAccess<Real>{panels, c}, to);
     };
     for_each_term(
-        way, ways, classes,
+        accumulator, accumulators, classes,
         [&](int first, int second) SOFTLANE_INLINE_LAMBDA {
           prefetch_for(2);
-          add_pair<Op>(sums, first, second, gather_class);
+          add_pair<Op>(sums, first, second, accumulate_class);
         },
         [&](int c) SOFTLANE_INLINE_LAMBDA {
           prefetch_for(1);
-          gather_class(c, sums);
+          accumulate_class(c, sums);
         });
     sums.get(op, totals);
     until_prefetch_ = until_prefetch;

@@ -1,8 +1,9 @@
 // The geometry for a few rows that interleave in memory, as in softmax over dim 1 of (B, C, 5).
 //
 // Those rows and their classes are one unbroken run, a slab, and vectors take it as it lies. After
-// a period of `ways` classes the pattern repeats, so each lane of a column of vectors stays with
-// one way of one row (see Sums). Nothing is transposed, and with many ways no lane idles.
+// a period of `accumulators` classes the pattern repeats, so each lane of a column of vectors stays
+// with one accumulator of one row (see Sums). Nothing is transposed, and with many accumulators no
+// lane idles.
 #pragma once
 
 #include <new>
@@ -12,29 +13,31 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
-/// Which way each lane of a column belongs to.
+/// Which accumulator each lane of a column belongs to.
 template <class Real>
-class ColumnWays {
+class ColumnAccumulators {
   using V = Vec<Real>;
 
  public:
-  SOFTLANE_INLINE ColumnWays(int column, int rows)
+  SOFTLANE_INLINE ColumnAccumulators(int column, int rows)
       : rows_(rows),
         first_(column * V::kSize / rows),
         lanes_of_first_(rows - column * V::kSize % rows) {}
 
-  /// Each lane holds `value(way)`.
+  /// Each lane holds `value(accumulator)`.
   template <class F>
   SOFTLANE_INLINE V spread(F&& value) const {
     V values(value(first_));
-    for (int way = first_ + 1, lane = lanes_of_first_; lane < V::kSize; ++way, lane += rows_) {
-      values = select(first_lanes<V>(lane), values, V(value(way)));
+    for (int accumulator = first_ + 1, lane = lanes_of_first_; lane < V::kSize;
+         ++accumulator, lane += rows_) {
+      values = select(first_lanes<V>(lane), values, V(value(accumulator)));
     }
     return values;
   }
 
   SOFTLANE_INLINE V numbers() const {
-    return spread([](int way) SOFTLANE_INLINE_LAMBDA { return static_cast<Real>(way); });
+    return spread([](int accumulator)
+                      SOFTLANE_INLINE_LAMBDA { return static_cast<Real>(accumulator); });
   }
 
  private:
@@ -56,12 +59,12 @@ struct SlabAccess {
   V* kept_at;
   std::ptrdiff_t columns;
   int count;
-  // The rest is for a loss, whose periods have a way for each lane of a register.
-  ColumnWays<Real> ways;
+  // The rest is for a loss, whose periods have an accumulator for each lane of a register.
+  ColumnAccumulators<Real> accumulators;
   int first_class;
   const Real* class_weights;
-  /// ways.numbers(), which the store step makes once for a column.
-  V way_numbers{};
+  /// accumulators.numbers(), which the store step makes once for a column.
+  V accumulator_numbers{};
 
   SOFTLANE_INLINE W input(int i) const {
     return W::generate([&](int r) SOFTLANE_INLINE_LAMBDA {
@@ -79,10 +82,14 @@ struct SlabAccess {
   SOFTLANE_INLINE W class_weight() const {
     return W::generate([&](int r) SOFTLANE_INLINE_LAMBDA {
       const Real* const weights = class_weights + first_class + r * V::kSize;
-      return ways.spread([&](int way) SOFTLANE_INLINE_LAMBDA { return weights[way]; }).part[0];
+      return accumulators
+          .spread([&](int accumulator) SOFTLANE_INLINE_LAMBDA { return weights[accumulator]; })
+          .part[0];
     });
   }
-  SOFTLANE_INLINE V class_index() const { return way_numbers + V(static_cast<Real>(first_class)); }
+  SOFTLANE_INLINE V class_index() const {
+    return accumulator_numbers + V(static_cast<Real>(first_class));
+  }
   SOFTLANE_INLINE static bool may_hold_label() { return true; }
 };
 
@@ -103,11 +110,11 @@ class Slab {
                        std::byte* scratch, const Tile& tile)
       : op_(on_one_register(op)),
         rows_(static_cast<int>(job.plan.run_rows)),
-        ways_(job.plan.ways),
-        period_(ways_ * rows_),
-        periods_(ways_ == 1 ? block.classes : block.classes / V::kSize),
-        paired_(paired_classes(periods_ * ways_, ways_) / ways_),
-        rest_((block.classes - periods_ * ways_) * rows_),
+        accumulators_(job.plan.accumulators),
+        period_(accumulators_ * rows_),
+        periods_(accumulators_ == 1 ? block.classes : block.classes / V::kSize),
+        paired_(paired_classes(periods_ * accumulators_, accumulators_) / accumulators_),
+        rest_((block.classes - periods_ * accumulators_) * rows_),
         columns_((period_ + V::kSize - 1) / V::kSize),
         kept_(reinterpret_cast<V*>(kept)),
         scratch_(scratch),
@@ -147,8 +154,9 @@ class Slab {
       maxima[k] = maximum(maxima[k], select(first_lanes<V>(count), last, lowest));
     });
     for (int row = 0; row < rows_; row += V::kSize) {
-      V joined = of_way(maxima, 0, row);
-      for (int way = 1; way < ways_; ++way) joined = maximum(joined, of_way(maxima, way, row));
+      V joined = of_accumulator(maxima, 0, row);
+      for (int accumulator = 1; accumulator < accumulators_; ++accumulator)
+        joined = maximum(joined, of_accumulator(maxima, accumulator, row));
       put(joined, row, max);
     }
   }
@@ -170,17 +178,17 @@ class Slab {
         Column column = columns[k];
         for (; j < end && j < paired_; j += 2) {
           const auto two = at<Pair>(k, j, count);
-          op.gather(two, column.shift, column.sums);
+          op.accumulate(two, column.shift, column.sums);
           prefetch_inputs<2 * sizeof(T) * V::kSize>(ahead);
           ahead += 2 * sizeof(T) * count;
         }
-        for (; j < end; ++j) op.gather(at<V>(k, j, count), column.shift, column.sums);
+        for (; j < end; ++j) op.accumulate(at<V>(k, j, count), column.shift, column.sums);
         columns[k].sums = column.sums;
       });
     });
     for_each_last([&](int k, int count) SOFTLANE_INLINE_LAMBDA {
       PartialSums<Op> partial{columns[k].sums, first_lanes<V>(count)};
-      op_.gather(at<V>(k, periods_, count), columns[k].shift, partial);
+      op_.accumulate(at<V>(k, periods_, count), columns[k].shift, partial);
     });
 
     for (int k = 0; k < columns_; ++k) {
@@ -193,14 +201,14 @@ class Slab {
     }
     for (int row = 0; row < rows_; row += V::kSize) {
       Totals<V, kTraits.sums> totals[V::kSize];
-      for (int way = 0; way < ways_; ++way) {
+      for (int accumulator = 0; accumulator < accumulators_; ++accumulator) {
         for_each_sum(op_, [&](int i) SOFTLANE_INLINE_LAMBDA {
-          totals[way].sum[i] = {of_way(period(2 * i + 1), way, row),
-                                of_way(period(2 * i + 2), way, row)};
+          totals[accumulator].sum[i] = {of_accumulator(period(2 * i + 1), accumulator, row),
+                                        of_accumulator(period(2 * i + 2), accumulator, row)};
         });
-        if (kTraits.counts) totals[way].count = of_way(period(0), way, row);
+        if (kTraits.counts) totals[accumulator].count = of_accumulator(period(0), accumulator, row);
       }
-      if (ways_ > 1) join_ways(op_, totals, ways_, 1);
+      if (accumulators_ > 1) join_accumulators(op_, totals, accumulators_, 1);
       for_each_sum(op_, [&](int i) SOFTLANE_INLINE_LAMBDA {
         put(totals[0].sum[i].hi, row, step.totals.sum[i].hi);
         put(totals[0].sum[i].lo, row, step.totals.sum[i].lo);
@@ -226,11 +234,12 @@ class Slab {
       __builtin_memcpy(static_cast<void*>(&row), own, sizeof(own));
       if constexpr (requires { row.shift; }) row.shift.has_offset = of_tile.shift.has_offset;
       const auto is_ignored = less(V(0), kTraits.has_target ? period(kValues)[k] : V(0));
-      const V way_numbers = kTraits.has_target ? ColumnWays<Real>(k, rows_).numbers() : V(0);
+      const V accumulator_numbers =
+          kTraits.has_target ? ColumnAccumulators<Real>(k, rows_).numbers() : V(0);
       for (; j < end; ++j) {
         std::byte* const to = output_ + offset(k, j);
         auto one = at<V>(k, j, count);
-        one.way_numbers = way_numbers;
+        one.accumulator_numbers = accumulator_numbers;
         const V result = op.output(one, row);
         store_first<T>(to, kTraits.has_target ? zero_where(is_ignored, result) : result, count);
         prefetch<1, Intent::kLater>(output_, ahead);
@@ -287,8 +296,8 @@ class Slab {
             kTraits.keeps ? kept_ + std::ptrdiff_t{j} * columns_ + k : nullptr,
             columns_,
             count,
-            ColumnWays<Real>(k, rows_),
-            j * ways_,
+            ColumnAccumulators<Real>(k, rows_),
+            j * accumulators_,
             class_weights_};
   }
 
@@ -300,9 +309,9 @@ class Slab {
     if (kTraits.inputs > 1) prefetch<kBytes, Intent::kLater>(input_[1], ahead);
   }
 
-  /// The values of one way, for a register of rows.
-  SOFTLANE_INLINE V of_way(const V* values, int way, int row) const {
-    return load<Real, V>(reinterpret_cast<const Real*>(values) + way * rows_ + row);
+  /// The values of one accumulator, for a register of rows.
+  SOFTLANE_INLINE V of_accumulator(const V* values, int accumulator, int row) const {
+    return load<Real, V>(reinterpret_cast<const Real*>(values) + accumulator * rows_ + row);
   }
 
   SOFTLANE_INLINE void put(const V& values, int row, R& of_tile) const {
@@ -312,13 +321,14 @@ class Slab {
 
   /// Gives each element of a period its row's value.
   SOFTLANE_INLINE void spread(const R& of_tile, V* values) const {
-    // The last register of rows runs on into the next way, whose first one then puts that right.
+    // The last register of rows runs on into the next accumulator, whose first one then puts that
+    // right.
     for (int row = (rows_ - 1) & -V::kSize; row >= 0; row -= V::kSize) {
       const auto* from =
           reinterpret_cast<const std::byte*>(&of_tile) + (lane_ + row) * sizeof(Real);
       const V own = load_first<Real>(from, lanes_of(rows_ - row));
-      for (int way = 0; way < ways_; ++way) {
-        SOFTLANE_ISA::store<Real>(reinterpret_cast<Real*>(values) + way * rows_ + row, own);
+      for (int accumulator = 0; accumulator < accumulators_; ++accumulator) {
+        SOFTLANE_ISA::store<Real>(reinterpret_cast<Real*>(values) + accumulator * rows_ + row, own);
       }
     }
   }
@@ -326,7 +336,7 @@ class Slab {
   Op op_;
   int lane_ = 0;
   int rows_;
-  int ways_;
+  int accumulators_;
   /// In elements.
   int period_;
   /// The whole periods, those of them that are added in pairs, and the elements after them.

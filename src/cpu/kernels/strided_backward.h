@@ -49,14 +49,16 @@ class Strip {
 
   SOFTLANE_INLINE void run(const Plan& plan, std::byte* scratch) const {
     auto* const totals = reinterpret_cast<BlockTotals*>(scratch);
-    auto* const sums = reinterpret_cast<Sums<Op, R>*>(scratch + plan.ways * plan.buffer_bytes);
-    auto* const rows = reinterpret_cast<Row*>(scratch + (plan.ways + 1) * plan.buffer_bytes);
-    for (int way = 0; way < plan.ways; ++way) {
-      sum_way(way, plan.ways, sums);
-      for (int k = 0; k < chunks_; ++k) sums[k].get(op_, totals[way * plan.pitch + k]);
+    auto* const sums =
+        reinterpret_cast<Sums<Op, R>*>(scratch + plan.accumulators * plan.buffer_bytes);
+    auto* const rows =
+        reinterpret_cast<Row*>(scratch + (plan.accumulators + 1) * plan.buffer_bytes);
+    for (int accumulator = 0; accumulator < plan.accumulators; ++accumulator) {
+      sum_accumulator(accumulator, plan.accumulators, sums);
+      for (int k = 0; k < chunks_; ++k) sums[k].get(op_, totals[accumulator * plan.pitch + k]);
     }
     for (int k = 0; k < chunks_; ++k) {
-      join_ways(op_, totals + k, plan.ways, plan.pitch);
+      join_accumulators(op_, totals + k, plan.accumulators, plan.pitch);
       rows[k] = op_.finish(op_.summarize(kNoShift, totals[k]), {});
     }
     store_rows(rows, plan.streaming);
@@ -82,19 +84,19 @@ class Strip {
     return at;
   }
 
-  SOFTLANE_INLINE void sum_way(int way, int ways, Sums<Op, R>* sums) const {
+  SOFTLANE_INLINE void sum_accumulator(int accumulator, int accumulators, Sums<Op, R>* sums) const {
     for (int k = 0; k < chunks_; ++k) new (sums + k) Sums<Op, R>(op_);
     for_each_term(
-        way, ways, classes_,
+        accumulator, accumulators, classes_,
         [&](int first, int second) SOFTLANE_INLINE_LAMBDA {
           for (int k = 0; k < chunks_; ++k) {
             add_pair<Op>(sums[k], first, second, [&](int c, auto& pair) SOFTLANE_INLINE_LAMBDA {
-              op_.gather(access(c, k, 2 * ways), kNoShift, pair);
+              op_.accumulate(access(c, k, 2 * accumulators), kNoShift, pair);
             });
           }
         },
         [&](int c) SOFTLANE_INLINE_LAMBDA {
-          for (int k = 0; k < chunks_; ++k) op_.gather(access(c, k, 0), kNoShift, sums[k]);
+          for (int k = 0; k < chunks_; ++k) op_.accumulate(access(c, k, 0), kNoShift, sums[k]);
         });
   }
 

@@ -8,9 +8,9 @@ namespace softlane::cpu::SOFTLANE_ISA {
 /// One partial sum per lane, for each of an op's sums. Terms are added in pairs, and each pair
 /// joins a compensated sum, so the error does not grow with the width.
 ///
-/// The order is fixed by the width alone. With w ways, way i takes the classes i, i + w, i + 2 w,
-/// and so on: in pairs while every way has four left (two, if w is 1), then singly. The ways are
-/// joined in a binary tree.
+/// The order is fixed by the width alone. With w accumulators, accumulator i takes the classes i, i
+/// + w, i + 2 w, and so on: in pairs while every accumulator has four left (two, if w is 1), then
+/// singly. The accumulators are joined in a binary tree.
 template <class Op, class V = Vec<typename RowVector<Op>::Real>>
 class Sums {
  public:
@@ -61,16 +61,16 @@ class Sums {
   Tally<V> tally_;
 };
 
-/// Like core::specialize(), but calls `loop(op, gather)`, where `gather(at, sums)` is the op's with
-/// `shift`. That may be null if the loop gathers nothing. With kSplits, the usual copy of the loop
-/// is also free of the branch for an offset, which makes AVX2 spill the logits.
+/// Like core::specialize(), but calls `loop(op, accumulate)`, where `accumulate(at, sums)` is the
+/// op's with `shift`. That may be null if the loop accumulates nothing. With kSplits, the usual
+/// copy of the loop is also free of the branch for an offset, which makes AVX2 spill the logits.
 template <bool kSplits, class Op, class Loop>
-SOFTLANE_INLINE void specialize_gather(const Op& op, const Shift<RowVector<Op>>* shift,
-                                       Loop&& loop) {
+SOFTLANE_INLINE void specialize_accumulate(const Op& op, const Shift<RowVector<Op>>* shift,
+                                           Loop&& loop) {
   const auto run = [&](const Op own, bool may_have_offset) SOFTLANE_INLINE_LAMBDA {
     loop(own, [&](const auto& at, auto& sums) SOFTLANE_INLINE_LAMBDA {
       if (!may_have_offset && shift->has_offset) __builtin_unreachable();
-      own.gather(at, *shift, sums);
+      own.accumulate(at, *shift, sums);
     });
   };
   if constexpr (kSplits) {
@@ -86,20 +86,22 @@ SOFTLANE_INLINE void specialize_gather(const Op& op, const Shift<RowVector<Op>>*
   }
 }
 
-// Where each lane holds a different row, the functions below take the ways one after another.
+// Where each lane holds a different row, the functions below take the accumulators one after
+// another.
 
 /// The classes that are added in pairs: the first so many.
-SOFTLANE_INLINE int paired_classes(int classes, int ways) {
-  return classes & -((ways == 1 ? 2 : 4) * ways);
+SOFTLANE_INLINE int paired_classes(int classes, int accumulators) {
+  return classes & -((accumulators == 1 ? 2 : 4) * accumulators);
 }
 
-/// Goes through the classes of one way in the order of Sums.
+/// Goes through the classes of one accumulator in the order of Sums.
 template <class Pair, class Single>
-SOFTLANE_INLINE void for_each_term(int way, int ways, int classes, Pair&& pair, Single&& single) {
-  const int paired_end = paired_classes(classes, ways);
-  int c = way;
-  for (; c < paired_end; c += 2 * ways) pair(c, c + ways);
-  for (; c < classes; c += ways) single(c);
+SOFTLANE_INLINE void for_each_term(int accumulator, int accumulators, int classes, Pair&& pair,
+                                   Single&& single) {
+  const int paired_end = paired_classes(classes, accumulators);
+  int c = accumulator;
+  for (; c < paired_end; c += 2 * accumulators) pair(c, c + accumulators);
+  for (; c < classes; c += accumulators) single(c);
 }
 
 /// Takes the terms of two classes, one after the other, and adds them to the sums as a pair.
@@ -121,23 +123,23 @@ struct PairedSums {
   SOFTLANE_INLINE void count(const typename R::Mask& mask) { sums.count(mask); }
 };
 
-/// `gather(c, sums)` adds the terms of class c.
-template <class Op, class Gather>
+/// `accumulate(c, sums)` adds the terms of class c.
+template <class Op, class Accumulate>
 SOFTLANE_INLINE void add_pair(Sums<Op, RowVector<Op>>& sums, int first, int second,
-                              Gather&& gather) {
+                              Accumulate&& accumulate) {
   PairedSums<Op> pair{sums};
-  gather(first, pair);
+  accumulate(first, pair);
   pair.is_second = true;
-  gather(second, pair);
+  accumulate(second, pair);
 }
 
-/// Joins totals[0], totals[stride], and so on for each way, into totals[0].
+/// Joins totals[0], totals[stride], and so on for each accumulator, into totals[0].
 template <class Op>
-void join_ways(const Op& op, Totals<RowVector<Op>, Op::kTraits.sums>* totals, int ways,
-               std::ptrdiff_t stride) {
-  for (int step = 1; step < ways; step *= 2) {
-    for (int way = 0; way < ways; way += 2 * step) {
-      add_totals(op, totals[way * stride], totals[(way + step) * stride]);
+void join_accumulators(const Op& op, Totals<RowVector<Op>, Op::kTraits.sums>* totals,
+                       int accumulators, std::ptrdiff_t stride) {
+  for (int step = 1; step < accumulators; step *= 2) {
+    for (int accumulator = 0; accumulator < accumulators; accumulator += 2 * step) {
+      add_totals(op, totals[accumulator * stride], totals[(accumulator + step) * stride]);
     }
   }
 }

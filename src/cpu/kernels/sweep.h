@@ -79,8 +79,8 @@ void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int all_cl
   }
 }
 
-template <class T, class Op, class Gather>
-SOFTLANE_INLINE void sweep_rows(const Op& op, const Gather& gather, Sweep<Op>& sweep) {
+template <class T, class Op, class Accumulate>
+SOFTLANE_INLINE void sweep_rows(const Op& op, const Accumulate& accumulate, Sweep<Op>& sweep) {
   using Real = ComputeType<T>;
   using At = ContiguousAccess<T, Chunk<Real>>;
   constexpr core::OpTraits kTraits = Op::kTraits;
@@ -148,7 +148,7 @@ SOFTLANE_INLINE void sweep_rows(const Op& op, const Gather& gather, Sweep<Op>& s
         }
       }
       if (c < reduce_end) {
-        gather(At{current, c}, sums);
+        accumulate(At{current, c}, sums);
         prefetch<kStepBytes, kFirstInput>(current.input[0], c * sizeof(T) + prefetch_bytes[0]);
         if constexpr (kTraits.inputs > 1) {
           prefetch<kStepBytes>(current.input[1], c * sizeof(T) + prefetch_bytes[1]);
@@ -156,7 +156,7 @@ SOFTLANE_INLINE void sweep_rows(const Op& op, const Gather& gather, Sweep<Op>& s
       }
     }
     if (reduce_end < reduce_classes) {
-      gather_tail<T>(op, reduce->shift, current, reduce_classes, sums);
+      accumulate_tail<T>(op, reduce->shift, current, reduce_classes, sums);
       prefetch<kStepBytes, kFirstInput>(current.input[0],
                                         reduce_end * sizeof(T) + prefetch_bytes[0]);
     }
@@ -173,9 +173,10 @@ template <class T, class Op>
 [[gnu::noinline]] void run_sweep(const Op& op, Sweep<Op>& sweep) {
   // The half types gain nothing from the split.
   constexpr bool kSplits = Op::kTraits.shifts && std::is_same_v<T, float>;
-  specialize_gather<kSplits>(op, sweep.reduce != nullptr ? &sweep.reduce->shift : nullptr,
-                             [&](const Op& own, const auto& gather)
-                                 SOFTLANE_INLINE_LAMBDA { sweep_rows<T>(own, gather, sweep); });
+  specialize_accumulate<kSplits>(op, sweep.reduce != nullptr ? &sweep.reduce->shift : nullptr,
+                                 [&](const Op& own, const auto& accumulate) SOFTLANE_INLINE_LAMBDA {
+                                   sweep_rows<T>(own, accumulate, sweep);
+                                 });
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

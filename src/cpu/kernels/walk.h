@@ -97,8 +97,8 @@ class BlockWalker {
     if (reduced == nullptr) return step(block, reduce, nullptr);
     if constexpr (core::HasBlockRows<Op>) {
       if (job_.plan.blocks > 1) {
-        const Row row = op_.narrow(reduced->row, reduced->max,
-                                   kTraits.keeps ? *block_max : reduced->max, index);
+        const Row row = op_.rescale_for_block(reduced->row, reduced->max,
+                                              kTraits.keeps ? *block_max : reduced->max, index);
         const StoreStep<Op> store{reduced->tile, row};
         return step(block, reduce, &store);
       }
@@ -238,7 +238,7 @@ template <class Op, class Rows>
 requires core::RowOp<Op, RowVector<Op>> Kernel kernel_for() {
   return {Op::kTraits, sizeof(typename Op::Stats), [](const Job& job) {
             const Op op = Rows::template make<Op>(job);
-            if constexpr (Op::kTraits.self_contained) {
+            if constexpr (Op::kTraits.no_row_arguments) {
               if (job.plan.geometry == Geometry::kStridedBackward)
                 return walk_strided_backward(job, op);
               if (job.plan.geometry == Geometry::kContiguousBackward)

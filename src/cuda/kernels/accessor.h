@@ -160,7 +160,7 @@ class Sums {
   Real count_ = 0;
 };
 
-/// Lets gather() be run again for what it keeps.
+/// Lets accumulate() be run again for what it keeps.
 struct NoSums {
   template <class V>
   SOFTLANE_INLINE static void add(int /*i*/, const V& /*terms*/) {}

@@ -279,7 +279,7 @@ class Walk {
     for_each_pack(!shift.has_offset,
                   [&](const Loop& loop, int slot, int position) SOFTLANE_INLINE_LAMBDA {
                     const At at(logits(loop, slot), holder_, slot, position, classes);
-                    loop.op.gather(at, loop.adapt(shift), sums);
+                    loop.op.accumulate(at, loop.adapt(shift), sums);
                     if (keeps(loop.is_staged)) holder_.keep(slot, V(at.kept()));
                   });
     sums.drop_seed();
@@ -301,7 +301,7 @@ class Walk {
       finished.max = stats.max;
       // What this block has kept is under its own maximum. The accessors know where the label is.
       if (team_.is_cluster() && keeps(is_staged())) {
-        finished.row = op_.narrow(finished.row, stats.max, own.max, 0);
+        finished.row = op_.rescale_for_block(finished.row, stats.max, own.max, 0);
       }
     }
     return finished;
@@ -327,7 +327,7 @@ class Walk {
           at.keep(typename At::Value(holder_.kept(slot)));
         } else if constexpr (kTraits.keeps) {
           NoSums none;
-          loop.op.gather(at, loop.adapt(shift), none);
+          loop.op.accumulate(at, loop.adapt(shift), none);
         }
         Row row = finished.row;
         if constexpr (kRowHasShift) row.shift = loop.adapt(shift);
