@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/constants.h"
-#include "core/wide.h"
+#include "core/double_word.h"
 
 namespace softlane::core {
 
@@ -93,13 +93,13 @@ SOFTLANE_INLINE V scaled_exp(const V& x, const V& rounder, const V& floor) {
 
 /// The same to within 0.2 u, for x that is not below the floor.
 template <class V>
-SOFTLANE_INLINE Wide<V> scaled_exp_wide(const V& x, const V& rounder) {
+SOFTLANE_INLINE DoubleWord<V> scaled_exp_double_word(const V& x, const V& rounder) {
   using C = Constants<RealOf<V>>;
   const auto [n, coarse, power] = reduce_argument(x, rounder);
-  const Wide<V> r = fast_two_sum(coarse, n * V(-C::kLn2Lo));
-  const Wide<V> above_one = fast_two_sum(r.hi, r.hi * r.hi * C::exp_tail(r.hi));
-  const Wide<V> sum = fast_two_sum(V(1), above_one.hi);
-  return scaled(Wide<V>{sum.hi, mul_add(r.lo, sum.hi, sum.lo + above_one.lo)}, power);
+  const DoubleWord<V> r = fast_two_sum(coarse, n * V(-C::kLn2Lo));
+  const DoubleWord<V> above_one = fast_two_sum(r.hi, r.hi * r.hi * C::exp_tail(r.hi));
+  const DoubleWord<V> sum = fast_two_sum(V(1), above_one.hi);
+  return scaled(DoubleWord<V>{sum.hi, mul_add(r.lo, sum.hi, sum.lo + above_one.lo)}, power);
 }
 
 /// The logits that `at` stands for (see row_op.h), less the offset.
@@ -126,20 +126,21 @@ SOFTLANE_INLINE V shifted_exp(const Shift<V>& shift, const V& x) {
 
 /// The shifted exponential of the maximum itself. It is 1 for an infinite maximum.
 template <class V>
-SOFTLANE_INLINE Wide<V> peak_of(const Shift<V>& shift) {
-  return scaled_exp_wide(saturate(shift.max) - shift.offset, shift.rounder);
+SOFTLANE_INLINE DoubleWord<V> peak_of(const Shift<V>& shift) {
+  return scaled_exp_double_word(saturate(shift.max) - shift.offset, shift.rounder);
 }
 
 /// The factor that takes exponentials from the shift of a part of a row to that of the whole row.
 /// It is an exact power of two unless a maximum is huge.
 template <class V>
-SOFTLANE_INLINE Wide<V> conversion(const Shift<V>& part, const Shift<V>& whole) {
+SOFTLANE_INLINE DoubleWord<V> conversion(const Shift<V>& part, const Shift<V>& whole) {
   using C = Constants<RealOf<V>>;
   const V part_power = V(C::kRounder + C::kBias) - part.rounder;
-  const Wide<V> factor = scaled_exp_wide(part.offset - whole.offset, whole.rounder + part_power);
+  const DoubleWord<V> factor =
+      scaled_exp_double_word(part.offset - whole.offset, whole.rounder + part_power);
   // The margin keeps the factor's exponent in range, and drops only terms below 1e-37 (1e-307).
   const auto negligible = less(saturate(part.max) - whole.offset, whole.floor + V(1));
-  return select(negligible, widen(V(0)), factor);
+  return select(negligible, double_word(V(0)), factor);
 }
 
 /// The shift with N = 0.
@@ -166,12 +167,12 @@ SOFTLANE_INLINE V plain_exp(const V& x) {
 
 /// exp(x - max) for x <= max, with no error from the subtraction. Equal infinities give 1.
 template <class V>
-SOFTLANE_INLINE Wide<V> exp_of_difference(const V& x, const V& max) {
+SOFTLANE_INLINE DoubleWord<V> exp_of_difference(const V& x, const V& max) {
   const Shift<V> shift = no_shift<V>();
-  const Wide<V> difference = select(equal(x, max), widen(V(0)), two_sum(x, -max));
-  Wide<V> result = scaled_exp_wide(difference.hi, shift.rounder);
+  const DoubleWord<V> difference = select(equal(x, max), double_word(V(0)), two_sum(x, -max));
+  DoubleWord<V> result = scaled_exp_double_word(difference.hi, shift.rounder);
   result.lo = mul_add(difference.lo, result.hi, result.lo);
-  return select(less(difference.hi, shift.floor), widen(V(0)), normalized(result));
+  return select(less(difference.hi, shift.floor), double_word(V(0)), normalized(result));
 }
 
 }  // namespace softlane::core

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/constants.h"
-#include "core/wide.h"
+#include "core/double_word.h"
 
 namespace softlane::core {
 
@@ -25,19 +25,19 @@ SOFTLANE_INLINE Log1pParts<V> log1p_parts(const V& f) {
 
 /// log(1 + x) for finite x >= 0, to within 0.5 u. NaN gives NaN.
 template <class V>
-SOFTLANE_INLINE Wide<V> log1p_wide(const Wide<V>& x) {
+SOFTLANE_INLINE DoubleWord<V> log1p_double_word(const DoubleWord<V>& x) {
   using C = Constants<RealOf<V>>;
   // 1 + x = 2^k (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). For k = 0, f is x itself.
   const V biased(C::kRounder + C::kBias);
   const V k = exponent_to_low_bits(mul_add(x.hi, V(C::kSqrt2), V(C::kSqrt2))) - biased;
   const V inverse_power = low_bits_to_exponent(biased - k);
-  const Wide<V> f = scaled(x, inverse_power) + (inverse_power - V(1));
+  const DoubleWord<V> f = scaled(x, inverse_power) + (inverse_power - V(1));
 
   const auto [s, correction] = log1p_parts(f.hi);
-  const Wide<V> head = fast_two_sum(k * V(C::kLn2Hi), f.hi);
-  const Wide<V> sum = fast_two_sum(head.hi, correction);
+  const DoubleWord<V> head = fast_two_sum(k * V(C::kLn2Hi), f.hi);
+  const DoubleWord<V> sum = fast_two_sum(head.hi, correction);
   const V from_lo = mul_add(V(-2) * s, f.lo, f.lo);  // f.lo / (1 + f), near enough
-  return normalized(Wide<V>{sum.hi, mul_add(k, V(C::kLn2Lo), from_lo + (head.lo + sum.lo))});
+  return normalized(DoubleWord<V>{sum.hi, mul_add(k, V(C::kLn2Lo), from_lo + (head.lo + sum.lo))});
 }
 
 }  // namespace softlane::core

@@ -24,13 +24,13 @@ enum class Labels { kIndex, kDense };
 template <class R>
 struct LossInputs {
   /// The row's sample weight, times the gradient that reaches its weighted loss.
-  Wide<R> upstream;
-  Wide<R> sample_weight;
+  DoubleWord<R> upstream;
+  DoubleWord<R> sample_weight;
   // Index labels only. The label is kBlockClasses * label_block + label_index.
   R label_block;
   R label_index;
   R label_logit;
-  Wide<R> label_weight;
+  DoubleWord<R> label_weight;
   /// The backward pass only: what the forward pass saved. For log-probabilities it is all 0.
   MaxRest<R> saved;
   R entropy;
@@ -78,22 +78,22 @@ struct LossGradient {
   }
 
   /// M, from sum(w_c t_c).
-  SOFTLANE_INLINE Wide<R> total_mass(const Wide<R>& target_mass) const {
+  SOFTLANE_INLINE DoubleWord<R> total_mass(const DoubleWord<R>& target_mass) const {
     if (!settings.smoothed) return target_mass;
     return splat<R>(settings.label_share) * target_mass +
            splat<R>(settings.class_share) * splat<R>(settings.total_weight);
   }
 
   /// What a z-loss's square is multiplied by.
-  SOFTLANE_INLINE Wide<R> z_weight(const LossInputs<R>& in) const {
-    const Wide<R> z = widen(R(settings.z_loss));
+  SOFTLANE_INLINE DoubleWord<R> z_weight(const LossInputs<R>& in) const {
+    const DoubleWord<R> z = double_word(R(settings.z_loss));
     return kDense ? z : z * in.label_weight;
   }
 
   /// The z-loss and the entropy each add a multiple of p_c to the gradient.
-  SOFTLANE_PER_ROW R extra_mass(const LossInputs<R>& in, const Wide<R>& upstream, const R& max,
-                                const Wide<R>& rest) const {
-    const Wide<R> log_sum = log1p_wide(rest);
+  SOFTLANE_PER_ROW R extra_mass(const LossInputs<R>& in, const DoubleWord<R>& upstream,
+                                const R& max, const DoubleWord<R>& rest) const {
+    const DoubleWord<R> log_sum = log1p_double_word(rest);
     R extra(0);
     if (settings.z_loss != 0) extra = R(2) * rounded(upstream * z_weight(in) * (log_sum + max));
     if (!settings.entropy) return extra;
@@ -101,19 +101,19 @@ struct LossGradient {
   }
 
   SOFTLANE_PER_ROW GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift,
-                                            const Wide<R>& peak, const Wide<R>& rest,
-                                            const Wide<R>& target_mass) const {
-    const Wide<R> sum = rest + R(1);
+                                            const DoubleWord<R>& peak, const DoubleWord<R>& rest,
+                                            const DoubleWord<R>& target_mass) const {
+    const DoubleWord<R> sum = rest + R(1);
     GradientRow row;
-    Wide<R> upstream = in.upstream;
-    if (settings.scale != 1) upstream = upstream * widen(R(settings.scale));
-    Wide<R> all_mass = upstream * total_mass(target_mass);
+    DoubleWord<R> upstream = in.upstream;
+    if (settings.scale != 1) upstream = upstream * double_word(R(settings.scale));
+    DoubleWord<R> all_mass = upstream * total_mass(target_mass);
     const bool has_extra = settings.z_loss != 0 || settings.entropy;
     const R extra = has_extra ? extra_mass(in, upstream, shift.max, rest) : R(0);
     if (has_extra) all_mass = all_mass + extra;
     row.scale = rounded(all_mass / (peak * sum));
-    Wide<R> per_target = upstream;
-    Wide<R> per_class = widen(R(0));
+    DoubleWord<R> per_target = upstream;
+    DoubleWord<R> per_class = double_word(R(0));
     if (settings.smoothed) {
       per_target = upstream * splat<R>(settings.label_share);
       per_class = upstream * splat<R>(settings.class_share);
@@ -188,7 +188,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
 
   struct CommonStats : MaxRest<R> {
     /// peak_of(shift_for(max))
-    Wide<R> peak;
+    DoubleWord<R> peak;
     /// With the masses w_c * settings.shrink.
     Spread<R> smoothing;
   };
@@ -202,7 +202,7 @@ struct CrossEntropy : LossGradient<R, kLabels> {
 
   struct Row : Base::GradientRow {
     /// Where `hi` is not finite, `lo` is the loss times kHugeScale: a mean may yet be in range.
-    Wide<R> loss;
+    DoubleWord<R> loss;
     MaxRest<R> statistics;
     R log_sum;
     R entropy;
@@ -285,30 +285,31 @@ struct CrossEntropy : LossGradient<R, kLabels> {
 
   SOFTLANE_PER_ROW Row finish(const Stats& stats, const LossInputs<R>& in) const {
     const Spread<R> target = target_of(stats, in);
-    Wide<R> quarter_gap = target.quarter_gap;
-    Wide<R> mass = this->total_mass(target.mass);
+    DoubleWord<R> quarter_gap = target.quarter_gap;
+    DoubleWord<R> mass = this->total_mass(target.mass);
     if (settings.smoothed) {
-      const Wide<R> class_share = scaled(splat<R>(settings.class_share), R(1 / settings.shrink));
+      const DoubleWord<R> class_share =
+          scaled(splat<R>(settings.class_share), R(1 / settings.shrink));
       quarter_gap = weigh(splat<R>(settings.label_share), quarter_gap) +
                     class_share * stats.smoothing.quarter_gap;
       if (settings.is_shard) {
         mass = splat<R>(settings.label_share) * target.mass + class_share * stats.smoothing.mass;
       }
     }
-    const Wide<R> rest = checked_rest<R>(stats);
-    const Wide<R> log_sum = log1p_wide(rest);
+    const DoubleWord<R> rest = checked_rest<R>(stats);
+    const DoubleWord<R> log_sum = log1p_double_word(rest);
     if (settings.z_loss != 0) {
-      const Wide<R> half = scaled(log_sum + stats.max, R(0.5));
+      const DoubleWord<R> half = scaled(log_sum + stats.max, R(0.5));
       quarter_gap = quarter_gap + this->z_weight(in) * half * half;
     }
-    const auto loss_from = [&](Wide<R> gap, Wide<R> masses) SOFTLANE_INLINE_LAMBDA {
+    const auto loss_from = [&](DoubleWord<R> gap, DoubleWord<R> masses) SOFTLANE_INLINE_LAMBDA {
       if (settings.sample_weighted) {
         gap = gap * in.sample_weight;
         masses = masses * in.sample_weight;
       }
       return scaled(gap, R(4)) + masses * log_sum;
     };
-    Wide<R> loss = loss_from(quarter_gap, mass);
+    DoubleWord<R> loss = loss_from(quarter_gap, mass);
     if (!all_of(is_finite(loss.hi))) [[unlikely]] {
       const R scale(static_cast<RealOf<R>>(kHugeScale));
       const R shrunk = rounded(loss_from(scaled(quarter_gap, scale), scaled(mass, scale)));
@@ -360,7 +361,7 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
                                     .has_load_step = true};
 
   /// sum(w_c t_c)
-  using Stats = Wide<R>;
+  using Stats = DoubleWord<R>;
   struct Row : LossGradient<R, kLabels>::GradientRow {
     /// The entropy's gradient has a term in e (max - x), with this factor.
     R per_gap;
@@ -380,8 +381,8 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
 
   SOFTLANE_PER_ROW Row finish(const Stats& stats, const LossInputs<R>& in) const {
     const Shift<R> shift = shift_for(in.saved.max);
-    const Wide<R> target_mass = this->settings.log_probs ? widen(R(1)) : stats;
-    const Wide<R> peak = peak_of(shift);
+    const DoubleWord<R> target_mass = this->settings.log_probs ? double_word(R(1)) : stats;
+    const DoubleWord<R> peak = peak_of(shift);
     R per_gap(0);
     if (this->settings.entropy) {
       per_gap = in.entropy_grad * R(this->settings.scale) / (peak.hi * (in.saved.rest.hi + R(1)));

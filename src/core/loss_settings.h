@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "core/double_word.h"
 #include "core/problem.h"
-#include "core/wide.h"
 
 namespace softlane::core {
 
@@ -28,18 +28,19 @@ struct LossSettings {
   /// What the load step has multiplied the logits by.
   Real scale;
   /// 1 - smoothing
-  Wide<Real> label_share;
+  DoubleWord<Real> label_share;
   /// smoothing / classes
-  Wide<Real> class_share;
+  DoubleWord<Real> class_share;
   /// The sum of the class weights.
-  Wide<Real> total_weight;
+  DoubleWord<Real> total_weight;
   /// A power of two near 1 / classes. It keeps a sum over every class from overflowing.
   Real shrink;
 };
 
 template <class Real>
 SOFTLANE_INLINE LossSettings<Real> loss_settings(const Problem& problem, const LossProblem& loss,
-                                                 const Wide<double>& total_weight, bool weighted) {
+                                                 const DoubleWord<double>& total_weight,
+                                                 bool weighted) {
   const double smoothing = loss.smoothing;
   const std::int64_t classes = loss.all_classes > 0 ? loss.all_classes : 1;
   const int classes_log2 = 63 - __builtin_clzll(classes);
@@ -48,7 +49,7 @@ SOFTLANE_INLINE LossSettings<Real> loss_settings(const Problem& problem, const L
           // The merge of the shards adds the z-loss.
           static_cast<Real>(loss.summary.data != nullptr ? 0 : loss.z_loss),
           static_cast<Real>(problem.load.scaling.scale), split<Real>(two_sum(1.0, -smoothing)),
-          split<Real>(widen(smoothing) / widen(static_cast<double>(classes))),
+          split<Real>(double_word(smoothing) / double_word(static_cast<double>(classes))),
           split<Real>(total_weight),
           Real{0.5} / static_cast<Real>(std::int64_t{1} << classes_log2)};
 }

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/wide.h"
+#include "core/double_word.h"
 
 namespace softlane::core {
 
@@ -13,7 +13,7 @@ inline constexpr double kHugeScale = 0x1p-64;
 /// A sum of any number of doubles that is as good as exact, and overflows only if its result does.
 class LossSum {
  public:
-  SOFTLANE_INLINE void add(const Wide<double>& term) {
+  SOFTLANE_INLINE void add(const DoubleWord<double>& term) {
     if (magnitude(term.hi) < kHugeFrom) {
       plain_ = plain_ + term;
     } else {
@@ -22,7 +22,7 @@ class LossSum {
   }
 
   /// For a row's loss as CrossEntropy gives it.
-  SOFTLANE_INLINE void add_loss(const Wide<double>& loss) {
+  SOFTLANE_INLINE void add_loss(const DoubleWord<double>& loss) {
     if (is_finite(loss.hi)) return add(loss);
     huge_ = huge_ + loss.lo;
   }
@@ -32,9 +32,9 @@ class LossSum {
     huge_ = huge_ + other.huge_;
   }
 
-  SOFTLANE_INLINE Wide<double> total() const { return divided_by(widen(1.0)); }
+  SOFTLANE_INLINE DoubleWord<double> total() const { return divided_by(double_word(1.0)); }
 
-  SOFTLANE_INLINE Wide<double> divided_by(const Wide<double>& divisor) const {
+  SOFTLANE_INLINE DoubleWord<double> divided_by(const DoubleWord<double>& divisor) const {
     return plain_ / divisor + scaled(huge_ / divisor, 1 / kHugeScale);
   }
 
@@ -42,19 +42,20 @@ class LossSum {
   // A mask of the lowest double under label smoothing gives losses that overflow a plain sum.
   static constexpr double kHugeFrom = 0x1p900;
 
-  Wide<double> plain_{0, 0};
-  Wide<double> huge_{0, 0};
+  DoubleWord<double> plain_{0, 0};
+  DoubleWord<double> huge_{0, 0};
 };
 
 /// What a mean divides by, from the sum of the rows' weights. If it is 0, no row counts.
-SOFTLANE_INLINE Wide<double> mean_divisor(const Wide<double>& weight_sum, std::int64_t classes) {
+SOFTLANE_INLINE DoubleWord<double> mean_divisor(const DoubleWord<double>& weight_sum,
+                                                std::int64_t classes) {
   // PyTorch's mean over rows without classes is NaN.
-  if (classes == 0) return widen(0.0);
+  if (classes == 0) return double_word(0.0);
   // The terms may have cancelled, leaving all of the sum in `lo`.
   return is_finite(weight_sum.hi) ? two_sum(weight_sum.hi, weight_sum.lo) : weight_sum;
 }
 
-SOFTLANE_INLINE double reduced_loss(const LossSum& sum, const Wide<double>& divisor,
+SOFTLANE_INLINE double reduced_loss(const LossSum& sum, const DoubleWord<double>& divisor,
                                     double empty_mean) {
   return divisor.hi == 0 ? empty_mean : rounded(sum.divided_by(divisor));
 }

@@ -68,7 +68,7 @@ constexpr int array_size(int sums) { return sums > 0 ? sums : 1; }
 /// The sums of a block.
 template <class V, int kSums>
 struct Totals {
-  Wide<V> sum[array_size(kSums)];
+  DoubleWord<V> sum[array_size(kSums)];
   V count;
 };
 

@@ -43,35 +43,37 @@ SOFTLANE_INLINE MergedRow merge_row(std::int64_t shards, double z_loss, Read&& r
   bool is_argmax = false;
   for (std::int64_t shard = 0; shard < shards; ++shard) {
     if (read(shard, kState) == 0) continue;
-    const MaxRest<double> own{read(shard, kMax), widen(read(shard, kRest))};
+    const MaxRest<double> own{read(shard, kMax), double_word(read(shard, kRest))};
     if (!is_live || all.max < own.max) is_argmax = read(shard, kState) == 2;
     all = is_live ? merge_rest(all, own) : own;
     is_live = true;
   }
   if (!is_live) return {};
 
-  const Wide<double> rest = checked_rest(all);
-  const Wide<double> log_sum = log1p_wide(rest);
+  const DoubleWord<double> rest = checked_rest(all);
+  const DoubleWord<double> log_sum = log1p_double_word(rest);
   // These are NaN if the row's statistics are.
-  Wide<double> loss = scaled(log_sum, 0.0);
-  Wide<double> entropy = loss;
+  DoubleWord<double> loss = scaled(log_sum, 0.0);
+  DoubleWord<double> entropy = loss;
   double weight = 0;
   for (std::int64_t shard = 0; shard < shards; ++shard) {
     if (read(shard, kState) == 0) continue;
     const double max = read(shard, kMax);
-    const Wide<double> own_rest = widen(read(shard, kRest));
+    const DoubleWord<double> own_rest = double_word(read(shard, kRest));
     // Minus the logarithm of the shard's share.
-    const Wide<double> surprise =
-        two_sum(all.max, -max) + (log_sum + scaled(log1p_wide(own_rest), -1.0));
-    loss = loss + weigh(widen(read(shard, kMass)), surprise);
+    const DoubleWord<double> surprise =
+        two_sum(all.max, -max) + (log_sum + scaled(log1p_double_word(own_rest), -1.0));
+    loss = loss + weigh(double_word(read(shard, kMass)), surprise);
     weight += read(shard, kWeight);
     // A shard that is all -inf has no softmax of its own.
     if (max == -infinity<double>()) continue;
     loss = loss + read(shard, kLoss);
-    const Wide<double> share = exp_of_difference(max, all.max) * (own_rest + 1.0) / (rest + 1.0);
+    const DoubleWord<double> share =
+        exp_of_difference(max, all.max) * (own_rest + 1.0) / (rest + 1.0);
     entropy = entropy + weigh(share, surprise + read(shard, kEntropy));
   }
-  if (z_loss != 0) loss = loss + widen(z_loss * weight) * (log_sum + all.max) * (log_sum + all.max);
+  if (z_loss != 0)
+    loss = loss + double_word(z_loss * weight) * (log_sum + all.max) * (log_sum + all.max);
   return {rounded(loss), rounded(entropy), is_argmax, all.max, rounded(rest)};
 }
 

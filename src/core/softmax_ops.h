@@ -17,10 +17,10 @@ struct Softmax {
   struct Stats {
     R max;
     /// Of the exponentials under shift_for(max).
-    Wide<R> sum;
+    DoubleWord<R> sum;
   };
   struct Row {
-    Wide<R> scale;
+    DoubleWord<R> scale;
   };
 
   /// Whether a row that is all -inf gives zeros rather than NaN.
@@ -40,13 +40,14 @@ struct Softmax {
   SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const {
     const auto b_wins = less(a.max, b.max);
     const R max = select(b_wins, b.max, a.max);
-    const Wide<R> factor = conversion(shift_for(select(b_wins, a.max, b.max)), shift_for(max));
+    const DoubleWord<R> factor =
+        conversion(shift_for(select(b_wins, a.max, b.max)), shift_for(max));
     return {max, normalized(select(b_wins, b.sum, a.sum) + select(b_wins, a.sum, b.sum) * factor)};
   }
 
   SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const {
-    const Wide<R> scale = widen(R(1)) / stats.sum;
-    return {is_masked ? select(equal(stats.sum.hi, R(0)), widen(R(0)), scale) : scale};
+    const DoubleWord<R> scale = double_word(R(1)) / stats.sum;
+    return {is_masked ? select(equal(stats.sum.hi, R(0)), double_word(R(0)), scale) : scale};
   }
 
   SOFTLANE_PER_ROW Row rescale_for_block(const Row& row, const R& row_max, const R& block_max,
@@ -89,7 +90,7 @@ struct LogSoftmax : ReducesToRest<R> {
   };
 
   SOFTLANE_PER_ROW Row finish(const MaxRest<R>& stats, NoInputs /*inputs*/) const {
-    return {stats.max, log1p_wide(checked_rest(stats)).hi};
+    return {stats.max, log1p_double_word(checked_rest(stats)).hi};
   }
 
   template <class At>
@@ -112,7 +113,7 @@ struct LogSumExp : ReducesToRest<R> {
   };
 
   SOFTLANE_PER_ROW Row finish(const MaxRest<R>& stats, NoInputs /*inputs*/) const {
-    return {rounded(log1p_wide(stats.rest) + stats.max)};
+    return {rounded(log1p_double_word(stats.rest) + stats.max)};
   }
 };
 
@@ -120,7 +121,7 @@ struct LogSumExp : ReducesToRest<R> {
 /// and input 1 the forward pass's output.
 template <class R>
 struct ReducesToSum {
-  using Stats = Wide<R>;
+  using Stats = DoubleWord<R>;
   struct Row {
     R sum;
   };

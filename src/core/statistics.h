@@ -10,7 +10,7 @@ template <class V>
 struct MaxRest {
   V max;
   /// The sum of exp(x - max) over all entries but one maximal entry.
-  Wide<V> rest;
+  DoubleWord<V> rest;
 };
 
 /// Adds the shifted exponentials below the maximum to sum 0, and counts the maximal entries.
@@ -32,7 +32,7 @@ SOFTLANE_INLINE auto accumulate_rest(const At& at, const Shift<R>& shift, Sums& 
 
 /// The statistics of what accumulate_rest saw. `peak` is peak_of(shift).
 template <class V, int kSums>
-SOFTLANE_INLINE MaxRest<V> summarize_rest(const Shift<V>& shift, const Wide<V>& peak,
+SOFTLANE_INLINE MaxRest<V> summarize_rest(const Shift<V>& shift, const DoubleWord<V>& peak,
                                           const Totals<V, kSums>& totals) {
   return {shift.max, normalized(totals.sum[0]) / peak + (totals.count - V(1))};
 }
@@ -42,14 +42,14 @@ template <class V>
 SOFTLANE_INLINE MaxRest<V> merge_rest(const MaxRest<V>& a, const MaxRest<V>& b) {
   const auto b_wins = less(a.max, b.max);
   const V max = select(b_wins, b.max, a.max);
-  const Wide<V> loser = select(b_wins, a.rest, b.rest) + V(1);
-  const Wide<V> factor = exp_of_difference(select(b_wins, a.max, b.max), max);
+  const DoubleWord<V> loser = select(b_wins, a.rest, b.rest) + V(1);
+  const DoubleWord<V> factor = exp_of_difference(select(b_wins, a.max, b.max), max);
   return {max, normalized(select(b_wins, b.rest, a.rest) + loser * factor)};
 }
 
 /// The rest of a whole row as probabilities see it: NaN if the maximum is not finite.
 template <class V>
-SOFTLANE_INLINE Wide<V> checked_rest(const MaxRest<V>& stats) {
+SOFTLANE_INLINE DoubleWord<V> checked_rest(const MaxRest<V>& stats) {
   return {select(is_finite(stats.max), stats.rest.hi, not_a_number<V>()), stats.rest.lo};
 }
 

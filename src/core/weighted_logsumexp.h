@@ -21,8 +21,8 @@ struct WeightedLogSumExp {
   /// Both sums are relative to exp(max).
   struct Stats {
     R max;
-    Wide<R> maximal;
-    Wide<R> rest;
+    DoubleWord<R> maximal;
+    DoubleWord<R> rest;
   };
   struct Row {
     R result;
@@ -53,24 +53,24 @@ struct WeightedLogSumExp {
   SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const {
     const auto b_wins = less(a.max, b.max);
     const R max = select(b_wins, b.max, a.max);
-    const Wide<R> loser = select(b_wins, a.maximal + a.rest, b.maximal + b.rest) *
-                          exp_of_difference(select(b_wins, a.max, b.max), max);
+    const DoubleWord<R> loser = select(b_wins, a.maximal + a.rest, b.maximal + b.rest) *
+                                exp_of_difference(select(b_wins, a.max, b.max), max);
     const auto is_tie = equal(a.max, b.max);
     return {max, select(is_tie, a.maximal + b.maximal, select(b_wins, b.maximal, a.maximal)),
             select(is_tie, a.rest + b.rest, select(b_wins, b.rest, a.rest) + loser)};
   }
 
   SOFTLANE_PER_ROW Row finish(const Stats& stats, NoInputs /*inputs*/) const {
-    const Wide<R> sum = stats.maximal + stats.rest;
+    const DoubleWord<R> sum = stats.maximal + stats.rest;
     const R total = rounded(sum);
     const R sign = select(less(total, R(0)), R(-1), R(1));
-    const Wide<R> size = scaled(two_sum(sum.hi, sum.lo), sign);
-    const Wide<R> excess = scaled(stats.maximal, sign) + R(-1) + scaled(stats.rest, sign);
-    const Wide<R> above_one = two_sum(excess.hi, excess.lo);
+    const DoubleWord<R> size = scaled(two_sum(sum.hi, sum.lo), sign);
+    const DoubleWord<R> excess = scaled(stats.maximal, sign) + R(-1) + scaled(stats.rest, sign);
+    const DoubleWord<R> above_one = two_sum(excess.hi, excess.lo);
     // Below 1, log(t) = -log1p((1 - t) / t).
     const auto is_small = less(above_one.hi, R(0));
-    const Wide<R> log_size =
-        log1p_wide(select(is_small, scaled(above_one, R(-1)) / size, above_one));
+    const DoubleWord<R> log_size =
+        log1p_double_word(select(is_small, scaled(above_one, R(-1)) / size, above_one));
     const R result = rounded(scaled(log_size, select(is_small, R(-1), R(1))) + stats.max);
 
     const auto is_zero = equal(select(equal(stats.max, -infinity<R>()), total * R(0), total), R(0));

@@ -19,9 +19,9 @@ struct LossJob {
   const double* class_weight;
   /// The same in the compute type and padded by a register, if the inner loop needs them.
   const void* padded_class_weight;
-  core::Wide<double> total_weight;
+  core::DoubleWord<double> total_weight;
   /// What the losses are divided by. If it is 0, no row counts.
-  core::Wide<double> divisor;
+  core::DoubleWord<double> divisor;
   /// The sum of the losses in each share.
   core::LossSum* share_sums;
 };

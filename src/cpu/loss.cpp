@@ -15,11 +15,11 @@
 namespace softlane::cpu {
 namespace {
 
+using core::double_word;
+using core::DoubleWord;
 using core::LossProblem;
 using core::LossSum;
 using core::Problem;
-using core::Wide;
-using core::widen;
 
 /// Per-row values are read this many at a time.
 constexpr int kBatch = 256;
@@ -55,7 +55,7 @@ void prepare_class_weights(const Problem& problem, std::int64_t padded, double* 
   if (loss.labels.data != nullptr && loss.smoothing == 0) return;
 
   LossSum total;
-  for (std::int64_t c = 0; c < loss.all_classes; ++c) total.add(widen(table[c]));
+  for (std::int64_t c = 0; c < loss.all_classes; ++c) total.add(double_word(table[c]));
   job.total_weight = total.total();
   job.padded_class_weight = table + padded;
   (problem.is_double ? copy_weights<double> : copy_weights<float>)(table + loss.first_class,
@@ -74,7 +74,7 @@ bool are_all_below(const std::int64_t* labels, int count, std::int64_t end) {
 }
 
 /// Checks the labels, and sums the weights of the rows that count. Returns false at a bad label.
-bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weight_sum) {
+bool survey_rows(const Problem& problem, const LossJob& job, DoubleWord<double>& weight_sum) {
   const LossProblem& loss = job.problem;
   const bool has_labels = loss.labels.data != nullptr;
   const bool by_class = has_labels && job.class_weight != nullptr;
@@ -103,11 +103,12 @@ bool survey_rows(const Problem& problem, const LossJob& job, Wide<double>& weigh
     if (by_sample) read_doubles(loss.sample_weight, first, count, weights.data());
     for (int i = 0; i < count; ++i) {
       if (has_labels && labels[i] == job.ignore_index) continue;
-      const Wide<double> weight = widen(by_sample ? weights[i] : job.class_weight[labels[i]]);
-      sum.add(by_sample && by_class ? weight * widen(job.class_weight[labels[i]]) : weight);
+      const DoubleWord<double> weight =
+          double_word(by_sample ? weights[i] : job.class_weight[labels[i]]);
+      sum.add(by_sample && by_class ? weight * double_word(job.class_weight[labels[i]]) : weight);
     }
   });
-  weight_sum = is_weighted ? sum.total() : widen(static_cast<double>(problem.rows - ignored));
+  weight_sum = is_weighted ? sum.total() : double_word(static_cast<double>(problem.rows - ignored));
   return bad == 0;
 }
 
@@ -135,14 +136,14 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
               loss.ignore_index.value_or(-1),
               nullptr,
               nullptr,
-              widen(static_cast<double>(loss.all_classes)),
+              double_word(static_cast<double>(loss.all_classes)),
               {},
               share_sums};
   if (padded_classes > 0) prepare_class_weights(problem, padded_classes, weight_table, job);
 
-  Wide<double> weight_sum{};
+  DoubleWord<double> weight_sum{};
   if (!survey_rows(problem, job, weight_sum)) return false;
-  job.divisor = loss.is_mean ? core::mean_divisor(weight_sum, problem.classes) : widen(1.0);
+  job.divisor = loss.is_mean ? core::mean_divisor(weight_sum, problem.classes) : double_word(1.0);
 
   launch.run(&job);
   if (problem.classes == 0) fill_empty_rows(problem, loss);

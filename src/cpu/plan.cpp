@@ -99,9 +99,9 @@ void assign_workers(const Problem& problem, int threads, Plan& plan) {
 /// The sizes that the geometries are measured out in.
 struct Units {
   std::int64_t real_bytes;
-  /// The elements of a Chunk, and its bytes.
-  int chunk;
-  std::int64_t chunk_bytes;
+  /// The elements of a Quad, and its bytes.
+  int quad;
+  std::int64_t quad_bytes;
   /// The classes of the largest block.
   std::int64_t block;
 };
@@ -127,17 +127,17 @@ bool plan_strided_backward(const Problem& problem, const core::OpTraits& traits,
     }
     run = std::min(run, matrix->rows.run());
   }
-  if (run < units.chunk) return false;
+  if (run < units.quad) return false;
 
   plan.geometry = Geometry::kStridedBackward;
   plan.storage = *storage;
   plan.run_rows = run;
   plan.tile_rows = static_cast<int>(std::min(run, tuning::kStripBytes / units.real_bytes));
   plan.tiles = problem.rows / run * (run / plan.tile_rows);
-  // For each chunk of the longest strip: Totals for each accumulator, running Sums, and a Row.
-  plan.pitch = divide_up(2 * std::int64_t{plan.tile_rows}, units.chunk);
+  // For each quad of the longest strip: Totals for each accumulator, running Sums, and a Row.
+  plan.pitch = divide_up(2 * std::int64_t{plan.tile_rows}, units.quad);
   plan.buffers = plan.accumulators + 2;
-  plan.buffer_bytes = plan.pitch * (2 * traits.sums + 1) * units.chunk_bytes;
+  plan.buffer_bytes = plan.pitch * (2 * traits.sums + 1) * units.quad_bytes;
   return true;
 }
 
@@ -181,7 +181,7 @@ void plan_contiguous_backward(const Problem& problem, const core::OpTraits& trai
   plan.geometry = Geometry::kContiguousBackward;
   plan.storage = problem.output.dtype;
   const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
-  plan.tile_rows = static_cast<int>(rows_of_group(problem, traits, units.chunk / 4, machine, plan));
+  plan.tile_rows = static_cast<int>(rows_of_group(problem, traits, units.quad / 4, machine, plan));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   if (machine.has_slow_misses && (traits.memory_bound || plan.accumulators == 1) &&
       problem.rows > tuning::kGroupsPrefetchFromBytes / row_bytes) {
@@ -192,16 +192,16 @@ void plan_contiguous_backward(const Problem& problem, const core::OpTraits& trai
 void plan_row_per_lane(const Problem& problem, const core::OpTraits& traits, const Units& units,
                        Plan& plan) {
   plan.geometry = Geometry::kRowPerLane;
-  plan.tile_rows = units.chunk;
+  plan.tile_rows = units.quad;
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   plan.resident = plan.blocks == 1;
   while (plan.resident &&
          plan.band_tiles < std::min<std::int64_t>(tuning::kBandTiles, plan.tiles) &&
-         2 * units.block * units.chunk_bytes * plan.band_tiles <= tuning::kBandBytes) {
+         2 * units.block * units.quad_bytes * plan.band_tiles <= tuning::kBandBytes) {
     plan.band_tiles *= 2;
   }
-  // An odd number of chunks, so that a tile's classes do not crowd into a few cache sets.
-  plan.pitch = std::int64_t{plan.band_tiles | 1} * units.chunk;
+  // An odd number of quads, so that a tile's classes do not crowd into a few cache sets.
+  plan.pitch = std::int64_t{plan.band_tiles | 1} * units.quad;
   plan.buffers = traits.inputs + (problem.load.addend.data != nullptr ? 1 : 0);
   plan.buffer_bytes = units.block * plan.pitch * units.real_bytes;
 }
@@ -210,7 +210,7 @@ void plan_row_per_lane(const Problem& problem, const core::OpTraits& traits, con
 void plan_kept(std::size_t bytes, const Units& units, Plan& plan) {
   // One more register, for the last load of a row whose stores are shifted into alignment.
   plan.kept_bytes = (plan.resident ? plan.blocks : 1) * bytes + kCacheLine;
-  if (plan.resident && plan.blocks > 1) plan.maxima_bytes = plan.blocks * units.chunk_bytes;
+  if (plan.resident && plan.blocks > 1) plan.maxima_bytes = plan.blocks * units.quad_bytes;
 }
 
 /// Returns false unless the op and every operand allow slabs.
@@ -218,7 +218,7 @@ bool plan_small_inner(const Problem& problem, const core::OpTraits& traits, cons
                       Plan& plan) {
   const std::optional<DType> storage = native_storage(problem);
   const std::int64_t run = problem.inputs[0].rows.run();
-  if (!storage || run < 2 || run >= units.chunk) return false;
+  if (!storage || run < 2 || run >= units.quad) return false;
   static_assert(tuning::kSlabClasses * sizeof(float) > tuning::kShortRowBytes,
                 "a loss finds its classes by the accumulators of a long row");
   const bool is_light = !traits.shifts && !traits.has_target;
@@ -235,13 +235,13 @@ bool plan_small_inner(const Problem& problem, const core::OpTraits& traits, cons
   plan.geometry = Geometry::kSmallInner;
   plan.storage = *storage;
   plan.run_rows = run;
-  const std::int64_t lanes = units.chunk / 4;
+  const std::int64_t lanes = units.quad / 4;
   const std::int64_t period = round_up(plan.accumulators * run, lanes);
   plan.pitch = divide_up(units.block, plan.accumulators) * period;
   const std::int64_t slab_bytes = plan.pitch * units.real_bytes;
   // A loss has more arithmetic for each tile to spread.
   const int wanted_bytes = traits.has_target ? tuning::kTileBytes : tuning::kLightTileBytes;
-  const std::int64_t most_slabs = plan.blocks > 1 ? 1 : units.chunk / run;
+  const std::int64_t most_slabs = plan.blocks > 1 ? 1 : units.quad / run;
   const std::int64_t slabs = std::clamp<std::int64_t>(wanted_bytes / slab_bytes, 1, most_slabs);
   plan.tile_rows = static_cast<int>(slabs * run);
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
@@ -259,11 +259,11 @@ void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const
   const std::int64_t row_bytes = problem.classes * units.real_bytes;
   const int wanted_bytes = traits.shifts ? tuning::kTileBytes : tuning::kLightTileBytes;
   plan.tile_rows =
-      static_cast<int>(std::clamp<std::int64_t>(wanted_bytes / row_bytes, 1, units.chunk));
+      static_cast<int>(std::clamp<std::int64_t>(wanted_bytes / row_bytes, 1, units.quad));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   plan.resident =
       problem.output.data != nullptr && (!traits.keeps || row_bytes <= tuning::kKeptBytes);
-  plan.pitch = round_up(units.block, units.chunk);
+  plan.pitch = round_up(units.block, units.quad);
   plan.buffer_bytes = plan.tile_rows * plan.pitch * units.real_bytes;
 
   const std::optional<DType> storage = native_storage(problem);

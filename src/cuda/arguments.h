@@ -86,15 +86,15 @@ struct LoadArguments {
 };
 
 /// How threads lie over the rows. A *team* of threads takes one *part* of a row, which is all of it
-/// unless the row is split, and holds one *chunk* of that at a time.
+/// unless the row is split, and holds one *slice* of that at a time.
 struct Geometry {
   /// The team's threads in each block: a power of two up to a warp, or else the whole block.
   int team;
-  /// The blocks that a team spans, each with a chunk of its own.
+  /// The blocks that a team spans, each with a slice of its own.
   int cluster;
-  int chunk_packs;
+  int slice_packs;
   /// In each part.
-  int chunks;
+  int slices;
   /// In each row.
   int parts;
   /// The size of the block's shared memory for one input.
@@ -131,8 +131,8 @@ struct LabelFault {
 
 /// What losses are divided by. If it is 0, no row counts.
 struct Norm {
-  core::Wide<double> divisor;
-  core::Wide<double> inverse;
+  core::DoubleWord<double> divisor;
+  core::DoubleWord<double> inverse;
 };
 
 /// A value that the host knows, unless an earlier kernel leaves it at `on_device`.
@@ -157,7 +157,7 @@ struct LossArguments {
   RowWeights weights;
   core::LossSettings<float> float_settings;
   core::LossSettings<double> double_settings;
-  Deferred<core::Wide<double>> total_weight;
+  Deferred<core::DoubleWord<double>> total_weight;
   Deferred<Norm> norm;
   /// The class weights in the compute type, with a pack's worth of zeros before and after.
   const std::byte* weight_table;
@@ -172,7 +172,7 @@ struct LossArguments {
   Line summary;
   std::int64_t summary_stride;
   bool is_negated;
-  /// For a reduced loss: a Wide of the compute type for each row.
+  /// For a reduced loss: a DoubleWord of the compute type for each row.
   std::byte* row_losses;
   Axis label_positions;
   LabelFault* fault;
@@ -210,7 +210,7 @@ struct SumArguments {
   RowWeights weights;
   /// Each is written by one sum, for the walk: see LossArguments.
   std::byte* weight_table;
-  core::Wide<double>* total_weight;
+  core::DoubleWord<double>* total_weight;
   Norm* new_norm;
   std::byte* row_losses;
   Deferred<Norm> norm;

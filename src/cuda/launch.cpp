@@ -67,7 +67,7 @@ void Launch::walk() {
   Plan last = plan_;
   if (problem_.output.data == nullptr) {
     // With nothing to store, one part finishes the row.
-    last.geometry.chunks *= std::exchange(last.geometry.parts, 1);
+    last.geometry.slices *= std::exchange(last.geometry.parts, 1);
   }
   launch_tasks(kernel, last, Steps::kFinish, problem_.rows * last.geometry.parts);
 }

@@ -29,7 +29,7 @@ struct Lean {
       fix(a.load.is_causal, false);
       fix(a.geometry.is_staged, false);
     }
-    fix(a.geometry.chunks, 1);
+    fix(a.geometry.slices, 1);
     if constexpr (Op::kTraits.sums > 0) {
       fix(a.geometry.parts, 1);
       fix(a.steps, Steps::kAll);

@@ -9,10 +9,10 @@
 namespace softlane::cuda {
 namespace {
 
+using core::double_word;
+using core::DoubleWord;
 using core::LossProblem;
 using core::Problem;
-using core::Wide;
-using core::widen;
 using Of = SumArguments::Of;
 
 /// Queues the sums of one call. They share one piece of scratch.
@@ -33,10 +33,11 @@ class LossSums {
     needs_table_ = by_class && (!has_labels || loss.smoothing != 0);
     needs_norm_ = loss.is_mean && (has_labels || loss.sample_weight.data != nullptr);
     const bool is_reduced = loss.reduced_loss.data != nullptr;
-    const Wide<double> divisor =
-        loss.is_mean ? core::mean_divisor(widen(static_cast<double>(problem.rows)), problem.classes)
-                     : widen(1.0);
-    sum_.norm.on_host = {divisor, widen(loss.is_negated ? -1.0 : 1.0) / divisor};
+    const DoubleWord<double> divisor =
+        loss.is_mean
+            ? core::mean_divisor(double_word(static_cast<double>(problem.rows)), problem.classes)
+            : double_word(1.0);
+    sum_.norm.on_host = {divisor, double_word(loss.is_negated ? -1.0 : 1.0) / divisor};
     if (!needs_table_ && !needs_norm_ && !is_reduced) return;
 
     const std::size_t real = problem.is_double ? sizeof(double) : sizeof(float);
@@ -56,7 +57,7 @@ class LossSums {
   /// Tells the walk where its inputs will be, and where the rows' losses go.
   void connect(LossArguments& walk) const {
     walk.weights = sum_.weights;
-    walk.total_weight = {widen(static_cast<double>(sum_.classes)), sum_.total_weight};
+    walk.total_weight = {double_word(static_cast<double>(sum_.classes)), sum_.total_weight};
     walk.norm = sum_.norm;
     walk.weight_table = sum_.weight_table;
     walk.row_losses = sum_.row_losses;
@@ -76,7 +77,7 @@ class LossSums {
 
   struct Results {
     Norm norm;
-    Wide<double> total_weight;
+    DoubleWord<double> total_weight;
     core::LossSum partial_sums[kMostBlocks];
   };
 

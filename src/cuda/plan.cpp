@@ -91,7 +91,7 @@ class Planner {
     if (is_interleaved()) return across();
     if (packs_ <= kWarpSize * kRegisterPacks) return short_rows();
     if (traits_.sums == 0)
-      return packs_ <= 2 * kMostThreads * kRegisterPacks ? held(1) : in_chunks();
+      return packs_ <= 2 * kMostThreads * kRegisterPacks ? held(1) : in_slices();
 
     const int64_t bytes = packs_ * kept_planes_ * kPackBytes;
     const int64_t for_speed = std::min(divide_up(full_threads_, problem_.rows * kMostThreads),
@@ -102,7 +102,7 @@ class Planner {
     const int slack =
         kExchangeBytes + mailbox_bytes(cluster) + kept_planes_ * kMostThreads * kPackBytes;
     return divide_up(bytes, cluster) + slack <= limits_.block_shared_bytes ? held(cluster)
-                                                                           : in_chunks();
+                                                                           : in_slices();
   }
 
  private:
@@ -121,17 +121,17 @@ class Planner {
     return thread_bytes / kPackBytes / planes;
   }
 
-  /// Completes a plan that holds its chunks in shared memory.
-  Plan in_shared_memory(Tier tier, int team, int cluster, int64_t chunk_packs, int64_t chunks,
+  /// Completes a plan that holds its slices in shared memory.
+  Plan in_shared_memory(Tier tier, int team, int cluster, int64_t slice_packs, int64_t slices,
                         int64_t parts) const {
     const int threads = team > kWarpSize ? team : tuning::kWarpTierThreads;
-    const auto plane_bytes = static_cast<int>(divide_up(chunk_packs, team) * threads * kPackBytes);
+    const auto plane_bytes = static_cast<int>(divide_up(slice_packs, team) * threads * kPackBytes);
     const int other_bytes = kExchangeBytes + mailbox_bytes(cluster);
-    const bool keeps = keeps_ && chunks * parts == 1 &&
+    const bool keeps = keeps_ && slices * parts == 1 &&
                        other_bytes + plane_bytes * kept_planes_ <= limits_.block_shared_bytes;
     const int all_planes = plane_bytes * (keeps ? kept_planes_ : loaded_planes_);
     return {tier,
-            {team, cluster, static_cast<int>(chunk_packs), static_cast<int>(chunks),
+            {team, cluster, static_cast<int>(slice_packs), static_cast<int>(slices),
              static_cast<int>(parts), plane_bytes, kExchangeBytes + all_planes, is_staged_, keeps},
             threads,
             other_bytes + all_planes};
@@ -173,19 +173,19 @@ class Planner {
                             packs, 1, 1);
   }
 
-  /// Cuts each row into chunks, and into as many parts as it takes to fill the card twice over.
-  Plan divided(Tier whole, Tier split, int team, int64_t chunk_packs) const {
-    const int64_t chunks = divide_up(packs_, chunk_packs);
+  /// Cuts each row into slices, and into as many parts as it takes to fill the card twice over.
+  Plan divided(Tier whole, Tier split, int team, int64_t slice_packs) const {
+    const int64_t slices = divide_up(packs_, slice_packs);
     const int64_t threads = problem_.rows * team;
     int64_t parts = threads < full_threads_ ? divide_up(2 * full_threads_, threads) : 1;
     // With nothing to join, parts cost nothing, and small ones keep all multiprocessors busy.
-    if (traits_.sums == 0 && team > 1) parts = chunks;
-    const int64_t part_chunks = divide_up(chunks, std::min<int64_t>(parts, tuning::kMostParts));
-    parts = divide_up(chunks, part_chunks);
-    return in_shared_memory(parts > 1 ? split : whole, team, 1, chunk_packs, part_chunks, parts);
+    if (traits_.sums == 0 && team > 1) parts = slices;
+    const int64_t part_slices = divide_up(slices, std::min<int64_t>(parts, tuning::kMostParts));
+    parts = divide_up(slices, part_slices);
+    return in_shared_memory(parts > 1 ? split : whole, team, 1, slice_packs, part_slices, parts);
   }
 
-  Plan in_chunks() const {
+  Plan in_slices() const {
     const bool is_split = traits_.sums == 0 || problem_.rows * kMostThreads < full_threads_;
     const int thread_bytes = tuning::kThreadBytes / (is_split ? 2 : 1);
     return divided(Tier::kStreamed, Tier::kSplit, kMostThreads,
@@ -193,9 +193,9 @@ class Planner {
   }
 
   Plan across() const {
-    const int64_t chunk_packs =
+    const int64_t slice_packs =
         std::min<int64_t>(packs_, thread_packs(tuning::kThreadBytes, kept_planes_));
-    return divided(Tier::kRowPerLane, Tier::kRowPerLane, 1, chunk_packs);
+    return divided(Tier::kRowPerLane, Tier::kRowPerLane, 1, slice_packs);
   }
 
   const Problem& problem_;
@@ -208,7 +208,7 @@ class Planner {
   int64_t full_threads_;
   /// The most that any row lies in.
   int64_t packs_;
-  /// The planes of shared memory that a chunk takes once it is loaded, and with what the op keeps.
+  /// The planes of shared memory that a slice takes once it is loaded, and with what the op keeps.
   int loaded_planes_;
   int kept_planes_;
 };

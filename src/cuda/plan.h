@@ -14,7 +14,7 @@ enum class Tier {
   kBlock,
   /// In the shared memory of a cluster of blocks.
   kCluster,
-  /// Nowhere: one block reads it chunk by chunk, and then again.
+  /// Nowhere: one block reads it slice by slice, and then again.
   kStreamed,
   /// The same, with several blocks to a row.
   kSplit,

@@ -99,7 +99,7 @@ void expect_covers(const Plan& plan, std::int64_t rows, std::int64_t row_bytes,
                    const Limits& limits) {
   const cuda::Geometry& g = plan.geometry;
   const std::int64_t part_bytes =
-      std::int64_t{g.chunks} * g.chunk_packs * g.cluster * cuda::kPackBytes;
+      std::int64_t{g.slices} * g.slice_packs * g.cluster * cuda::kPackBytes;
   // An odd row may start at the last element of a pack.
   EXPECT_GE(part_bytes * g.parts,
             row_bytes + (rows > 1 && row_bytes % 16 != 0 && g.team > 1 ? 8 : 0));

@@ -71,9 +71,9 @@ void load_block(DType dtype, const std::byte* from, std::ptrdiff_t stride, int c
       return;
     }
     if constexpr (core::Half<Stored> && std::is_same_v<T, float>) {
-      for (; done + Chunk<T>::kSize <= count; done += Chunk<T>::kSize) {
-        prefetch<Chunk<T>::kSize * sizeof(Stored)>(from + done * stride, 4096);
-        store<T>(to + done, load<Stored, Chunk<T>>(from + done * stride));
+      for (; done + Quad<T>::kSize <= count; done += Quad<T>::kSize) {
+        prefetch<Quad<T>::kSize * sizeof(Stored)>(from + done * stride, 4096);
+        store<T>(to + done, load<Stored, Quad<T>>(from + done * stride));
       }
     }
     loop(done, sizeof(Stored));
@@ -107,9 +107,9 @@ void store_block(DType dtype, const T* from, int count, std::byte* to, std::ptrd
     int done = 0;
     if (stride != sizeof(Stored)) return loop(0, stride);
     if constexpr (core::Half<Stored> && std::is_same_v<T, float>) {
-      for (; done + Chunk<T>::kSize <= count; done += Chunk<T>::kSize) {
-        prefetch<Chunk<T>::kSize * sizeof(Stored)>(to + done * stride, 4096);
-        auto x = load<T, Chunk<T>>(from + done);
+      for (; done + Quad<T>::kSize <= count; done += Quad<T>::kSize) {
+        prefetch<Quad<T>::kSize * sizeof(Stored)>(to + done * stride, 4096);
+        auto x = load<T, Quad<T>>(from + done);
         if constexpr (std::is_same_v<Stored, BFloat16>) x = for_even_ties(x);
         store<Stored>(to + done * stride, x);
       }
@@ -194,7 +194,7 @@ Partial<T> reduce_block(ReduceOp op, const T* from, int count) {
 /// Converts and folds in one pass. A float has bits to spare for the sum of a few dozen halves.
 template <class T>
 Partial<T> reduce_halves(ReduceOp op, DType dtype, const std::byte* from, int count) {
-  using V = Chunk<float>;
+  using V = Quad<float>;
   const auto fold_halves = [&]<class Stored>(Stored /*type*/, auto f) SOFTLANE_INLINE_LAMBDA {
     V result = load<Stored, V>(from);
     for (int i = V::kSize; i < count; i += V::kSize) {

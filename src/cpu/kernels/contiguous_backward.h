@@ -17,7 +17,7 @@ template <class T, class Op>
 class Group {
   using Real = ComputeType<T>;
   using V = Vec<Real>;
-  using C = Chunk<Real>;
+  using C = Quad<Real>;
   using Row = typename Op::Row;
   static constexpr std::ptrdiff_t kSize = sizeof(T);
   static constexpr int kShortRow = tuning::kShortRowBytes / sizeof(Real);
@@ -42,7 +42,7 @@ class Group {
     typename Op::Stats stats;
     for (std::int64_t index = 0; index < blocks_; ++index) {
       const Block block(index, classes_);
-      Wide<V> sums[V::kSize];
+      DoubleWord<V> sums[V::kSize];
       for (int lane = 0; lane < rows; ++lane) sums[lane] = sum(source(first, lane, block), block);
       const auto own = summarize(fold_register<V::kSize>(sums, rows, JoinBySum()));
       stats = index == 0 ? own : op_.merge(stats, own);
@@ -59,7 +59,7 @@ class Group {
   template <int kRows>
   SOFTLANE_INLINE void run_few(std::int64_t first, int rows) const {
     const Block block(0, classes_);
-    Wide<V> sums[kRows];
+    DoubleWord<V> sums[kRows];
 #pragma GCC unroll 4
     for (int lane = 0; lane < kRows; ++lane) {
       sums[lane] = lane == 0 || lane < rows ? sum(source(first, lane, block), block) : sums[0];
@@ -88,7 +88,7 @@ class Group {
 
     C of_rows;
     for (int part = 0; part * V::kSize < rows; ++part) {
-      const Wide<V> sum = sum_short(values + part * V::kSize * classes, classes);
+      const DoubleWord<V> sum = sum_short(values + part * V::kSize * classes, classes);
       set_part(of_rows, part, core::bits_as<V>(op_.finish(summarize(sum), {})));
     }
     // A row's last store runs on into the next row, whose first one then puts that right.
@@ -145,11 +145,11 @@ class Group {
     if (ahead_ != 0) (prefetch<W::kSize * kSize>(operands, c * kSize + ahead_), ...);
   }
 
-  SOFTLANE_INLINE typename Op::Stats summarize(const Wide<V>& sum) const {
+  SOFTLANE_INLINE typename Op::Stats summarize(const DoubleWord<V>& sum) const {
     return op_.summarize(kNoShift, {{sum}, {}});
   }
 
-  SOFTLANE_INLINE Wide<V> sum(const RowSource<Real>& source, const Block& block) const {
+  SOFTLANE_INLINE DoubleWord<V> sum(const RowSource<Real>& source, const Block& block) const {
     Sums<Op> sums(op_);
     int c = 0;
     for (; c + C::kSize <= block.classes; c += C::kSize) {
@@ -162,7 +162,7 @@ class Group {
   }
 
   /// The sums of a register of rows of terms, in the order of one accumulator: see Sums.
-  SOFTLANE_INLINE Wide<V> sum_short(const Real* terms, int classes) const {
+  SOFTLANE_INLINE DoubleWord<V> sum_short(const Real* terms, int classes) const {
     Sums<Op> sums(op_);
     for (int c = 0; c < classes; c += kPiece<Real>) {
       V square[kPiece<Real>];

@@ -16,7 +16,7 @@ SOFTLANE_INLINE Vec<Real> partners(const Vec<Real>& a, const Vec<Real>& b) {
 }
 
 template <int kBit, bool kSecond, class V>
-SOFTLANE_INLINE Wide<V> partners(const Wide<V>& a, const Wide<V>& b) {
+SOFTLANE_INLINE DoubleWord<V> partners(const DoubleWord<V>& a, const DoubleWord<V>& b) {
   return {partners<kBit, kSecond>(a.hi, b.hi), partners<kBit, kSecond>(a.lo, b.lo)};
 }
 
@@ -38,12 +38,13 @@ SOFTLANE_INLINE Item fold_register(Item* items, int count, Join join) {
 
 /// Sets one register of a tile's per-row values.
 template <class Real>
-SOFTLANE_INLINE void set_part(Chunk<Real>& rows, int part, const Vec<Real>& value) {
+SOFTLANE_INLINE void set_part(Quad<Real>& rows, int part, const Vec<Real>& value) {
   rows.part[part] = value.part[0];
 }
 
 template <class Real>
-SOFTLANE_INLINE void set_part(Wide<Chunk<Real>>& rows, int part, const Wide<Vec<Real>>& value) {
+SOFTLANE_INLINE void set_part(DoubleWord<Quad<Real>>& rows, int part,
+                              const DoubleWord<Vec<Real>>& value) {
   set_part(rows.hi, part, value.hi);
   set_part(rows.lo, part, value.lo);
 }

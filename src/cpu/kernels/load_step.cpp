@@ -21,12 +21,12 @@ void read_booleans(const std::byte* from, std::ptrdiff_t stride, int count, Real
   for (; c < count; ++c) mask[c] = from[c * stride] == std::byte{0} ? -core::infinity<Real>() : 0;
 }
 
-/// Takes `count` logits through the load step. `addend(i)` is a Chunk of the addend from place i
+/// Takes `count` logits through the load step. `addend(i)` is a Quad of the addend from place i
 /// on.
 template <class Real, class Addend>
 SOFTLANE_INLINE void apply(const core::Scaler<Real>& scaler, core::Addend kind, int count,
                            Real* logits, Addend&& addend) {
-  using C = Chunk<Real>;
+  using C = Quad<Real>;
   const auto loop = [&]<core::Addend kKind>() SOFTLANE_INLINE_LAMBDA {
     for (int i = 0; i < count; i += C::kSize) {
       C x = scaler(load<Real, C>(logits + i));
@@ -82,7 +82,7 @@ template <class Real>
 void load_line(const core::Scaling& scaling, core::Addend kind, const Real* addend, int count,
                Real* logits) {
   apply(core::Scaler<Real>(scaling), addend != nullptr ? kind : core::Addend::kNone, count, logits,
-        [&](int i) SOFTLANE_INLINE_LAMBDA { return load<Real, Chunk<Real>>(addend + i); });
+        [&](int i) SOFTLANE_INLINE_LAMBDA { return load<Real, Quad<Real>>(addend + i); });
 }
 
 template <class Real>
@@ -102,13 +102,13 @@ void load_panel(const core::LoadStep& load_step, core::Addend kind, const Block&
   const core::Scaler<Real> scaler(load_step.scaling);
   for (int c = 0; c < block.classes; ++c) {
     apply(scaler, kind, logits.rows, logits.data + c * logits.pitch,
-          [&](int /*i*/) SOFTLANE_INLINE_LAMBDA { return Chunk<Real>(scratch.data[c]); });
+          [&](int /*i*/) SOFTLANE_INLINE_LAMBDA { return Quad<Real>(scratch.data[c]); });
   }
 }
 
 template <class Real>
 void back_through_cap(const core::Scaling& scaling, const Real* logits, int count, Real* gradient) {
-  using C = Chunk<Real>;
+  using C = Quad<Real>;
   const core::Scaler<Real> scaler(scaling);
   for (int c = 0; c < count; c += C::kSize) {
     store<Real>(gradient + c,

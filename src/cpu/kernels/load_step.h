@@ -1,4 +1,4 @@
-// The load step (core/load_step.h), on scratch memory that is padded to whole chunks.
+// The load step (core/load_step.h), on scratch memory that is padded to whole quads.
 #pragma once
 
 #include "core/load_step.h"

@@ -8,8 +8,8 @@ namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
 template <class Real>
-SOFTLANE_INLINE void set_lane(Wide<Chunk<Real>>& rows, int lane, double value) {
-  const Wide<Real> parts = core::split<Real>(core::widen(value));
+SOFTLANE_INLINE void set_lane(DoubleWord<Quad<Real>>& rows, int lane, double value) {
+  const DoubleWord<Real> parts = core::split<Real>(core::double_word(value));
   rows.hi.set_lane(lane, parts.hi);
   rows.lo.set_lane(lane, parts.lo);
 }
@@ -28,13 +28,13 @@ template <class Real>
 LossRows<Real>::LossRows(const Job& job)
     : problem_(job.problem),
       loss_(*job.loss),
-      inverse_divisor_(core::splat<R>(
-          core::split<Real>(core::widen(loss_.problem.is_negated ? -1.0 : 1.0) / loss_.divisor))),
-      inputs_{inverse_divisor_,  core::widen(R(1)),         R(0), R(0), R(0),
-              core::widen(R(1)), {R(0), core::widen(R(0))}, R(0), R(0)} {}
+      inverse_divisor_(core::splat<R>(core::split<Real>(
+          core::double_word(loss_.problem.is_negated ? -1.0 : 1.0) / loss_.divisor))),
+      inputs_{inverse_divisor_,        core::double_word(R(1)),         R(0), R(0), R(0),
+              core::double_word(R(1)), {R(0), core::double_word(R(0))}, R(0), R(0)} {}
 
 template <class Real>
-const core::LossInputs<Chunk<Real>>& LossRows<Real>::read(Tile& tile) {
+const core::LossInputs<Quad<Real>>& LossRows<Real>::read(Tile& tile) {
   const core::LossProblem& loss = loss_.problem;
   if (loss_.divisor.hi == 0) tile.live = 0;
   if (loss.sample_weight.data != nullptr || loss.grad_output.data != nullptr) read_weights(tile);
@@ -57,10 +57,10 @@ template <class Real>
 void LossRows<Real>::read_weights(Tile& tile) {
   const core::LossProblem& loss = loss_.problem;
   double values[R::kSize];
-  Wide<R> upstream = inverse_divisor_;
+  DoubleWord<R> upstream = inverse_divisor_;
   if (loss.grad_output.data != nullptr) {
     read_doubles(loss.grad_output, tile.first, tile.rows, values);
-    Wide<R> grad_output = core::widen(R(0));
+    DoubleWord<R> grad_output = core::double_word(R(0));
     for (int i = 0; i < tile.rows; ++i) set_lane(grad_output, i, values[i]);
     upstream = upstream * grad_output;
   }
@@ -74,7 +74,7 @@ void LossRows<Real>::read_weights(Tile& tile) {
   }
   // A caller's NaN may have any payload: see simd::round_to_upper_half.
   inputs_.upstream =
-      select(equal(upstream.hi, upstream.hi), upstream, core::widen(core::not_a_number<R>()));
+      select(equal(upstream.hi, upstream.hi), upstream, core::double_word(core::not_a_number<R>()));
 }
 
 template <class Real>
@@ -157,7 +157,7 @@ void LossRows<Real>::write_entropy(const R& entropy, const R& is_argmax) const {
 }
 
 template <class Real>
-void LossRows<Real>::write_summary(const core::MaxRest<R>& statistics, const Wide<R>& loss,
+void LossRows<Real>::write_summary(const core::MaxRest<R>& statistics, const DoubleWord<R>& loss,
                                    const R& entropy, const R& is_argmax, const R& mass) const {
   using enum core::ShardSummary;
   const auto put = [&](core::ShardSummary which, const R& values) {
@@ -174,11 +174,12 @@ void LossRows<Real>::write_summary(const core::MaxRest<R>& statistics, const Wid
 }
 
 template <class Real>
-void LossRows<Real>::write(Wide<R> loss, const core::MaxRest<R>& statistics, int share) const {
+void LossRows<Real>::write(DoubleWord<R> loss, const core::MaxRest<R>& statistics,
+                           int share) const {
   const core::LossProblem& problem = loss_.problem;
   const Tile& tile = counted_;
   if (tile.rows < R::kSize || tile.live != tile.all()) {
-    loss = select(tile.live_lanes<R>(), loss, core::widen(R(0)));
+    loss = select(tile.live_lanes<R>(), loss, core::double_word(R(0)));
   }
   if (problem.row_max.data != nullptr) {
     write_counted(problem.row_max, statistics.max);
@@ -197,7 +198,7 @@ void LossRows<Real>::write(Wide<R> loss, const core::MaxRest<R>& statistics, int
 #pragma GCC unroll 4
       for (int k = 0; k < 4; ++k) parts[k] += double{loss.hi.lane(i + k)} + loss.lo.lane(i + k);
     }
-    sum.add(core::widen((parts[0] + parts[1]) + (parts[2] + parts[3])));
+    sum.add(core::double_word((parts[0] + parts[1]) + (parts[2] + parts[3])));
   } else {
     for (int i = 0; i < tile.rows; ++i) sum.add_loss({loss.hi.lane(i), loss.lo.lane(i)});
   }

@@ -8,7 +8,7 @@ namespace softlane::cpu::SOFTLANE_ISA {
 
 template <class Real>
 class LossRows {
-  using R = Chunk<Real>;
+  using R = Quad<Real>;
 
  public:
   static constexpr bool kHasTarget = true;
@@ -39,16 +39,16 @@ class LossRows {
   static core::LossSettings<Real> settings(const Job& job);
   void read_weights(Tile& tile);
   void read_label_values(Tile& tile);
-  void write(Wide<R> loss, const core::MaxRest<R>& statistics, int share) const;
+  void write(DoubleWord<R> loss, const core::MaxRest<R>& statistics, int share) const;
   void write_entropy(const R& entropy, const R& is_argmax) const;
-  void write_summary(const core::MaxRest<R>& statistics, const Wide<R>& loss, const R& entropy,
-                     const R& is_argmax, const R& mass) const;
+  void write_summary(const core::MaxRest<R>& statistics, const DoubleWord<R>& loss,
+                     const R& entropy, const R& is_argmax, const R& mass) const;
   /// `skip` is in bytes from the line's own elements.
   void write_counted(const core::Line& line, R values, std::int64_t skip = 0) const;
 
   const core::Problem& problem_;
   const LossJob& loss_;
-  Wide<R> inverse_divisor_;
+  DoubleWord<R> inverse_divisor_;
   core::LossInputs<R> inputs_;
   /// The tile that was read last. The rows that count towards the loss are live.
   Tile counted_;

@@ -17,7 +17,7 @@ struct RowSource {
 };
 
 /// The accessor of core/row_op.h for classes [first, first + count) of a row with elements of type
-/// T. A Chunk is always full.
+/// T. A Quad is always full.
 template <class T, class V>
 struct ContiguousAccess {
   using Value = V;
@@ -67,12 +67,12 @@ SOFTLANE_INLINE typename V::Mask first_lanes(int count) {
   return less(V::iota(), V(static_cast<typename V::Real>(count)));
 }
 
-/// The reduce step on the classes after the last whole Chunk, a vector at a time.
+/// The reduce step on the classes after the last whole Quad, a vector at a time.
 template <class T, class Op, class Real>
 SOFTLANE_INLINE void accumulate_tail(const Op& op, const Shift<RowVector<Op>>& shift,
                                      const RowSource<Real>& source, int classes, Sums<Op>& sums) {
   using V = Vec<Real>;
-  int c = classes & -Chunk<Real>::kSize;
+  int c = classes & -Quad<Real>::kSize;
   for (; c + V::kSize <= classes; c += V::kSize)
     op.accumulate(ContiguousAccess<T, V>{source, c}, shift, sums);
   if (c == classes) return;
@@ -80,10 +80,10 @@ SOFTLANE_INLINE void accumulate_tail(const Op& op, const Shift<RowVector<Op>>& s
   op.accumulate(ContiguousAccess<T, V>{source, c, classes - c}, shift, partial);
 }
 
-/// The classes of a row that are stored in whole Chunks. Streaming stores start at a cache line.
+/// The classes of a row that are stored in whole Quads. Streaming stores start at a cache line.
 template <class T>
 struct Middle {
-  static constexpr int kStep = Chunk<ComputeType<T>>::kSize;
+  static constexpr int kStep = Quad<ComputeType<T>>::kSize;
 
   Middle() = default;
   SOFTLANE_INLINE Middle(const std::byte* output, int classes, bool streaming) {

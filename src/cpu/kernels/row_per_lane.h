@@ -15,18 +15,18 @@ namespace softlane::cpu::SOFTLANE_ISA {
 template <class Real>
 struct TilePanels {
   /// Kept values, and then the results, replace input 0.
-  Chunk<Real>* input[2];
-  /// In chunks.
+  Quad<Real>* input[2];
+  /// In quads.
   std::ptrdiff_t pitch;
   const Real* class_weights;
 
-  SOFTLANE_INLINE Chunk<Real>& at(int i, std::ptrdiff_t c) const { return input[i][c * pitch]; }
+  SOFTLANE_INLINE Quad<Real>& at(int i, std::ptrdiff_t c) const { return input[i][c * pitch]; }
 };
 
 /// The accessor of core/row_op.h for one class of every row.
 template <class Real>
 struct ClassAccess {
-  using Value = Chunk<Real>;
+  using Value = Quad<Real>;
 
   const TilePanels<Real>& panels;
   int index;

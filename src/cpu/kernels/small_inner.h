@@ -194,7 +194,7 @@ class Slab {
     for (int k = 0; k < columns_; ++k) {
       period(0)[k] = columns[k].sums.count();
       for_each_sum(op_, [&](int i) SOFTLANE_INLINE_LAMBDA {
-        const Wide<V> sum = columns[k].sums.sum(i);
+        const DoubleWord<V> sum = columns[k].sums.sum(i);
         period(2 * i + 1)[k] = sum.hi;
         period(2 * i + 2)[k] = sum.lo;
       });

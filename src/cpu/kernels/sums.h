@@ -25,13 +25,13 @@ class Sums {
     // A register at a time: on AVX2, four at once would spill in the middle of the chain.
 #pragma GCC unroll 4
     for (int k = 0; k < V::kRegisters; ++k) {
-      const Wide<One> next = core::fast_two_sum(One(sums_[i].hi.part[k]), One(term.part[k]));
+      const DoubleWord<One> next = core::fast_two_sum(One(sums_[i].hi.part[k]), One(term.part[k]));
       sums_[i].hi.part[k] = next.hi.part[0];
       sums_[i].lo.part[k] += next.lo.part[0];
     }
   }
 
-  SOFTLANE_INLINE void add(int i, const Chunk<Real>& terms) requires(V::kRegisters == 1) {
+  SOFTLANE_INLINE void add(int i, const Quad<Real>& terms) requires(V::kRegisters == 1) {
     add(i, V(terms.part[0] + terms.part[1]));
     add(i, V(terms.part[2] + terms.part[3]));
   }
@@ -45,7 +45,7 @@ class Sums {
     tally_.add(mask);
   }
 
-  SOFTLANE_INLINE Wide<V> sum(int i) const { return {sums_[i].hi - V(kSeed), sums_[i].lo}; }
+  SOFTLANE_INLINE DoubleWord<V> sum(int i) const { return {sums_[i].hi - V(kSeed), sums_[i].lo}; }
 
   SOFTLANE_INLINE V count() const { return tally_.total(); }
 
@@ -57,7 +57,7 @@ class Sums {
  private:
   static constexpr Real kSeed = Op::kTraits.seed;
 
-  Wide<V> sums_[core::array_size(Op::kTraits.sums)]{};
+  DoubleWord<V> sums_[core::array_size(Op::kTraits.sums)]{};
   Tally<V> tally_;
 };
 

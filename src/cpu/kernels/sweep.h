@@ -14,14 +14,14 @@ namespace softlane::cpu::SOFTLANE_ISA {
 /// Where one block of each row of a tile starts, in each input.
 template <class Real>
 struct RowPointers {
-  const std::byte* input[2][Chunk<Real>::kSize];
+  const std::byte* input[2][Quad<Real>::kSize];
 };
 
 /// Everything that a sweep reads and writes. A step that is null is left out.
 template <class Op>
 struct Sweep {
   using Real = typename RowVector<Op>::Real;
-  static constexpr int kRows = Chunk<Real>::kSize;
+  static constexpr int kRows = Quad<Real>::kSize;
 
   std::int64_t first_class;
   int classes;
@@ -37,7 +37,7 @@ struct Sweep {
   RowPointers<Real> reduce_rows;
   std::ptrdiff_t prefetch_bytes[2];
   /// The results: each row's partial sums.
-  Wide<Vec<Real>> sums[core::array_size(Op::kTraits.sums)][kRows];
+  DoubleWord<Vec<Real>> sums[core::array_size(Op::kTraits.sums)][kRows];
   Vec<Real> counts[kRows];
 
   const StoreStep<Op>* store;
@@ -53,7 +53,7 @@ template <class T>
 void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int all_classes,
                       const int* visible, Vec<ComputeType<T>>* maxima) {
   using V = Vec<ComputeType<T>>;
-  using C = Chunk<ComputeType<T>>;
+  using C = Quad<ComputeType<T>>;
   const V lowest = -core::infinity<V>();
   for (int lane = 0; lane < tile.rows; ++lane) {
     maxima[lane] = V(0);
@@ -82,10 +82,10 @@ void find_lane_maxima(const Tile& tile, const std::byte* const* rows, int all_cl
 template <class T, class Op, class Accumulate>
 SOFTLANE_INLINE void sweep_rows(const Op& op, const Accumulate& accumulate, Sweep<Op>& sweep) {
   using Real = ComputeType<T>;
-  using At = ContiguousAccess<T, Chunk<Real>>;
+  using At = ContiguousAccess<T, Quad<Real>>;
   constexpr core::OpTraits kTraits = Op::kTraits;
   constexpr Intent kFirstInput = kTraits.shifts ? Intent::kLater : Intent::kSoon;
-  constexpr int kStep = Chunk<Real>::kSize;
+  constexpr int kStep = Quad<Real>::kSize;
   constexpr int kStepBytes = kStep * sizeof(T);
 
   // Local copies, which the stores below cannot be suspected of changing.

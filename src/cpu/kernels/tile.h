@@ -10,12 +10,12 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
+using core::DoubleWord;
 using core::kBlockClasses;
 using core::Shift;
 using core::Totals;
-using core::Wide;
 
-/// Rows that go through the steps together. Row i has lane i of each per-row Chunk.
+/// Rows that go through the steps together. Row i has lane i of each per-row Quad.
 struct Tile {
   std::int64_t first = 0;
   int rows = 0;
@@ -93,7 +93,7 @@ struct RowVectorOf<Op<R, kLabels>> {
   using Narrowed = Op<Vec<typename R::Real>, kLabels>;
 };
 
-/// The Chunk that holds an op's per-row values.
+/// The Quad that holds an op's per-row values.
 template <class Op>
 using RowVector = typename RowVectorOf<Op>::Type;
 

@@ -22,7 +22,7 @@ struct Patch {
 template <class T, class Real, bool kRead>
 struct Mover {
   using V = Vec<Real>;
-  using C = Chunk<Real>;
+  using C = Quad<Real>;
   static constexpr bool kVectorized = std::is_same_v<ComputeType<T>, Real>;
   static constexpr std::ptrdiff_t kSize = sizeof(T);
 
@@ -92,7 +92,7 @@ struct Mover {
     for (; i < count; ++i) element(memory + i * stride, scratch + i);
   }
 
-  /// A Chunk of halves that are not adjacent. Moving their bits costs less than converting each.
+  /// A Quad of halves that are not adjacent. Moving their bits costs less than converting each.
   SOFTLANE_INLINE static void strided(std::byte* memory, std::ptrdiff_t stride, Real* scratch) {
     T packed[C::kSize];
     if (!kRead) vectors(reinterpret_cast<std::byte*>(packed), C::kSize, scratch);

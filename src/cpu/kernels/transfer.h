@@ -16,12 +16,12 @@ void write_line(std::byte* data, DType dtype, const core::Axis& axis, std::int64
 
 /// One value for each row of a tile.
 template <class Real>
-SOFTLANE_INLINE void read_rows(const core::Line& line, const Tile& tile, Chunk<Real>& rows) {
+SOFTLANE_INLINE void read_rows(const core::Line& line, const Tile& tile, Quad<Real>& rows) {
   read_line(line.data, line.dtype, line.axis, tile.first, tile.rows,
             reinterpret_cast<Real*>(&rows));
 }
 template <class Real>
-SOFTLANE_INLINE void write_rows(const core::Line& line, const Tile& tile, Chunk<Real> rows) {
+SOFTLANE_INLINE void write_rows(const core::Line& line, const Tile& tile, Quad<Real> rows) {
   write_line(line.data, line.dtype, line.axis, tile.first, tile.rows,
              reinterpret_cast<Real*>(&rows));
 }

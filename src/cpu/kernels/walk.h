@@ -252,8 +252,8 @@ requires core::RowOp<Op, RowVector<Op>> Kernel kernel_for() {
 template <template <class> class Rows>
 Kernel find_kernel(core::OpKind kind, bool is_double) {
   return core::with_op(kind, [&]<class Family>(Family /*family*/) -> Kernel {
-    using InDouble = typename Family::template Op<Chunk<double>>;
-    using InFloat = typename Family::template Op<Chunk<float>>;
+    using InDouble = typename Family::template Op<Quad<double>>;
+    using InFloat = typename Family::template Op<Quad<float>>;
     if constexpr (InDouble::kTraits.has_target != Rows<double>::kHasTarget) {
       return {};
     } else if constexpr (InDouble::kTraits.is_double_only) {

@@ -31,7 +31,7 @@ SOFTLANE_INLINE Vec<ComputeType<T>> load_first(const std::byte* from, int count)
 
 /// Hands each register's worth of `x`, as elements of type T, to `put(byte_offset, bytes)`.
 template <class T, class Real, class Put>
-SOFTLANE_INLINE void for_each_packed(const Chunk<Real>& x, Put&& put) {
+SOFTLANE_INLINE void for_each_packed(const Quad<Real>& x, Put&& put) {
   if constexpr (core::Half<T>) {
     put(0, simd::narrow(x.part[0], x.part[1], T{}));
     put(simd::kRegisterBytes, simd::narrow(x.part[2], x.part[3], T{}));
@@ -44,7 +44,7 @@ SOFTLANE_INLINE void for_each_packed(const Chunk<Real>& x, Put&& put) {
 
 /// With `streaming`, `to` must be aligned to a register, and the store bypasses the caches.
 template <class T, class Real>
-SOFTLANE_INLINE void store(void* to, const Chunk<Real>& x, bool streaming = false) {
+SOFTLANE_INLINE void store(void* to, const Quad<Real>& x, bool streaming = false) {
   auto* bytes = static_cast<std::byte*>(to);
   if (streaming) {
     for_each_packed<T>(x, [bytes](int offset, simd::Bytes packed)

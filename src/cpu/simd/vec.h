@@ -141,7 +141,7 @@ using Vec = Registers<Real, 0>;
 
 /// What one step of an inner loop takes, and the per-row values of a tile of rows.
 template <class Real>
-using Chunk = Registers<Real, 0, 1, 2, 3>;
+using Quad = Registers<Real, 0, 1, 2, 3>;
 
 /// Counts how often each lane of a V is set in a series of masks. A wider mask counts as several.
 template <class V>

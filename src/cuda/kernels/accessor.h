@@ -7,9 +7,9 @@
 
 namespace softlane::cuda {
 
-/// What a chunk's classes mean to a loss.
+/// What a slice's classes mean to a loss.
 struct ClassValues {
-  /// The position of the row's label. It lies before or after the span if the chunk does not hold
+  /// The position of the row's label. It lies before or after the span if the slice does not hold
   /// it.
   int label;
   /// The weight of the class at position 0.
@@ -72,11 +72,11 @@ class Accessor {
   ClassValues classes_;
 };
 
-/// One thread's share of an op's sums over a chunk.
+/// One thread's share of an op's sums over a slice.
 ///
 /// Exact terms are added in pairs, and each pair joins a compensated (Kahan) sum, so the error does
 /// not grow with the width. Fast terms are added a pack at a time, and need no compensation: a
-/// thread has few packs in a chunk, and chunks are merged exactly.
+/// thread has few packs in a slice, and slices are merged exactly.
 template <class Op, class Real, Accuracy kAccuracy>
 class Sums {
   using R = Scalar<Real, kAccuracy>;
@@ -88,7 +88,7 @@ class Sums {
   SOFTLANE_INLINE Sums() {
     if constexpr (kIsExact) {
       SOFTLANE_UNROLL
-      for (core::Wide<Real>& sum : sums_) sum.hi = kSeed;
+      for (core::DoubleWord<Real>& sum : sums_) sum.hi = kSeed;
     }
   }
 
@@ -131,7 +131,7 @@ class Sums {
   SOFTLANE_INLINE void drop_seed() {
     if constexpr (kIsExact && kSeed != 0) {
       SOFTLANE_UNROLL
-      for (core::Wide<Real>& sum : sums_) sum.hi -= kSeed;
+      for (core::DoubleWord<Real>& sum : sums_) sum.hi -= kSeed;
     }
   }
 
@@ -148,7 +148,7 @@ class Sums {
       if constexpr (kIsExact) {
         totals.sum[i] = core::splat<R>(sums_[i]);
       } else {
-        totals.sum[i] = core::widen(R(sums_[i]));
+        totals.sum[i] = core::double_word(R(sums_[i]));
       }
     }
     totals.count = R(count_);
@@ -156,7 +156,7 @@ class Sums {
   }
 
  private:
-  std::conditional_t<kIsExact, core::Wide<Real>, Real> sums_[core::array_size(kSums)]{};
+  std::conditional_t<kIsExact, core::DoubleWord<Real>, Real> sums_[core::array_size(kSums)]{};
   Real count_ = 0;
 };
 

@@ -26,8 +26,8 @@ SOFTLANE_INLINE FastLanes<I...> scaled_exp(const FastLanes<I...>& x, const FastL
 }
 
 /// Taken as the terms are, so that the error of log2(e) grows only with their distance from it.
-SOFTLANE_INLINE core::Wide<FastLanes<0>> peak_of(const core::Shift<FastLanes<0>>& shift) {
-  return core::widen(core::shifted_exp(shift, core::saturate(shift.max)));
+SOFTLANE_INLINE core::DoubleWord<FastLanes<0>> peak_of(const core::Shift<FastLanes<0>>& shift) {
+  return core::double_word(core::shifted_exp(shift, core::saturate(shift.max)));
 }
 
 /// The instruction that gives x can clamp it for free.

@@ -1,12 +1,12 @@
-// The two places where a team holds a chunk: in registers and in shared memory.
+// The two places where a team holds a slice: in registers and in shared memory.
 //
 // Of a team of n threads, thread t has the packs t, t + n, t + 2 n and so on, so that a warp's
 // accesses are adjacent. No thread touches another's packs, and so none of this needs a barrier.
 // Each holder has:
 //
-//   span                           the chunk at hand
+//   span                           the slice at hand
 //   for_each_input(f)              calls f(i) for each input
-//   load(i, memory, padding)       starts to fetch the chunk of input i
+//   load(i, memory, padding)       starts to fetch the slice of input i
 //   await()                        ends the fetches
 //   for_each_pack(f)               calls f(slot, position) for this thread's packs
 //   input(i, slot)                 a pack as it was loaded

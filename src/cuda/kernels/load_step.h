@@ -1,4 +1,4 @@
-// The load step (core/load_step.h): a soft cap, a scale and an addend, for a chunk that has
+// The load step (core/load_step.h): a soft cap, a scale and an addend, for a slice that has
 // arrived.
 #pragma once
 
@@ -26,7 +26,7 @@ SOFTLANE_INLINE int visible_end(const WalkArguments& a, std::int64_t row, const 
   return seen < span.end ? static_cast<int>(seen < 0 ? 0 : seen) : span.end;
 }
 
-/// One chunk of one row of the addend, for logits of type T. It is read once, so it is not held.
+/// One slice of one row of the addend, for logits of type T. It is read once, so it is not held.
 template <class T, core::Addend kKind>
 class AddendRow {
   using V = Pack<T>;

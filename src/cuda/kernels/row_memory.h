@@ -8,7 +8,7 @@
 
 namespace softlane::cuda {
 
-/// The classes of a chunk. Its *positions* count elements from the start of its first pack.
+/// The classes of a slice. Its *positions* count elements from the start of its first pack.
 struct Span {
   /// The class at position 0, which may lie before the row.
   std::int64_t origin;
@@ -43,7 +43,7 @@ SOFTLANE_INLINE V generate_in_turn(F&& f) {
   return values;
 }
 
-/// One chunk of one row of a matrix, for a kernel whose elements are of type T.
+/// One slice of one row of a matrix, for a kernel whose elements are of type T.
 template <class T>
 class RowMemory {
   using V = Pack<T>;

@@ -85,7 +85,7 @@ class LossValues {
     if (weights.sample_weight.data != nullptr) {
       const auto weight = read<double>(weights.sample_weight, row_);
       is_live_ = is_live_ && weight != 0;
-      sample_weight_ = narrowed(core::widen(weight));
+      sample_weight_ = narrowed(core::double_word(weight));
     }
     if constexpr (kHasLabels) {
       label_ = read_label(weights, row_, a.loss.all_classes);
@@ -102,21 +102,21 @@ class LossValues {
     const LossArguments& loss = a_.loss;
     core::LossInputs<R> in{};
     in.upstream =
-        narrowed(read(loss.norm).inverse) * (loss.grad_output.data != nullptr
-                                                 ? read_wide(loss.grad_output, row_)
-                                                 : narrowed(core::widen(loss.scalar_grad_output)));
+        narrowed(read(loss.norm).inverse) *
+        (loss.grad_output.data != nullptr ? read_wide(loss.grad_output, row_)
+                                          : narrowed(core::double_word(loss.scalar_grad_output)));
     in.sample_weight = sample_weight_;
     if (loss.weights.sample_weight.data != nullptr) in.upstream = in.upstream * sample_weight_;
     if (holds_label() && is_writer_) in.label_logit = label_logit();
     in.label_weight = label_weight();
-    if (kHasLabels && !kIsBackward && !holds_label()) in.label_weight = core::widen(R(0));
+    if (kHasLabels && !kIsBackward && !holds_label()) in.label_weight = core::double_word(R(0));
     if (kHasLabels && kIsBackward && loss.float_settings.entropy) {
       in.entropy = R(read<Real>(loss.entropy, row_));
       in.entropy_grad = R(read<Real>(loss.entropy_grad, row_));
     }
     if (kIsBackward && loss.row_max.data != nullptr) {
       in.saved = {R(read<Real>(loss.row_max, row_)),
-                  core::widen(R(read<Real>(loss.row_rest, row_)))};
+                  core::double_word(R(read<Real>(loss.row_rest, row_)))};
     }
     return in;
   }
@@ -137,7 +137,7 @@ class LossValues {
     if (is_bad) report_bad_label(a_, row_, label_.value);
     if constexpr (!kIsBackward) {
       const Real without_row = is_bad ? core::not_a_number<Real>() : 0;
-      core::Wide<Real> loss{without_row, without_row};
+      core::DoubleWord<Real> loss{without_row, without_row};
       if (is_live_) loss = {row.loss.hi.lane[0], row.loss.lo.lane[0]};
       if (kHasLabels && a_.loss.float_settings.is_shard) return write_summary(row, is_bad);
       if (a_.row_output.data != nullptr) {
@@ -177,9 +177,9 @@ class LossValues {
     put(kWeight, holds_label() ? (label_weight() * sample_weight_).hi : R(0));
   }
 
-  SOFTLANE_INLINE core::Wide<R> label_weight() const {
+  SOFTLANE_INLINE core::DoubleWord<R> label_weight() const {
     const Line& weights = a_.loss.weights.class_weight;
-    if (!kHasLabels || !is_live_ || weights.data == nullptr) return core::widen(R(1));
+    if (!kHasLabels || !is_live_ || weights.data == nullptr) return core::double_word(R(1));
     return read_wide(weights, label_.value);
   }
 
@@ -190,14 +190,14 @@ class LossValues {
     return kHasLabels && is_live_ && own_label() >= 0 && own_label() < a_.classes;
   }
 
-  SOFTLANE_INLINE static core::Wide<R> narrowed(const core::Wide<double>& x) {
+  SOFTLANE_INLINE static core::DoubleWord<R> narrowed(const core::DoubleWord<double>& x) {
     return core::splat<R>(core::split<Real>(x));
   }
 
   /// The line may hold doubles where the rows are computed in float.
-  SOFTLANE_INLINE static core::Wide<R> read_wide(const Line& line, std::int64_t index) {
-    if (is_array_of<Real>(line)) return core::widen(R(read<Real>(line, index)));
-    return narrowed(core::widen(read<double>(line, index)));
+  SOFTLANE_INLINE static core::DoubleWord<R> read_wide(const Line& line, std::int64_t index) {
+    if (is_array_of<Real>(line)) return core::double_word(R(read<Real>(line, index)));
+    return narrowed(core::double_word(read<double>(line, index)));
   }
 
   /// After the load step.
@@ -215,7 +215,7 @@ class LossValues {
   std::int64_t row_;
   const std::byte* logits_;
   Label label_{0, Label::Kind::kClass};
-  core::Wide<R> sample_weight_ = core::widen(R(1));
+  core::DoubleWord<R> sample_weight_ = core::double_word(R(1));
   bool is_live_;
   bool is_writer_;
   bool stores_log_probs_;

@@ -7,8 +7,8 @@
 
 namespace softlane::cuda {
 
+using core::DoubleWord;
 using core::LossSum;
-using core::Wide;
 
 /// Each thread adds its terms in order, and a fixed tree joins the threads: no atomics.
 struct Sum {
@@ -42,7 +42,7 @@ struct Sum {
 
  private:
   /// Also fills place `i` of the padded table.
-  SOFTLANE_INLINE static Wide<double> copy_class_weight(const Arguments& a, std::int64_t i) {
+  SOFTLANE_INLINE static DoubleWord<double> copy_class_weight(const Arguments& a, std::int64_t i) {
     const std::int64_t c = i - kWeightPadding;
     const double weight = c >= 0 && c < a.classes ? read<double>(a.weights.class_weight, c) : 0;
     if (a.is_double) {
@@ -50,23 +50,24 @@ struct Sum {
     } else {
       device::store_global(a.weight_table + i * sizeof(float), static_cast<float>(weight));
     }
-    return core::widen(weight);
+    return core::double_word(weight);
   }
 
-  SOFTLANE_INLINE static Wide<double> row_weight(const Arguments& a, std::int64_t row) {
+  SOFTLANE_INLINE static DoubleWord<double> row_weight(const Arguments& a, std::int64_t row) {
     const RowWeights& from = a.weights;
-    Wide<double> weight = core::widen(1.0);
+    DoubleWord<double> weight = core::double_word(1.0);
     if (from.sample_weight.data != nullptr) weight.hi = read<double>(from.sample_weight, row);
     if (from.labels.data == nullptr) return weight;
     const Label label = read_label(from, row, a.classes);
-    if (label.kind != Label::Kind::kClass) return core::widen(0.0);
+    if (label.kind != Label::Kind::kClass) return core::double_word(0.0);
     if (from.class_weight.data == nullptr) return weight;
-    return weight * core::widen(read<double>(from.class_weight, label.value));
+    return weight * core::double_word(read<double>(from.class_weight, label.value));
   }
 
   template <class Real>
-  SOFTLANE_INLINE static Wide<double> row_loss(const Arguments& a, std::int64_t row) {
-    const auto loss = device::load_global<Wide<Real>>(a.row_losses + row * sizeof(Wide<Real>));
+  SOFTLANE_INLINE static DoubleWord<double> row_loss(const Arguments& a, std::int64_t row) {
+    const auto loss =
+        device::load_global<DoubleWord<Real>>(a.row_losses + row * sizeof(DoubleWord<Real>));
     return {loss.hi, loss.lo};
   }
 
@@ -74,8 +75,8 @@ struct Sum {
     if (a.terms == Of::kClassWeights) {
       device::store_global(a.total_weight, sum.total());
     } else if (a.terms == Of::kRowWeights) {
-      const Wide<double> divisor = core::mean_divisor(sum.total(), a.classes);
-      device::store_global(a.new_norm, Norm{divisor, core::widen(1.0) / divisor});
+      const DoubleWord<double> divisor = core::mean_divisor(sum.total(), a.classes);
+      device::store_global(a.new_norm, Norm{divisor, core::double_word(1.0) / divisor});
     } else {
       write(a.reduced_loss, 0, core::reduced_loss(sum, read(a.norm).divisor, a.empty_mean));
     }

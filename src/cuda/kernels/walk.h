@@ -1,6 +1,6 @@
 // The walk that every op takes over a row, in every tier: load, reduce, finish, store.
 //
-// `Op` is a row op (core/row_op.h), and `Holder` is where its chunks are held (holders.h).
+// `Op` is a row op (core/row_op.h), and `Holder` is where its slices are held (holders.h).
 // `RowValues` moves its per-row arguments and results:
 //
 //   RowValues::make<Op>(arguments) -> the op
@@ -112,8 +112,8 @@ class Walk {
     return kTraits.keeps && (kWhole ? !(kCaps && is_staged) : !kIsFast && a_.geometry.keeps);
   }
   SOFTLANE_INLINE Steps steps() const { return kWhole || !kReduces ? Steps::kAll : a_.steps; }
-  SOFTLANE_INLINE int chunks() const { return kWhole ? 1 : a_.geometry.chunks; }
-  SOFTLANE_INLINE int chunk_size() const { return a_.geometry.chunk_packs * V::kSize; }
+  SOFTLANE_INLINE int slices() const { return kWhole ? 1 : a_.geometry.slices; }
+  SOFTLANE_INLINE int slice_size() const { return a_.geometry.slice_packs * V::kSize; }
 
   SOFTLANE_INLINE std::byte* start_in(const Matrix& matrix) const {
     return matrix.data + offset_of(matrix.rows, row_);
@@ -127,13 +127,13 @@ class Walk {
     const int skew = misalignment(by_output ? output_ : logits_, kPackBytes) / int{sizeof(T)};
     const int before = by_output || a_.inputs[0].access == Access::kPacks ? skew : 0;
     // A row is either split into parts or spread over a cluster, so one of these numbers is 0.
-    const std::int64_t part_size = std::int64_t{chunks()} * chunk_size();
+    const std::int64_t part_size = std::int64_t{slices()} * slice_size();
     origin_ = (part + team_.block()) * part_size - before;
 
     const RowValues values(a_, {exists, row_, logits_, origin_, origin_ + part_size});
     const bool is_live = exists && values.is_live();
     auto* const saved = reinterpret_cast<Stats*>(a_.part_statistics) + row_;
-    const int last = chunks() - 1;
+    const int last = slices() - 1;
     Stats stats{};
     if constexpr (kReduces) {
       stats =
@@ -154,24 +154,24 @@ class Walk {
       if (!stores()) return;
       // This also keeps the gradient from replacing the label's logit before that has been read.
       team_.broadcast(finished);
-      // Backwards: the last chunk is still here, and those before it are the likeliest in L2.
+      // Backwards: the last slice is still here, and those before it are the likeliest in L2.
       SOFTLANE_NO_UNROLL
-      for (int chunk = last; chunk >= 0; --chunk) {
-        const bool is_fetched = chunk == last && steps() == Steps::kAll;
-        if (!is_fetched) fetch(chunk, is_live);
+      for (int slice = last; slice >= 0; --slice) {
+        const bool is_fetched = slice == last && steps() == Steps::kAll;
+        if (!is_fetched) fetch(slice, is_live);
         if (!is_fetched || !kReduces) receive();
-        enter(chunk, exists);
+        enter(slice, exists);
         store(values.class_values(holder_.span), finished, is_live);
       }
     }
   }
 
-  SOFTLANE_INLINE void enter(int chunk, bool has_classes) {
+  SOFTLANE_INLINE void enter(int slice, bool has_classes) {
     Span& span = holder_.span;
-    span.origin = origin_ + std::int64_t{chunk} * chunk_size();
+    span.origin = origin_ + std::int64_t{slice} * slice_size();
     const std::int64_t left = has_classes && a_.classes > 0 ? a_.classes - span.origin : 0;
     span.begin = span.origin < 0 ? static_cast<int>(-span.origin) : 0;
-    span.end = left < chunk_size() ? static_cast<int>(left < 0 ? 0 : left) : chunk_size();
+    span.end = left < slice_size() ? static_cast<int>(left < 0 ? 0 : left) : slice_size();
   }
 
   /// What input `i` has outside the row.
@@ -179,9 +179,9 @@ class Walk {
     return i == 0 && kTraits.shifts ? -core::infinity<Real>() : 0;
   }
 
-  /// Starts a chunk's loads.
-  SOFTLANE_INLINE void fetch(int chunk, bool is_live) {
-    enter(chunk, is_live);
+  /// Starts a slice's loads.
+  SOFTLANE_INLINE void fetch(int slice, bool is_live) {
+    enter(slice, is_live);
     if constexpr (kMasks) visible_end_ = holder_.span.end = visible_end(a_, row_, holder_.span);
     Holder::for_each_input([&](int i) SOFTLANE_INLINE_LAMBDA {
       const Matrix& input = a_.inputs[i];
@@ -248,12 +248,12 @@ class Walk {
     run({op_, false, is_staged(), is_scaled()});
   }
 
-  /// The statistics of this block's part, kept running from chunk to chunk by its first warp.
+  /// The statistics of this block's part, kept running from slice to slice by its first warp.
   SOFTLANE_INLINE Stats reduce(const RowValues& values, bool is_live) {
     Stats stats{};
     SOFTLANE_NO_UNROLL
-    for (int chunk = 0; chunk < chunks(); ++chunk) {
-      fetch(chunk, is_live);
+    for (int slice = 0; slice < slices(); ++slice) {
+      fetch(slice, is_live);
       const Real staged_max = receive();
       Shift shift{};
       if constexpr (kTraits.shifts) {
@@ -264,7 +264,7 @@ class Walk {
       const auto totals = add_up(shift, values.class_values(holder_.span));
       if (!team_.is_first_warp()) continue;
       const Stats next = op_.summarize(shift, totals);
-      if (chunk == 0) {
+      if (slice == 0) {
         stats = next;
       } else {
         stats = op_.merge(stats, next);
@@ -346,9 +346,9 @@ class Walk {
   std::int64_t row_;
   std::byte* logits_;
   std::byte* output_;
-  /// That of this block's first chunk.
+  /// That of this block's first slice.
   std::int64_t origin_;
-  /// Where a causal row's loads have stopped in the chunk at hand.
+  /// Where a causal row's loads have stopped in the slice at hand.
   int visible_end_ = 0;
   Holder holder_;
 };

@@ -19,7 +19,7 @@ Case with_shape(Case c, const Dims& shape) {
 
 constexpr std::int64_t kWidest = 4200;
 
-// The ops share one walk, so beyond a few chunks of the widest register they take the widths in
+// The ops share one walk, so beyond a few quads of the widest register they take the widths in
 // turn. Each still meets every remainder, as 29 has no factor in common with a register's lanes.
 void holds_at_every_width(const Case& base) {
   Case c = with_shape(base, {3, 1});

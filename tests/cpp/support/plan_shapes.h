@@ -84,7 +84,7 @@ inline std::vector<Dims> shapes_at_thresholds(DType dtype) {
     add({5, tuning::kGroupBytes / real / 2 + step});
     add({3, tuning::kSlabClasses + step, 5});
     add({40, tuning::kLightSlabElements / 2 + step, 2});
-    // Registers, chunks and bands of rows, for every instruction set.
+    // Registers, quads and bands of rows, for every instruction set.
     for (std::int64_t rows = 2; rows <= std::int64_t{64} * tuning::kBandTiles; rows *= 2) {
       add({rows + step, 7});
       add({rows + step, 53});
