@@ -300,7 +300,7 @@ void define_tensor(nb::module_& module) {
       "__init__",
       [](Tensor* self, handle data) {
         const nb::object source =
-            nb::module_::import_("softlane._creation").attr("constructed")(data);
+            nb::module_::import_("softlane._tensor.creation").attr("constructed")(data);
         new (self) Tensor(nb::cast<const Tensor&>(source).detach());
       },
       "data"_a);

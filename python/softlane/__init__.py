@@ -6,7 +6,18 @@ and return the same kind on the same device. The tensors have PyTorch's names an
 
 from softlane import _native, _tensor, amp, autograd, cuda, nn, optim, special  # noqa: F401
 from softlane._config import empty_cache, get_num_threads, set_num_threads, show_config
-from softlane._creation import (
+from softlane._functions import (
+    cross_entropy,
+    cross_entropy_with_grad,
+    log_softmax,
+    log_softmax_backward,
+    logsumexp,
+    softmax,
+    softmax_backward,
+    token_logprobs,
+)
+from softlane._native import Tensor
+from softlane._tensor.creation import (
     arange,
     empty,
     from_dlpack,
@@ -20,20 +31,10 @@ from softlane._creation import (
     tensor,
     zeros,
 )
-from softlane._files import load, save
-from softlane._functions import (
-    cross_entropy,
-    cross_entropy_with_grad,
-    log_softmax,
-    log_softmax_backward,
-    logsumexp,
-    softmax,
-    softmax_backward,
-    token_logprobs,
-)
-from softlane._kinds import DTYPES as _DTYPES
-from softlane._kinds import DTypeError, ShapeError, Size, device, dtype
-from softlane._math import (
+from softlane._tensor.files import load, save
+from softlane._tensor.kinds import DTYPES as _DTYPES
+from softlane._tensor.kinds import DTypeError, ShapeError, Size, device, dtype
+from softlane._tensor.math import (
     add,
     argmax,
     clone,
@@ -51,10 +52,9 @@ from softlane._math import (
     transpose,
     unsqueeze,
 )
-from softlane._math import max as max
-from softlane._math import min as min
-from softlane._math import sum as sum
-from softlane._native import Tensor
+from softlane._tensor.math import max as max
+from softlane._tensor.math import min as min
+from softlane._tensor.math import sum as sum
 from softlane.amp import GradScaler, autocast
 from softlane.autograd import is_grad_enabled, no_grad
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from softlane import _native
-from softlane._creation import tensor
 from softlane._loss import LossConfig, TokenLogprobs
 from softlane._native import Tensor
+from softlane._tensor.creation import tensor
 from softlane._types import Array, ArrayLike, Dims, DTypeLike, Reduction
 
 

@@ -2,9 +2,10 @@
 
 import warnings
 
-from softlane import _kinds, _native
-from softlane._modes import Mode
+from softlane import _native
 from softlane._native import Tensor
+from softlane._tensor import kinds
+from softlane._tensor.modes import Mode
 from softlane.optim import Optimizer
 
 __all__ = ["GradScaler", "autocast"]
@@ -18,17 +19,17 @@ class autocast(Mode):
     """
 
     def __init__(
-        self, device_type: str, dtype: _kinds.dtype | None = None, enabled: bool = True
+        self, device_type: str, dtype: kinds.dtype | None = None, enabled: bool = True
     ) -> None:
         if device_type not in ("cpu", "cuda"):
             raise RuntimeError(
                 f"autocast: device_type is {device_type!r}, but must be 'cpu' or 'cuda'"
             )
         self._is_cuda = device_type == "cuda"
-        half = dtype or _kinds.DTYPES["float16" if self._is_cuda else "bfloat16"]
-        super().__init__(half if enabled and half is not _kinds.DTYPES["float32"] else None)
+        half = dtype or kinds.DTYPES["float16" if self._is_cuda else "bfloat16"]
+        super().__init__(half if enabled and half is not kinds.DTYPES["float32"] else None)
 
-    def _swap(self, value: _kinds.dtype | None) -> object:
+    def _swap(self, value: kinds.dtype | None) -> object:
         return _native.swap_autocast(self._is_cuda, value)
 
 
@@ -40,14 +41,14 @@ class GradScaler:
 
     def __init__(
         self,
-        device: _kinds.DeviceLike = "cuda",
+        device: kinds.DeviceLike = "cuda",
         init_scale: float = 65536.0,
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        if enabled and _kinds.device(device).type == "cuda" and _native.cuda_device_count() == 0:
+        if enabled and kinds.device(device).type == "cuda" and _native.cuda_device_count() == 0:
             warnings.warn(
                 "GradScaler is for CUDA, which is not available. Disabling.", stacklevel=2
             )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from softlane import _native
-from softlane._modes import Mode
 from softlane._native import Tensor
+from softlane._tensor.modes import Mode
 
 __all__ = ["grad", "is_grad_enabled", "no_grad"]
 

@@ -85,6 +85,13 @@ def main(folder):
     model = softlane.transformers.patch(transformers.LlamaForCausalLM(config))
     torch.save(model, folder / "patched_model.pt")
     onnx.save(softlane.onnx.convert(onnx.parser.parse_model(MODEL)), folder / "ops.onnx")
+    functions = {
+        f"{module.__name__}:{name}": getattr(module, name)
+        for module in (sl, sl.nn.functional, sl.special, slt)
+        for name in module.__all__
+        if "<locals>" not in getattr(getattr(module, name), "__qualname__", "<locals>")
+    }
+    (folder / "functions.pickle").write_bytes(pickle.dumps(functions))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,14 @@ def test_pickles_of_tensors_and_modules(torch):
     )
     found = loss(network(sl.tensor(x)), sl.tensor(labels))
     assert (found.item(), found.requires_grad) == (pytest.approx(expected.item()), True)
+
+
+@pytest.mark.usefixtures("torch")
+def test_pickles_of_functions_that_a_module_may_hold():
+    functions = pickle.loads((FOLDER / "functions.pickle").read_bytes())
+    assert {"softlane:zeros", "softlane.torch:cross_entropy"} < set(functions)
+    for name, function in functions.items():
+        assert function is pkgutil.resolve_name(name), name
 
 
 def test_pickles_of_pytorch_modules(torch, slt):

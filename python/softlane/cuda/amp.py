@@ -1,6 +1,7 @@
 """`softlane.amp`, with "cuda" filled in."""
 
-from softlane import _kinds, amp
+from softlane import amp
+from softlane._tensor import kinds
 
 __all__ = ["GradScaler", "autocast"]
 
@@ -8,7 +9,7 @@ __all__ = ["GradScaler", "autocast"]
 class autocast(amp.autocast):
     """`softlane.autocast("cuda")`."""
 
-    def __init__(self, enabled: bool = True, dtype: _kinds.dtype | None = None) -> None:
+    def __init__(self, enabled: bool = True, dtype: kinds.dtype | None = None) -> None:
         super().__init__("cuda", dtype, enabled)
 
 

@@ -4,8 +4,9 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from softlane import _kinds, _native
+from softlane import _native
 from softlane._native import Tensor
+from softlane._tensor import kinds
 from softlane._types import Reduction
 from softlane.nn import functional
 from softlane.nn._module import Module, Parameter
@@ -19,8 +20,8 @@ class Linear(Module):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: _kinds.DeviceLike | None = None,
-        dtype: _kinds.dtype | None = None,
+        device: kinds.DeviceLike | None = None,
+        dtype: kinds.dtype | None = None,
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features

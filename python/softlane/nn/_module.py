@@ -5,9 +5,10 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from softlane import _kinds, _native
+from softlane import _native
 from softlane._native import Tensor
-from softlane._tensor import destination, gpu_named
+from softlane._tensor import kinds
+from softlane._tensor.methods import destination, gpu_named
 from softlane.optim import clear_gradients
 
 Self = TypeVar("Self", bound="Module")
@@ -131,7 +132,7 @@ class Module:
         """Moves it to the CPU."""
         return self.to("cpu")
 
-    def cuda(self: Self, device: _kinds.DeviceLike | None = None) -> Self:
+    def cuda(self: Self, device: kinds.DeviceLike | None = None) -> Self:
         """Moves it to a GPU."""
         return self.to(gpu_named(device))
 

@@ -1,9 +1,10 @@
 """The layers and the loss as functions."""
 
-from softlane import _kinds, _math, _native
+from softlane import _native
 from softlane._implicit import implicit_dim
 from softlane._loss import LossConfig
 from softlane._native import Tensor
+from softlane._tensor import kinds, math
 from softlane._types import Reduction
 
 __all__ = ["cross_entropy", "linear", "log_softmax", "relu", "softmax"]
@@ -16,7 +17,7 @@ def _class_dim(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
 
 
 def softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _kinds.dtype | None = None
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: kinds.dtype | None = None
 ) -> Tensor:
     """Returns the softmax along `dim`. None warns, and is 0 for 0, 1 or 3 dims, else 1."""
     dim = _class_dim("softmax", input, dim, _stacklevel)
@@ -24,7 +25,7 @@ def softmax(
 
 
 def log_softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _kinds.dtype | None = None
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: kinds.dtype | None = None
 ) -> Tensor:
     """Returns the logarithm of `softmax`."""
     dim = _class_dim("log_softmax", input, dim, _stacklevel)
@@ -52,5 +53,5 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """Returns `input` with its negative elements set to 0."""
-    result: Tensor = _math.relu(input)
+    result: Tensor = math.relu(input)
     return input.copy_(result) if inplace else result

@@ -1,5 +1,6 @@
-"""The operators that programs exported with format version 1 name. Each forwards to a newer one."""
+"""The operators and modules that data of format version 1 name. Each forwards to a newer one."""
 
+import sys
 from typing import Any
 
 import torch
@@ -44,3 +45,6 @@ for _schema, _forward in _FORWARDS.items():
     _name = library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
     for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
         library.impl(_name, _forward, _key)
+
+for _name in ("_enable", "_functions", "_heads", "_with_options"):
+    sys.modules[f"softlane.torch.{_name}"] = sys.modules["softlane.torch"]

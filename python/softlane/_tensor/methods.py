@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from softlane import _interop, _kinds, _native
-from softlane._creation import from_numpy
-from softlane._kinds import DTYPES
+from softlane import _interop, _native
 from softlane._native import Tensor
+from softlane._tensor import kinds
+from softlane._tensor.creation import from_numpy
+from softlane._tensor.kinds import DTYPES
 from softlane.autograd import no_grad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,9 +37,9 @@ def destination(
     for argument in arguments:
         if isinstance(argument, Tensor):
             device, dtype = argument.device, argument.dtype
-        elif isinstance(argument, _kinds.dtype | type):
+        elif isinstance(argument, kinds.dtype | type):
             dtype = argument
-        elif isinstance(argument, _kinds.device | str | int) and not isinstance(argument, bool):
+        elif isinstance(argument, kinds.device | str | int) and not isinstance(argument, bool):
             device = argument
         elif argument is not None:
             raise TypeError(
@@ -61,15 +62,15 @@ def _cpu(self: Tensor) -> Tensor:
 @_method("cuda")
 def _cuda(
     self: Tensor,
-    device: _kinds.DeviceLike | None = None,
+    device: kinds.DeviceLike | None = None,
     non_blocking: bool = False,  # noqa: ARG001
 ) -> Tensor:
     return self._to(gpu_named(device), None)
 
 
-def gpu_named(device: _kinds.DeviceLike | None) -> _kinds.device:
+def gpu_named(device: kinds.DeviceLike | None) -> kinds.device:
     """Returns the device that the argument of a `cuda` asks for."""
-    named = _kinds.device("cuda" if device is None else device)
+    named = kinds.device("cuda" if device is None else device)
     if named.type != "cuda":
         raise RuntimeError(f"cuda: device is {device!r}, but must be a GPU")
     return named
@@ -99,7 +100,7 @@ def _array(
 
 @_method("__dlpack_device__")
 def _dlpack_device(self: Tensor) -> tuple[int, int]:
-    gpu = _kinds.gpu_of(self.device)
+    gpu = kinds.gpu_of(self.device)
     return (1, 0) if gpu < 0 else (2, gpu)
 
 
@@ -224,7 +225,7 @@ def _format(self: Tensor, specification: str) -> str:
 @_method("t")
 def _t(self: Tensor) -> Tensor:
     if self.ndim > 2:
-        raise _kinds.ShapeError(f"t: the tensor has {self.ndim} dims, but must have 2 or fewer")
+        raise kinds.ShapeError(f"t: the tensor has {self.ndim} dims, but must have 2 or fewer")
     return self.T
 
 

@@ -7,12 +7,13 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from softlane import _interop, _kinds, _native
-from softlane._kinds import DTYPES, DeviceLike
+from softlane import _interop, _native
 from softlane._native import Tensor
+from softlane._tensor import kinds
+from softlane._tensor.kinds import DTYPES, DeviceLike
 
 Sizes: TypeAlias = int | Sequence[int]
-_DType: TypeAlias = _kinds.dtype | None
+_DType: TypeAlias = kinds.dtype | None
 _Device: TypeAlias = DeviceLike | None
 _OTHER_INTEGERS = ("int8", "int16", "int32", "uint8", "uint16", "uint32", "uint64")
 

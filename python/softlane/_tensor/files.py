@@ -10,12 +10,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from softlane._creation import tensor
 from softlane._interop import dtype_name
-from softlane._kinds import DeviceLike
 from softlane._native import Tensor
 from softlane._replace import replacing
-from softlane._tensor import from_bytes, to_bytes
+from softlane._tensor.creation import tensor
+from softlane._tensor.kinds import DeviceLike
+from softlane._tensor.methods import from_bytes, to_bytes
 
 _NAMES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "I64": "int64",
