@@ -49,9 +49,7 @@ def calls_for(op: str, shape: tuple[int, ...], dtype: str) -> dict[str, Callable
             return lambda: torch.autograd.grad(function(x, second), x, upstream)[0]
         return lambda: function(x, second)
 
-    # enable() leaves logsumexp alone.
-    names = [key for key in CONTENDERS if (key, name) != ("enable", "logsumexp")]
-    return {key: call_of(getattr(CONTENDERS[key], name)) for key in names}
+    return {key: call_of(getattr(module, name)) for key, module in CONTENDERS.items()}
 
 
 def prepare(contender: str) -> None:

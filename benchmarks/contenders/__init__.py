@@ -16,12 +16,13 @@ NAMES = (
     "compile",
     "onnxruntime",
     "onednn",
+    "xnnpack",
     "jax",
     "scipy",
     "copy",
 )
 # The fastest of these on a case is its best peer.
-PEERS = ("compile", "onnxruntime", "onednn", "jax")
+PEERS = ("compile", "onnxruntime", "onednn", "xnnpack", "jax")
 # The others get dense arrays where a case has padding.
 TAKE_STRIDES = ("softlane", "commit", "pytorch", "compile", "scipy")
 
