@@ -193,7 +193,7 @@ class ExtrasCheck {
       const Array statistics(wide, shape_of(ops::LossResult::kStatistics));
       const Array entropy(wide, batch);
       const Array bytes(DType::kUInt8, batch, {}, Values(at_.rows, 7));
-      const MutableView correct(bytes.view().data(), DType::kBool, batch, test_device());
+      const MutableView correct(bytes.view().data(), DType::kBool, batch, {}, test_device());
       const Array grad(c.dtype, c.shape);
       ops::LossResults results{.loss = &loss.view(), .statistics = &statistics.view()};
       ops::LossGradients gradients{.loss = &upstream.view()};
@@ -252,8 +252,11 @@ class ExtrasCheck {
   /// Entry i of the first dim of a dense array.
   static MutableView slice_of(const MutableView& view, int64_t i) {
     const int64_t offset = i * view.strides()[0] * static_cast<int64_t>(size_of(view.dtype()));
-    return {static_cast<std::byte*>(view.data()) + offset, view.dtype(),
-            Dims(std::span(view.shape().begin() + 1, view.rank() - 1)), view.device()};
+    return {static_cast<std::byte*>(view.data()) + offset,
+            view.dtype(),
+            Dims(std::span(view.shape().begin() + 1, view.rank() - 1)),
+            {},
+            view.device()};
   }
 
   static MutableView classes_of(const MutableView& view, int64_t first, int64_t end) {
