@@ -1,4 +1,7 @@
-"""Derives the constants of exp, log1p and tanh, and prints src/core/constants.h."""
+"""Derives the constants of exp, log1p and tanh, and prints src/core/constants.h.
+
+Pass its output through clang-format.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +23,10 @@ namespace softlane::core {
 
 template <class Real>
 struct Constants;
+
+/// For an exponential that looks up the first bits of its fraction.
+template <int kSize>
+struct ExpTable;
 """
 
 
@@ -56,6 +63,75 @@ def fit(
     return [float(term) for term in terms], float(np.abs(residual()).max())
 
 
+def literal(value: Any, real: Real = np.float32) -> str:
+    """Returns the nearest `real`, as C++."""
+    mantissa, exponent = float(real(float(value))).hex().split("p")
+    return f"{mantissa.rstrip('0').rstrip('.')}p{exponent}{'F' if real is np.float32 else ''}"
+
+
+def polynomial(function: str, terms: list[Any], real: Real = np.float32) -> str:
+    """Returns a function that evaluates it by Horner's rule."""
+    steps = "".join(f"    p = mul_add(p, x, V({literal(c, real)}));\n" for c in terms[-2::-1])
+    return (
+        f"  template <class V>\n  SOFTLANE_INLINE static V {function}(const V& x) {{\n"
+        f"    V p({literal(terms[-1], real)});\n{steps}    return p;\n  }}\n"
+    )
+
+
+def describe_table(size: int) -> str:
+    """Returns the specialisation of ExpTable for that many entries.
+
+    The entries are g 2^(j / size). Of all floats g up to 1.4, it takes the one for which they are
+    nearest to floats themselves, as in Gal's accurate tables.
+    """
+    steps = np.exp2(np.arange(size) / size)
+    firsts = np.arange(1, 1.4, 2.0**-23)
+    low, high = np.zeros_like(firsts), np.zeros_like(firsts)
+    for step in steps:
+        error = (firsts * step).astype(np.float32) / (firsts * step) - 1
+        low, high = np.minimum(low, error), np.maximum(high, error)
+    best = np.argmin(high - low)
+    entries = (firsts[best] * steps).astype(np.float32)
+
+    # The Taylor series, with its next two terms economised. That leaves a constant for the gain.
+    reach = float(mp.ln2) / (2 * size) * 1.001
+    tail = [float(np.float32(c)) for c in (1 / 2 + reach**2 / 24, 1 / 6 + reach**2 / 138)]
+    r = np.linspace(-reach, reach, 2001)
+    gains = np.outer(entries / steps, (1 + r + r * r * (tail[0] + tail[1] * r)) / np.exp(r))
+    gain, error = (gains.max() + gains.min()) / 2, np.ptp(gains) / (gains.max() + gains.min())
+
+    ln2_hi = float(np.float32(float(mp.ln2)))
+    # Each entry's bits, less what shifting its index into the exponent field will add to them.
+    words = entries.view(np.uint32) - (127 << 23) - np.arange(size, dtype=np.uint32) * (2**23 // size)
+    listed = ", ".join(f"0x{word:08x}" for word in words)
+    return (
+        f"template <>\nstruct ExpTable<{size}> {{\n"
+        f"  /// The bits of kGain 2^(j / {size}), less (127 + j / {size}) << 23.\n"
+        f"  static constexpr std::uint32_t kEntries[] = {{{listed}}};\n"
+        f"  static constexpr float kGainHi = {literal(gain)};\n"
+        f"  static constexpr float kGainLo = {literal(gain - float(np.float32(gain)))};\n"
+        f"  /// ln 2, for fused multiply-adds\n"
+        f"  static constexpr float kLn2Hi = {literal(ln2_hi)};\n"
+        f"  static constexpr float kLn2Lo = {literal(mp.ln2 - ln2_hi)};\n\n"
+        f"  /// exp(x) = 1 + x + x^2 exp_tail(x) for |x| <= ln(2) / {2 * size}. With the entries' "
+        f"roundings, that is\n  /// to {error * 2**24:.3f} u.\n{polynomial('exp_tail', tail)}}};\n"
+    )
+
+
+def describe_coarse() -> str:
+    """Returns the polynomial for results in half precision."""
+    half = mp.mpf("0.5001")
+    series = [mp.ln2**k / mp.factorial(k) for k in range(4)]
+    terms, error = fit(lambda x: 2**x, lambda x: 2**-x, series, (-half, half), np.float32)
+    # The same from 0 to 1: 2^x = sqrt(2) 2^(x - 1/2).
+    shifted = np.polynomial.Polynomial(terms)(np.polynomial.Polynomial([-0.5, 1])) * np.sqrt(2)
+    return (
+        f"/// 2^x, to a relative {error:.1e}.\nstruct CoarseExp2 {{\n"
+        f"  /// For |x| <= 1/2.\n{polynomial('around_zero', terms)}\n"
+        f"  /// For x from 0 to 1.\n{polynomial('of_fraction', list(shifted.coef))}}};\n"
+    )
+
+
 def describe(
     real: Real, name: str, exp_terms: int, log_terms: int, exact_from: int, tanh_terms: int = 0
 ) -> str:
@@ -66,17 +142,6 @@ def describe(
     largest_n = int(exact_from / mp.ln2) + info.maxexp
     bits = info.nmant + 1 - largest_n.bit_length()
     ln2_hi = mp.floor(mp.ln2 * 2**bits) / 2**bits
-
-    def literal(value: Any) -> str:
-        mantissa, exponent = float(real(float(value))).hex().split("p")
-        return f"{mantissa.rstrip('0').rstrip('.')}p{exponent}{'F' if name == 'float' else ''}"
-
-    def polynomial(function: str, terms: list[float]) -> str:
-        steps = "".join(f"    p = mul_add(p, x, V({literal(c)}));\n" for c in terms[-2::-1])
-        return (
-            f"  template <class V>\n  SOFTLANE_INLINE static V {function}(const V& x) {{\n"
-            f"    V p({literal(terms[-1])});\n{steps}    return p;\n  }}\n"
-        )
 
     reach = mp.ln2 / 2 * mp.mpf("1.001")
     exp_poly, exp_error = fit(
@@ -117,15 +182,15 @@ def describe(
         ("kSqrt2", mp.sqrt(2), "the square root of 2"),
     ]
     fields = "".join(
-        f"  /// {note}\n  static constexpr {name} {key} = {literal(value)};\n"
+        f"  /// {note}\n  static constexpr {name} {key} = {literal(value, real)};\n"
         for key, value, note in values
     )
     return (
         f"template <>\nstruct Constants<{name}> {{\n{fields}\n"
         f"  /// exp(x) = 1 + x + x^2 exp_tail(x) for |x| <= ln(2) / 2, "
-        f"to {exp_error / unit:.3f} u.\n{polynomial('exp_tail', exp_poly)}\n"
+        f"to {exp_error / unit:.3f} u.\n{polynomial('exp_tail', exp_poly, real)}\n"
         f"  /// 2 atanh(s) = 2 s + s x atanh_tail(x) for x = s^2 < 0.0295, "
-        f"to {log_error / unit:.3f} u.\n{polynomial('atanh_tail', log_poly)}{tanh}}};\n"
+        f"to {log_error / unit:.3f} u.\n{polynomial('atanh_tail', log_poly, real)}{tanh}}};\n"
     )
 
 
@@ -134,6 +199,7 @@ def main() -> None:
     print(HEADER)
     print(describe(np.float32, "float", exp_terms=5, log_terms=3, exact_from=256, tanh_terms=7))
     print(describe(np.float64, "double", exp_terms=10, log_terms=7, exact_from=2048))
+    print(describe_table(8), describe_table(16), describe_coarse(), sep="\n")
     print("}  // namespace softlane::core")
 
 

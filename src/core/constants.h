@@ -8,6 +8,10 @@ namespace softlane::core {
 template <class Real>
 struct Constants;
 
+/// For an exponential that looks up the first bits of its fraction.
+template <int kSize>
+struct ExpTable;
+
 template <>
 struct Constants<float> {
   /// the largest finite value
@@ -106,6 +110,73 @@ struct Constants<double> {
     p = mul_add(p, x, V(0x1.24924942230fap-2));
     p = mul_add(p, x, V(0x1.999999997fa44p-2));
     p = mul_add(p, x, V(0x1.5555555555593p-1));
+    return p;
+  }
+};
+
+template <>
+struct ExpTable<8> {
+  /// The bits of kGain 2^(j / 8), less (127 + j / 8) << 23.
+  static constexpr std::uint32_t kEntries[] = {0x000b3a3e, 0x0007d424, 0x00059202, 0x00048e45,
+                                               0x0004e5be, 0x0006b7da, 0x000a26de, 0x000f5829};
+  static constexpr float kGainHi = 0x1.16747cp+0F;
+  static constexpr float kGainLo = 0x1.3f7614p-26F;
+  /// ln 2, for fused multiply-adds
+  static constexpr float kLn2Hi = 0x1.62e43p-1F;
+  static constexpr float kLn2Lo = -0x1.05c61p-29F;
+
+  /// exp(x) = 1 + x + x^2 exp_tail(x) for |x| <= ln(2) / 16. With the entries' roundings, that is
+  /// to 0.365 u.
+  template <class V>
+  SOFTLANE_INLINE static V exp_tail(const V& x) {
+    V p(0x1.555c7ap-3F);
+    p = mul_add(p, x, V(0x1.000a46p-1F));
+    return p;
+  }
+};
+
+template <>
+struct ExpTable<16> {
+  /// The bits of kGain 2^(j / 16), less (127 + j / 16) << 23.
+  static constexpr std::uint32_t kEntries[] = {0x00042491, 0x0001fe49, 0x00001a50, 0xfffe7b96,
+                                               0xfffd252c, 0xfffc1a45, 0xfffb5e39, 0xfffaf486,
+                                               0xfffae0d1, 0xfffb26e9, 0xfffbcac8, 0xfffcd094,
+                                               0xfffe3ca4, 0x0000137e, 0x000259dd, 0x000514b1};
+  static constexpr float kGainHi = 0x1.084922p+0F;
+  static constexpr float kGainLo = -0x1.59701ap-27F;
+  /// ln 2, for fused multiply-adds
+  static constexpr float kLn2Hi = 0x1.62e43p-1F;
+  static constexpr float kLn2Lo = -0x1.05c61p-29F;
+
+  /// exp(x) = 1 + x + x^2 exp_tail(x) for |x| <= ln(2) / 32. With the entries' roundings, that is
+  /// to 0.279 u.
+  template <class V>
+  SOFTLANE_INLINE static V exp_tail(const V& x) {
+    V p(0x1.55571ep-3F);
+    p = mul_add(p, x, V(0x1.000292p-1F));
+    return p;
+  }
+};
+
+/// 2^x, to a relative 7.5e-05.
+struct CoarseExp2 {
+  /// For |x| <= 1/2.
+  template <class V>
+  SOFTLANE_INLINE static V around_zero(const V& x) {
+    V p(0x1.c3f79ap-5F);
+    p = mul_add(p, x, V(0x1.f0dea6p-3F));
+    p = mul_add(p, x, V(0x1.62f31cp-1F));
+    p = mul_add(p, x, V(0x1.fff69p-1F));
+    return p;
+  }
+
+  /// For x from 0 to 1.
+  template <class V>
+  SOFTLANE_INLINE static V of_fraction(const V& x) {
+    V p(0x1.3f96cep-4F);
+    p = mul_add(p, x, V(0x1.cefcf4p-3F));
+    p = mul_add(p, x, V(0x1.64442p-1F));
+    p = mul_add(p, x, V(0x1.fff63ap-1F));
     return p;
   }
 };

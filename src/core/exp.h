@@ -17,7 +17,7 @@ SOFTLANE_INLINE V saturate(const V& x) {
 }
 
 /// How a row's exponentials are scaled: a logit x stands for exp(x - offset) 2^-N.
-/// The largest of them lies between 0.7 and 1.42.
+/// The largest of them lies between 0.7 and 2.
 template <class V>
 struct Shift {
   /// The largest logit.
@@ -102,6 +102,59 @@ SOFTLANE_INLINE DoubleWord<V> scaled_exp_double_word(const V& x, const V& rounde
   return scaled(DoubleWord<V>{sum.hi, mul_add(r.lo, sum.hi, sum.lo + above_one.lo)}, power);
 }
 
+/// Whether V can look values up in a register: V::kTableSize, and table_power().
+template <class V>
+concept HasExpTable = V::kTableSize >
+0;
+
+/// scaled_exp() times the table's kGain, to within 1.5 u. A table lookup takes the place of three
+/// terms of the polynomial. The gain makes the entries nearly exact, and cancels in every ratio of
+/// terms. Denormal numbers must count as zero.
+template <HasExpTable V>
+SOFTLANE_INLINE V table_exp(const V& logits, const V& rounder, const V& floor) {
+  using C = Constants<float>;
+  using Table = ExpTable<V::kTableSize>;
+  const V x = maximum(floor, logits);
+  // With this, n is rounded to a multiple of 1 / kTableSize.
+  const V fine_rounder = rounder - V(C::kRounder - C::kRounder / V::kTableSize);
+  const V exponent = mul_add(x, V(C::kLog2E), fine_rounder);
+  const V n = exponent - fine_rounder;
+  const V r = mul_add(n, V(-Table::kLn2Lo), mul_add(n, V(-Table::kLn2Hi), x));
+  return times_one_plus(table_power(exponent, Table::kEntries),
+                        mul_add(Table::exp_tail(r), r * r, r));
+}
+
+/// exp(x) 2^-N to within 9e-5, which is under a fifth of the last place of a float16.
+template <class V>
+SOFTLANE_INLINE V coarse_exp(const V& x, const V& rounder, const V& floor) {
+  using C = Constants<float>;
+  if constexpr (V::kCanScale) {
+    const V power = mul_add(x, V(C::kLog2E), rounder - V(C::kRounder + C::kBias));
+    return times_power_of_floor(CoarseExp2::of_fraction(fraction_of(power)), power);
+  } else {
+    const V clamped = maximum(floor, x);
+    const V exponent = mul_add(clamped, V(C::kLog2E), rounder);
+    const V fraction = mul_add(clamped, V(C::kLog2E), rounder - exponent);
+    return CoarseExp2::around_zero(fraction) * low_bits_to_exponent(exponent);
+  }
+}
+
+/// The precision of an op's exponentials. The second is for results in half precision.
+enum class ExpPrecision { kFine, kCoarse };
+
+/// The term of a row's sum for x. It is exp(x) 2^-N, times a constant near 1 that peak_of() has
+/// too.
+template <ExpPrecision kPrecision = ExpPrecision::kFine, class V>
+SOFTLANE_INLINE V term_of(const V& x, const V& rounder, const V& floor) {
+  if constexpr (kPrecision == ExpPrecision::kCoarse) {
+    return coarse_exp(x, rounder, floor);
+  } else if constexpr (HasExpTable<V>) {
+    return table_exp(x, rounder, floor);
+  } else {
+    return scaled_exp(x, rounder, floor);
+  }
+}
+
 /// The logits that `at` stands for (see row_op.h), less the offset.
 template <class At, class R>
 SOFTLANE_INLINE auto offset_logits(const At& at, const Shift<R>& shift) {
@@ -113,21 +166,32 @@ SOFTLANE_INLINE auto offset_logits(const At& at, const Shift<R>& shift) {
 }
 
 /// The shifted exponentials of offset_logits().
-template <class At, class R, class V>
+template <ExpPrecision kPrecision = ExpPrecision::kFine, class At, class R, class V>
 SOFTLANE_INLINE V shifted_exp(const At& at, const Shift<R>& shift, const V& x) {
-  return scaled_exp(x, at.row(shift.rounder), at.row(shift.floor));
+  return term_of<kPrecision>(x, at.row(shift.rounder), at.row(shift.floor));
 }
 
 /// The shifted exponential of one logit per row.
 template <class V>
 SOFTLANE_INLINE V shifted_exp(const Shift<V>& shift, const V& x) {
-  return scaled_exp(x - shift.offset, shift.rounder, shift.floor);
+  return term_of(x - shift.offset, shift.rounder, shift.floor);
 }
 
-/// The shifted exponential of the maximum itself. It is 1 for an infinite maximum.
+/// The shifted exponential of the maximum itself. An infinite maximum counts as 0.
 template <class V>
 SOFTLANE_INLINE DoubleWord<V> peak_of(const Shift<V>& shift) {
-  return scaled_exp_double_word(saturate(shift.max) - shift.offset, shift.rounder);
+  const auto peak = scaled_exp_double_word(saturate(shift.max) - shift.offset, shift.rounder);
+  if constexpr (HasExpTable<V>) {
+    using Table = ExpTable<V::kTableSize>;
+    return peak * DoubleWord<V>{V(Table::kGainHi), V(Table::kGainLo)};
+  } else {
+    return peak;
+  }
+}
+
+template <class V>
+SOFTLANE_INLINE V coarse_peak_of(const Shift<V>& shift) {
+  return coarse_exp(saturate(shift.max) - shift.offset, shift.rounder, shift.floor);
 }
 
 /// The factor that takes exponentials from the shift of a part of a row to that of the whole row.

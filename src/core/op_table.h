@@ -15,14 +15,23 @@ struct OpFamily {
   using Op = Formulas<R>;
 };
 
-/// Calls `f(family)` with the OpFamily of `kind`.
+/// The same for an op that has a coarse form.
+template <template <class, ExpPrecision> class Formulas>
+struct TwoPrecisions {
+  template <class R>
+  using Op = Formulas<R, ExpPrecision::kFine>;
+  template <class R>
+  using CoarseOp = Formulas<R, ExpPrecision::kCoarse>;
+};
+
+/// Calls `f(family)` with the family of `kind`.
 template <class F>
 decltype(auto) with_op(OpKind kind, F&& f) {
   switch (kind) {
     case OpKind::kSoftmax:
-      return f(OpFamily<Softmax>());
+      return f(TwoPrecisions<Softmax>());
     case OpKind::kLogSoftmax:
-      return f(OpFamily<LogSoftmax>());
+      return f(TwoPrecisions<LogSoftmax>());
     case OpKind::kLogSumExp:
       return f(OpFamily<LogSumExp>());
     case OpKind::kWeightedLogSumExp:

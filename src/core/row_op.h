@@ -52,6 +52,10 @@ struct OpTraits {
   /// Whether half-precision logits may take exponentials that are off by 2^-17. They may not where
   /// the terms of a result can cancel, so a loss must also be free of smoothing and `log_probs`.
   bool allows_fast_exp = false;
+  /// With kCoarse, the sums need no compensation either: their `lo` parts mean nothing.
+  ExpPrecision precision = ExpPrecision::kFine;
+  /// Whether a CPU takes another form of the op where logits and results are in half precision.
+  bool has_coarse_form = false;
   /// Whether it takes a LoadStep.
   bool has_load_step = false;
   Addend addend = Addend::kNone;
@@ -89,6 +93,9 @@ struct AccessorModel {
   /// Saves values for the store step, where kept() returns them.
   void keep(const V& values) const;
   V kept() const;
+
+  /// False only if all of `x` is below `top`. An accessor may lack it.
+  bool may_hold_maximum(const V& x, const V& top) const;
 
   // The rest is for an op with a target.
 

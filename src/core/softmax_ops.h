@@ -6,13 +6,16 @@
 namespace softlane::core {
 
 /// exp(x) / sum(exp(x))
-template <class R>
+template <class R, ExpPrecision kPrecision>
 struct Softmax {
+  static constexpr bool kIsFine = kPrecision == ExpPrecision::kFine;
   static constexpr OpTraits kTraits{.keeps = true,
                                     .allows_fast_exp = true,
+                                    .precision = kPrecision,
+                                    .has_coarse_form = kIsFine,
                                     .has_load_step = true,
                                     .addend = Addend::kMask,
-                                    .seed = 2};
+                                    .seed = kIsFine ? 2 : 0};
 
   struct Stats {
     R max;
@@ -28,13 +31,15 @@ struct Softmax {
 
   template <class At, class Sums>
   SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& shift, Sums& sums) const {
-    const auto e = shifted_exp(at, shift, offset_logits(at, shift));
+    const auto e = shifted_exp<kPrecision>(at, shift, offset_logits(at, shift));
     at.keep(e);
     sums.add(0, e);
   }
 
   SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
-    return {shift.max, normalized(totals.sum[0])};
+    const DoubleWord<R>& sum = totals.sum[0];
+    // A coarse term of +inf is infinite, and must still make the whole row NaN.
+    return {shift.max, normalized(kIsFine ? sum : DoubleWord<R>{sum.hi, sum.hi * R(0)})};
   }
 
   SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const {
@@ -58,31 +63,43 @@ struct Softmax {
   template <class At>
   SOFTLANE_INLINE auto output(const At& at, const Row& row) const {
     const auto e = at.kept();
-    return fused_mul_add(e, at.row(row.scale.hi), e * at.row(row.scale.lo));
+    if constexpr (kIsFine) {
+      return fused_mul_add(e, at.row(row.scale.hi), e * at.row(row.scale.lo));
+    } else {
+      return e * at.row(row.scale.hi);
+    }
   }
 };
 
 /// The reduce step of an op that needs a row's (max, rest) and nothing else.
-template <class R>
+template <class R, ExpPrecision kPrecision = ExpPrecision::kFine>
 struct ReducesToRest {
   using Stats = MaxRest<R>;
 
   template <class At, class Sums>
   SOFTLANE_INLINE void accumulate(const At& at, const Shift<R>& shift, Sums& sums) const {
-    accumulate_rest(at, shift, sums);
+    accumulate_rest<kPrecision>(at, shift, sums);
   }
 
   SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift, const Totals<R, 1>& totals) const {
-    return summarize_rest(shift, peak_of(shift), totals);
+    if constexpr (kPrecision == ExpPrecision::kFine) {
+      return summarize_rest(shift, peak_of(shift), totals);
+    } else {
+      const R below = totals.sum[0].hi / coarse_peak_of(shift);
+      return {shift.max, double_word(below + (totals.count - R(1)))};
+    }
   }
 
   SOFTLANE_PER_ROW Stats merge(const Stats& a, const Stats& b) const { return merge_rest(a, b); }
 };
 
 /// (x - max) - log1p(rest)
-template <class R>
-struct LogSoftmax : ReducesToRest<R> {
-  static constexpr OpTraits kTraits{.counts = true, .allows_fast_exp = true};
+template <class R, ExpPrecision kPrecision>
+struct LogSoftmax : ReducesToRest<R, kPrecision> {
+  static constexpr OpTraits kTraits{.counts = true,
+                                    .allows_fast_exp = true,
+                                    .precision = kPrecision,
+                                    .has_coarse_form = kPrecision == ExpPrecision::kFine};
 
   struct Row {
     R max;

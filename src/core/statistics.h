@@ -15,11 +15,17 @@ struct MaxRest {
 
 /// Adds the shifted exponentials below the maximum to sum 0, and counts the maximal entries.
 /// Returns the exponentials, those of the maximal entries included.
-template <class At, class R, class Sums>
+template <ExpPrecision kPrecision = ExpPrecision::kFine, class At, class R, class Sums>
 SOFTLANE_INLINE auto accumulate_rest(const At& at, const Shift<R>& shift, Sums& sums) {
   using V = typename At::Value;
   const V x = offset_logits(at, shift);
-  const V e = shifted_exp(at, shift, x);
+  const V e = shifted_exp<kPrecision>(at, shift, x);
+  if constexpr (requires { at.may_hold_maximum(x, shift.top); }) {
+    if (!at.may_hold_maximum(x, shift.top)) [[likely]] {
+      sums.add(0, e);
+      return e;
+    }
+  }
   const auto maximal = equal(x, at.row(shift.top));
   if constexpr (requires { sums.add_unless(0, maximal, e); }) {
     sums.add_unless(0, maximal, e);

@@ -15,13 +15,16 @@ struct LossJob {
   const core::LossProblem& problem;
   /// With none, a value that no checked label has.
   std::int64_t ignore_index;
-  /// The weights of the classes, or null.
+  /// The weights of the classes. It is null if there are none, or if too few are needed to repay
+  /// it.
   const double* class_weight;
   /// The same in the compute type and padded by a register, if the inner loop needs them.
   const void* padded_class_weight;
   core::DoubleWord<double> total_weight;
   /// What the losses are divided by. If it is 0, no row counts.
   core::DoubleWord<double> divisor;
+  /// Whether any row may be ignored.
+  bool may_skip_rows;
   /// The sum of the losses in each share.
   core::LossSum* share_sums;
 };
@@ -37,6 +40,9 @@ struct Job {
   const LossJob* loss;
 };
 
+/// kHalf computes in float32, for logits and results in half precision.
+enum class Precision { kHalf, kFloat, kDouble };
+
 /// One op in one precision.
 struct Kernel {
   core::OpTraits traits;
@@ -46,7 +52,9 @@ struct Kernel {
 
 struct KernelSet {
   int register_bytes;
-  Kernel (*find)(core::OpKind op, bool is_double);
+  /// See Machine.
+  bool is_minimal;
+  Kernel (*find)(core::OpKind op, Precision precision);
 };
 
 }  // namespace softlane::cpu

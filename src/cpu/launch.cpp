@@ -15,7 +15,15 @@ namespace softlane::cpu {
 
 namespace {
 thread_local bool thread_is_in_call = false;
+
+Precision precision_of(const core::Problem& problem) {
+  if (problem.is_double) return Precision::kDouble;
+  const bool are_halves = problem.output.data != nullptr && size_of(problem.output.dtype) == 2 &&
+                          size_of(problem.inputs[0].dtype) == 2;
+  return are_halves ? Precision::kHalf : Precision::kFloat;
 }
+
+}  // namespace
 
 ThreadWorkspace::ThreadWorkspace() : is_nested_(std::exchange(thread_is_in_call, true)) {}
 
@@ -29,11 +37,11 @@ Workspace& ThreadWorkspace::get() {
 Launch::Launch(const core::Problem& problem, const Context& context, std::size_t extra_bytes)
     : problem_(problem),
       threads_(context.threads != nullptr ? *context.threads : default_pool()),
-      kernel_(active_kernels().find(problem.op, problem.is_double)) {
+      kernel_(active_kernels().find(problem.op, precision_of(problem))) {
   if (problem.rows > 0 && problem.classes > 0) {
-    plan_ = make_plan(
-        problem, kernel_.traits,
-        {active_kernels().register_bytes, std::max(threads_.size(), 1), has_slow_misses()});
+    plan_ = make_plan(problem, kernel_.traits,
+                      {active_kernels().register_bytes, std::max(threads_.size(), 1),
+                       has_slow_misses(), active_kernels().is_minimal});
   }
   const std::size_t worker_bytes = plan_.workers * plan_.worker_bytes();
   const std::size_t statistics_bytes =

@@ -31,11 +31,6 @@ void for_each_batch(std::int64_t total, F&& f) {
   }
 }
 
-/// A weight that cannot spoil a bfloat16 result: see simd::round_to_upper_half.
-double without_payload(double x) {
-  return std::isnan(x) ? std::numeric_limits<double>::quiet_NaN() : x;
-}
-
 template <class Real>
 void copy_weights(const double* from, std::int64_t count, std::int64_t padded, void* to) {
   auto* copy = static_cast<Real*>(to);
@@ -73,43 +68,67 @@ bool are_all_below(const std::int64_t* labels, int count, std::int64_t end) {
   return signs >> 63U == 0;
 }
 
-/// Checks the labels, and sums the weights of the rows that count. Returns false at a bad label.
-bool survey_rows(const Problem& problem, const LossJob& job, DoubleWord<double>& weight_sum) {
+/// Adds the products of two batches of weights, of which either may be null.
+void add_weights(const double* a, const double* b, int count, bool is_double, LossSum& sum) {
+  if (a == nullptr) std::swap(a, b);
+  int i = 0;
+  if (!is_double) {
+    // Plain doubles have bits to spare for a batch, and four of them do not wait for each other.
+    std::array<double, 4> parts{};
+    for (; i + 4 <= count; i += 4) {
+#pragma GCC unroll 4
+      for (int k = 0; k < 4; ++k) parts[k] += b != nullptr ? a[i + k] * b[i + k] : a[i + k];
+    }
+    for (const double part : parts) sum.add(double_word(part));
+  }
+  for (; i < count; ++i) {
+    sum.add(b != nullptr ? double_word(a[i]) * double_word(b[i]) : double_word(a[i]));
+  }
+}
+
+/// Checks the labels, and sets the job's divisor and `may_skip_rows`. Returns false at a bad label.
+bool survey_rows(const Problem& problem, LossJob& job) {
   const LossProblem& loss = job.problem;
   const bool has_labels = loss.labels.data != nullptr;
-  const bool by_class = has_labels && job.class_weight != nullptr;
+  const bool by_class = has_labels && loss.class_weight.data != nullptr;
   const bool by_sample = loss.sample_weight.data != nullptr;
   const bool is_weighted = loss.is_mean && (by_class || by_sample);
   const bool ignores_a_class = job.ignore_index >= 0 && job.ignore_index < loss.all_classes;
   std::array<std::int64_t, kBatch> labels;
-  std::array<double, kBatch> weights;
+  std::array<double, kBatch> of_rows;
+  std::array<double, kBatch> of_labels;
   std::int64_t ignored = 0;
-  std::int64_t bad = 0;
+  bool is_bad = false;
   LossSum sum;
   for_each_batch(has_labels || is_weighted ? problem.rows : 0, [&](std::int64_t first, int count) {
-    if (has_labels) {
-      read_labels(loss.labels, first, count, labels.data());
-      const bool are_ordinary =
-          !ignores_a_class && are_all_below(labels.data(), count, loss.all_classes);
-      for (int i = 0; !are_ordinary && i < count; ++i) {
-        if (loss.ignore_index && labels[i] == job.ignore_index) {
-          ++ignored;
-        } else if (labels[i] < 0 || labels[i] >= loss.all_classes) {
-          ++bad;
-        }
+    if (is_weighted && by_sample) read_doubles(loss.sample_weight, first, count, of_rows.data());
+    if (has_labels) read_labels(loss.labels, first, count, labels.data());
+    if (has_labels && (ignores_a_class || !are_all_below(labels.data(), count, loss.all_classes))) {
+      // The rows that count move to the front.
+      int kept = 0;
+      for (int i = 0; i < count; ++i) {
+        const bool counts = !loss.ignore_index || labels[i] != job.ignore_index;
+        labels[kept] = labels[i];
+        if (is_weighted && by_sample) of_rows[kept] = of_rows[i];
+        kept += counts ? 1 : 0;
       }
+      ignored += count - kept;
+      count = kept;
+      is_bad = is_bad || !are_all_below(labels.data(), count, loss.all_classes);
     }
-    if (!is_weighted || bad > 0) return;
-    if (by_sample) read_doubles(loss.sample_weight, first, count, weights.data());
-    for (int i = 0; i < count; ++i) {
-      if (has_labels && labels[i] == job.ignore_index) continue;
-      const DoubleWord<double> weight =
-          double_word(by_sample ? weights[i] : job.class_weight[labels[i]]);
-      sum.add(by_sample && by_class ? weight * double_word(job.class_weight[labels[i]]) : weight);
+    if (!is_weighted || is_bad) return;
+    if (by_class) {
+      read_label_weights(loss.class_weight, job.class_weight, labels.data(), count,
+                         of_labels.data());
     }
+    add_weights(by_sample ? of_rows.data() : nullptr, by_class ? of_labels.data() : nullptr, count,
+                problem.is_double, sum);
   });
-  weight_sum = is_weighted ? sum.total() : double_word(static_cast<double>(problem.rows - ignored));
-  return bad == 0;
+  const DoubleWord<double> weight_sum =
+      is_weighted ? sum.total() : double_word(static_cast<double>(problem.rows - ignored));
+  job.divisor = loss.is_mean ? core::mean_divisor(weight_sum, problem.classes) : double_word(1.0);
+  job.may_skip_rows = ignored > 0 || by_sample || job.divisor.hi == 0;
+  return !is_bad;
 }
 
 /// Rows without classes get what ignored rows get: zeros.
@@ -138,12 +157,11 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
               nullptr,
               double_word(static_cast<double>(loss.all_classes)),
               {},
+              true,
               share_sums};
   if (padded_classes > 0) prepare_class_weights(problem, padded_classes, weight_table, job);
 
-  DoubleWord<double> weight_sum{};
-  if (!survey_rows(problem, job, weight_sum)) return false;
-  job.divisor = loss.is_mean ? core::mean_divisor(weight_sum, problem.classes) : double_word(1.0);
+  if (!survey_rows(problem, job)) return false;
 
   launch.run(&job);
   if (problem.classes == 0) fill_empty_rows(problem, loss);
@@ -161,8 +179,11 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
 bool run_loss(const Problem& problem, const LossProblem& loss, const Context& context) {
   // Room for the last load of the widest register, wherever it starts.
   constexpr std::int64_t kPadding = 16;
-  const std::int64_t padded_classes =
-      loss.class_weight.data != nullptr ? loss.all_classes + kPadding : 0;
+  const bool needs_every_weight = loss.labels.data == nullptr || loss.smoothing != 0;
+  const bool has_table =
+      loss.class_weight.data != nullptr &&
+      (needs_every_weight || problem.rows > loss.all_classes / tuning::kTableEntriesPerLookup);
+  const std::int64_t padded_classes = has_table ? loss.all_classes + kPadding : 0;
   const Launch launch(problem, context,
                       2 * padded_classes * sizeof(double) + tuning::kShares * sizeof(LossSum));
   const KernelFloatMode mode;

@@ -202,7 +202,9 @@ void plan_row_per_lane(const Problem& problem, const core::OpTraits& traits, con
   }
   // An odd number of quads, so that a tile's classes do not crowd into a few cache sets.
   plan.pitch = std::int64_t{plan.band_tiles | 1} * units.quad;
-  plan.buffers = traits.inputs + (problem.load.addend.data != nullptr ? 1 : 0);
+  // One more for an addend, or for the capped logits that a gradient goes back through.
+  const bool needs_spare = problem.load.addend.data != nullptr || problem.load.scaling.is_capped();
+  plan.buffers = traits.inputs + (needs_spare ? 1 : 0);
   plan.buffer_bytes = units.block * plan.pitch * units.real_bytes;
 }
 
@@ -254,7 +256,7 @@ bool plan_small_inner(const Problem& problem, const core::OpTraits& traits, cons
 }
 
 void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const Units& units,
-                     Plan& plan) {
+                     const Machine& machine, Plan& plan) {
   plan.geometry = Geometry::kContiguous;
   const std::int64_t row_bytes = problem.classes * units.real_bytes;
   const int wanted_bytes = traits.shifts ? tuning::kTileBytes : tuning::kLightTileBytes;
@@ -267,40 +269,54 @@ void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const
   plan.buffer_bytes = plan.tile_rows * plan.pitch * units.real_bytes;
 
   const std::optional<DType> storage = native_storage(problem);
-  if (storage && all_direct(problem, traits, *storage) && !problem.load.changes_values()) {
+  if (storage && (!machine.is_minimal || storage == plan.storage) &&
+      all_direct(problem, traits, *storage) && !problem.load.changes_values()) {
     plan.storage = *storage;
   } else {
     // Each input for the reduce step and for the store step, and the output. An addend uses the
     // first for the store step, as an op that has one keeps its values or stores nothing.
     plan.buffers = 2 * traits.inputs + 1;
   }
-  if (traits.keeps) plan_kept(plan.buffer_bytes, units, plan);
+  // A long row would not fit L2 a third time. The store step still needs a dense target.
+  plan.keeps_in_output = traits.keeps && plan.resident && plan.blocks > 1 && plan.buffers == 0 &&
+                         size_of(plan.storage) > 2 &&
+                         problem.output.data != problem.inputs[1].data &&
+                         !should_stream(problem, traits, machine, plan);
+  if (traits.keeps) plan_kept(plan.keeps_in_output ? 0 : plan.buffer_bytes, units, plan);
 
+  const Matrix& logits = problem.inputs[0];
+  const auto size = static_cast<std::int64_t>(size_of(logits.dtype));
+  const std::int64_t from =
+      machine.has_slow_misses ? tuning::kSlowPrefetchFromBytes : tuning::kPrefetchFromBytes;
+  const bool is_large = problem.rows * problem.classes >= from / size;
+  // Where memory sets the pace, one more stream through the first cache only gets in its way.
+  const bool waits_for_memory =
+      size > 2 && problem.rows * problem.classes >= tuning::kPrefetchFromBytes / size;
+  plan.looks_ahead = traits.shifts && !problem.load.is_active() &&
+                     is_direct(logits, plan.storage) && !waits_for_memory;
+  if (!is_large) return;
   plan.prefetch_bytes[0] = plan.prefetch_bytes[1] = tuning::kPrefetchBytes;
   if (traits.shifts) {
     // The search for the maximum is too quick to hide a wait, so its tile must already be there.
-    const Matrix& logits = problem.inputs[0];
-    plan.prefetch_bytes[0] = plan.blocks > 1 ? kBlockClasses * logits.classes.stride()
-                                             : plan.tile_rows * logits.rows.stride();
+    const std::ptrdiff_t tile_bytes = plan.blocks > 1 ? kBlockClasses * logits.classes.stride()
+                                                      : plan.tile_rows * logits.rows.stride();
+    plan.prefetch_bytes[0] = plan.looks_ahead ? 2 * tile_bytes : tile_bytes;
   }
 }
 
 void plan_geometry(const Problem& problem, const core::OpTraits& traits, const Units& units,
                    const Machine& machine, Plan& plan) {
-  if (problem.load.is_active() || problem.finds_argmax) {
-    // No other geometry has a load step, or tells the reduce step of the labels.
-    const bool is_row_per_lane =
-        !traits.stores && (plan.accumulators == 1 || rows_interleave(problem));
-    return (is_row_per_lane ? plan_row_per_lane : plan_contiguous)(problem, traits, units, plan);
-  }
-  if (suits_contiguous_backward(problem, traits, plan, machine.threads)) {
+  // Only the two general geometries have a load step, or tell the reduce step of the labels.
+  const bool is_free = !problem.load.is_active() && !problem.finds_argmax && !machine.is_minimal;
+  if (is_free && suits_contiguous_backward(problem, traits, plan, machine.threads)) {
     return plan_contiguous_backward(problem, traits, units, machine, plan);
   }
-  if (plan_small_inner(problem, traits, units, plan)) return;
-  if (plan.accumulators > 1 && !rows_interleave(problem))
-    return plan_contiguous(problem, traits, units, plan);
-  if (!plan_strided_backward(problem, traits, units, plan))
-    plan_row_per_lane(problem, traits, units, plan);
+  if (is_free && plan_small_inner(problem, traits, units, plan)) return;
+  if (plan.accumulators > 1 && !rows_interleave(problem)) {
+    return plan_contiguous(problem, traits, units, machine, plan);
+  }
+  if (is_free && plan_strided_backward(problem, traits, units, plan)) return;
+  plan_row_per_lane(problem, traits, units, plan);
 }
 
 }  // namespace

@@ -44,9 +44,12 @@ struct Plan {
   std::int64_t blocks;
   /// Whether all of a tile's blocks are still at hand when its store step comes.
   bool resident;
-  /// kContiguous: how many bytes ahead of the reduce step each input is prefetched.
-  /// kContiguousBackward: the first stands for all operands, and is 0 where the hardware's own
-  /// prefetcher does better.
+  /// kContiguous: whether the loop over one tile finds the maxima of the next.
+  bool looks_ahead;
+  /// Whether the reduce step leaves its exponentials in the output, rather than in scratch memory.
+  bool keeps_in_output;
+  /// How many bytes ahead of the reduce step each input is prefetched, or 0 where the hardware's
+  /// own prefetcher does better. For kContiguousBackward, the first stands for all operands.
   std::ptrdiff_t prefetch_bytes[2];
   /// Whether stores bypass the caches.
   bool streaming;
@@ -78,6 +81,9 @@ struct Machine {
   int threads;
   /// See cpu/isa.h.
   bool has_slow_misses;
+  /// The portable kernels are for old or rare CPUs, and would take longest to compile. So they have
+  /// only the two general geometries, and convert halves in scratch memory.
+  bool is_minimal;
 };
 
 /// For a problem with rows and classes.

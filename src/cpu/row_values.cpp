@@ -43,6 +43,19 @@ void read_labels(const core::Line& line, std::int64_t first, int count, std::int
   });
 }
 
+void read_label_weights(const core::Line& weights, const double* table, const std::int64_t* labels,
+                        int count, double* to) {
+  for (int i = 0; table != nullptr && i < count; ++i) to[i] = table[labels[i]];
+  for (int i = 0; table == nullptr && i < count; ++i) {
+    read_doubles(weights, labels[i], 1, to + i);
+    to[i] = without_payload(to[i]);
+  }
+}
+
+double without_payload(double x) {
+  return std::isnan(x) ? std::numeric_limits<double>::quiet_NaN() : x;
+}
+
 void write_if_wanted(const core::Line& line, std::int64_t index, double value, std::int64_t skip) {
   if (line.data == nullptr) return;
   std::byte* const to = line.data + line.axis.offset(index) + skip;

@@ -18,4 +18,11 @@ void read_labels(const core::Line& line, std::int64_t first, int count, std::int
 void write_if_wanted(const core::Line& line, std::int64_t index, double value,
                      std::int64_t skip = 0);
 
+/// The weight of each label's class. `table` holds all of them, or is null.
+void read_label_weights(const core::Line& weights, const double* table, const std::int64_t* labels,
+                        int count, double* to);
+
+/// A weight that cannot spoil a bfloat16 result: see simd::round_to_upper_half.
+double without_payload(double x);
+
 }  // namespace softlane::cpu

@@ -23,6 +23,10 @@ inline constexpr int kTileBytes = 64 << 10;
 /// counts is that the store step finds the inputs still close by.
 inline constexpr int kLightTileBytes = 16 << 10;
 
+/// From this many Quads in a row, it pays to branch around the handling of maximal entries,
+/// although that branch is mispredicted once in each row.
+inline constexpr int kSparseMaximumQuads = 6;
+
 /// The bytes of each operand in a group of rows, so that all three stay in L1 between the steps.
 inline constexpr int kGroupBytes = 8 << 10;
 
@@ -59,6 +63,9 @@ inline constexpr int kShares = 1024;
 /// The elements that make a share worth the atomic operation that takes it.
 inline constexpr std::int64_t kShareElements = 8 << 10;
 
+/// So many class weights go into a table in the time that it takes to read one where it lies.
+inline constexpr int kTableEntriesPerLookup = 16;
+
 /// When threads share a row, they join their statistics after this many blocks.
 inline constexpr int kSharedBlocks = 256;
 
@@ -76,7 +83,13 @@ inline constexpr std::int64_t kMemoryBoundStreamingRowBytes = 16 << 10;
 /// How far a prefetch runs ahead of a sequential load or store: about a memory latency's worth.
 inline constexpr int kPrefetchBytes = 2048;
 
-/// The same from L2 to L1, in the short runs that a band takes from each class.
+/// Logits of fewer bytes are likely to be in L2 or L3 with their results. Prefetches then cost more
+/// than they save, except where L3 is slow, which has the second size.
+inline constexpr std::int64_t kPrefetchFromBytes = 2 << 20;
+inline constexpr std::int64_t kSlowPrefetchFromBytes = 256 << 10;
+
+/// How far a prefetch from L2 to L1 runs ahead, in the short runs that a band takes from each
+/// class.
 inline constexpr int kPrefetchClasses = 4;
 
 /// The most tiles, and bytes, in a band. One tile of interleaved rows takes only two cache lines

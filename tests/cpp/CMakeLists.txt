@@ -84,7 +84,7 @@ foreach(isa IN LISTS SOFTLANE_ISAS)
     softlane_compile_settings(softlane_tests_emulated)
     softlane_add_absent_cuda(softlane_tests_emulated)
     softlane_add_kernels(softlane_tests_emulated avx512
-      "${SOFTLANE_FLAGS_avx2};-O1;-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
+      "${SOFTLANE_FLAGS_avx2};-O1;-fno-schedule-insns;-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
     target_compile_definitions(softlane_tests_emulated_avx512 PRIVATE SOFTLANE_QUICK_BUILD)
     find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h REQUIRED)
     target_include_directories(softlane_tests_emulated_avx512 SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})

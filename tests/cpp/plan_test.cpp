@@ -25,8 +25,8 @@ cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& st
   folding.fold(input, problem.inputs[1]);
   folding.fold(View(memory.data() + 16, shape, strides), problem.output);
   const cpu::KernelSet& kernels = cpu::active_kernels();
-  return cpu::make_plan(problem, kernels.find(op, false).traits,
-                        {kernels.register_bytes, threads, has_slow_misses});
+  return cpu::make_plan(problem, kernels.find(op, cpu::Precision::kFloat).traits,
+                        {kernels.register_bytes, threads, has_slow_misses, /*is_minimal=*/false});
 }
 
 TEST(Plans, AreAllReachedByTheContractsShapes) {

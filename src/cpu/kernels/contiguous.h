@@ -22,7 +22,7 @@ class Contiguous {
 
   /// Either step may be null.
   [[gnu::noinline]] void step(const Block& block, ReduceStep<Op>* reduce,
-                              const StoreStep<Op>* store) const {
+                              const StoreStep<Op>* store) {
     const Plan& plan = job_.plan;
     const core::Matrix& output = job_.problem.output;
     Sweep<Op> sweep;
@@ -30,11 +30,9 @@ class Contiguous {
     sweep.first_class = block.first;
     sweep.classes = block.classes;
     sweep.class_weights = class_weights_of<Real>(job_, block);
-    sweep.kept = kept_ + (kTraits.keeps && plan.resident ? block.first : 0);
-    sweep.pitch = plan.pitch;
+    sweep.plan = &plan;
     sweep.reduce = reduce;
     sweep.store = store;
-    sweep.streaming = plan.streaming;
     sweep.next_output = plan.tile_rows * output.rows.stride();
 
     int visible[R::kSize];
@@ -46,7 +44,6 @@ class Contiguous {
     }
     const bool is_capped = load.scaling.is_capped();
     for (int i = 0; i < kTraits.inputs; ++i) {
-      sweep.prefetch_bytes[i] = plan.prefetch_bytes[i];
       if (reduce != nullptr) {
         fetch(i, reduce->tile, block, i, sweep.reduce_rows.input[i], sweep.visible);
       }
@@ -54,21 +51,30 @@ class Contiguous {
         fetch(i, store->tile, block, kTraits.inputs + i, sweep.store_rows.input[i], nullptr);
       }
     }
+    if (kTraits.keeps && reduce != nullptr)
+      locate_kept(reduce->tile, block, sweep.reduce_rows.kept);
+    if (kTraits.keeps && store != nullptr) locate_kept(store->tile, block, sweep.store_rows.kept);
     const bool stages_output = store != nullptr && (stages(output) || is_capped);
     if (store != nullptr && !stages_output) locate(output, store->tile, block, sweep.output);
     for (int lane = 0; stages_output && lane < store->tile.rows; ++lane) {
       sweep.output[lane] = in_buffer(2 * kTraits.inputs, lane);
     }
 
-    with_storage<Real>(plan, [&]<class T>(std::type_identity<T>) {
-      if (kTraits.shifts && reduce != nullptr) find_shift<T>(sweep, *reduce);
+    with_storage<Op>(plan, [&]<class T>(std::type_identity<T>) {
+      if (kTraits.shifts && reduce != nullptr) {
+        reduce->shift = core::shift_for(maxima_of<T>(reduce->tile, block, sweep));
+        look_ahead(*reduce, block, sweep);
+      }
       run_sweep<T>(op_, sweep);
     });
+    if (sweep.next.rows > 0) {
+      fold_tile<Real>(sweep.next_maxima, sweep.next.rows, found_.max, JoinByMaximum());
+    }
 
     if (reduce != nullptr) {
       const int rows = reduce->tile.rows;
       for_each_sum(op_, [&](int i) SOFTLANE_INLINE_LAMBDA {
-        fold_tile<Real>(sweep.sums[i], rows, reduce->totals.sum[i], JoinBySum());
+        sweep.sums[i].fold(rows, reduce->totals.sum[i]);
       });
       if (kTraits.counts) fold_tile<Real>(sweep.counts, rows, reduce->totals.count, JoinBySum());
     }
@@ -83,14 +89,56 @@ class Contiguous {
   }
 
  private:
+  /// Those that the last sweep has found, or else from a pass of their own.
   template <class T>
-  static void find_shift(const Sweep<Op>& sweep, ReduceStep<Op>& reduce) {
-    Vec<Real> lane_maxima[R::kSize];
-    find_lane_maxima<T>(reduce.tile, sweep.reduce_rows.input[0], sweep.classes, sweep.visible,
-                        lane_maxima);
+  R maxima_of(const Tile& tile, const Block& block, const Sweep<Op>& sweep) const {
+    if (found_.first_row == tile.first && found_.block == block.index) return found_.max;
+    Vec<Real> maxima[R::kSize];
+    for (int lane = 0; lane < tile.rows; ++lane) {
+      const int classes = sweep.visible != nullptr ? sweep.visible[lane] : block.classes;
+      maxima[lane] = tile.is_live(lane) ? lane_maxima<T>(sweep.reduce_rows.input[0][lane], classes)
+                                        : Vec<Real>(0);
+    }
     R max;
-    fold_tile<Real>(lane_maxima, reduce.tile.rows, max, JoinByMaximum());
-    reduce.shift = core::shift_for(max);
+    fold_tile<Real>(maxima, tile.rows, max, JoinByMaximum());
+    return max;
+  }
+
+  /// Has the sweep find the maxima of what comes next.
+  void look_ahead(const ReduceStep<Op>& reduce, const Block& block, Sweep<Op>& sweep) {
+    const core::Problem& problem = job_.problem;
+    found_.first_row = -1;
+    if (reduce.next == Next::kUnknown || !job_.plan.looks_ahead) return;
+    const bool is_same_tile = reduce.next == Next::kBlock;
+    const Block next(is_same_tile ? block.index + 1 : 0, problem.classes);
+    sweep.next = is_same_tile ? reduce.tile : tile_from(job_, reduce.tile.first + reduce.tile.rows);
+    sweep.next_classes = next.classes;
+    locate(problem.inputs[0], sweep.next, next, sweep.next_rows);
+    for (int lane = 0; sweep.next.live != sweep.next.all() && lane < sweep.next.rows; ++lane) {
+      sweep.next_maxima[lane] = Vec<Real>(0);
+    }
+    found_.first_row = sweep.next.first;
+    found_.block = next.index;
+  }
+
+  SOFTLANE_INLINE void locate_kept(const Tile& tile, const Block& block, std::byte** rows) const {
+    const Plan& plan = job_.plan;
+    if (plan.keeps_in_output) return locate(job_.problem.output, tile, block, rows);
+    Real* const first = kept_ + (plan.resident ? block.first : 0);
+    step_through(reinterpret_cast<std::byte*>(first), plan.pitch * sizeof(Real), tile.rows, rows);
+  }
+
+  /// Sets at least `count` of a tile's pointers, a register at a time.
+  template <class Byte>
+  SOFTLANE_INLINE static void step_through(std::byte* first, std::uint64_t stride, int count,
+                                           Byte** rows) {
+    constexpr int kSize = kLanes<double>;
+    static_assert(sizeof(first) == sizeof(std::uint64_t));
+    simd::U64 addresses = __builtin_convertvector(Vec<double>::iota().part[0], simd::U64) * stride +
+                          reinterpret_cast<std::uintptr_t>(first);
+    for (int i = 0; i < count; i += kSize, addresses += kSize * stride) {
+      core::store_unaligned(static_cast<void*>(rows + i), addresses);
+    }
   }
 
   bool stages(const core::Matrix& matrix) const {
@@ -115,6 +163,8 @@ class Contiguous {
                                      const Block& block, Byte** rows) {
     std::byte* const start = matrix.data + block.first * matrix.classes.stride();
     const std::ptrdiff_t stride = matrix.rows.stride();
+    if (matrix.rows.is_uniform())
+      return step_through(start + tile.first * stride, stride, tile.rows, rows);
     matrix.rows.for_each_run(tile.first, tile.rows,
                              [&](int lane, int count, std::int64_t offset) SOFTLANE_INLINE_LAMBDA {
                                for (int i = 0; i < count; ++i)
@@ -155,6 +205,12 @@ class Contiguous {
   const Op& op_;
   Real* kept_;
   std::byte* buffers_;
+  /// The maxima that the last sweep has found, and the tile and the block that they belong to.
+  struct {
+    R max;
+    std::int64_t first_row = -1;
+    std::int64_t block = 0;
+  } found_;
 };
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

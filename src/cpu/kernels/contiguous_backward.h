@@ -239,7 +239,7 @@ template <class T, class Op, int kRows = 0>
 template <class Op>
 void walk_contiguous_backward(const Job& job, const Op& op) {
   run_workers(job, [&](ShareQueue& queue, int worker) {
-    with_storage<typename RowVector<Op>::Real>(job.plan, [&]<class T>(std::type_identity<T>) {
+    with_storage<Op>(job.plan, [&]<class T>(std::type_identity<T>) {
       run_groups<T>(job, on_one_register(op), queue, worker);
     });
   });

@@ -36,6 +36,19 @@ SOFTLANE_INLINE Item fold_register(Item* items, int count, Join join) {
   }
 }
 
+/// The same for kCount items, without a trip through memory for each level.
+template <int kCount, class Item, class Join>
+SOFTLANE_INLINE Item fold_all(const Item* items, Join join) {
+  if constexpr (kCount == 1) {
+    return items[0];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const Item a = fold_all<kHalf>(items, join);
+    const Item b = fold_all<kHalf>(items + kHalf, join);
+    return join(partners<kHalf, false>(a, b), partners<kHalf, true>(a, b));
+  }
+}
+
 /// Sets one register of a tile's per-row values.
 template <class Real>
 SOFTLANE_INLINE void set_part(Quad<Real>& rows, int part, const Vec<Real>& value) {
@@ -57,7 +70,7 @@ template <class Real, class Item, class Rows, class Join>
   for (int part = 0; part < 4; ++part) {
     const int left = count - part * kWidth;
     if (left >= kWidth) {
-      folded = fold_register<kWidth>(items + part * kWidth, kWidth, join);
+      folded = fold_all<kWidth>(items + part * kWidth, join);
     } else if (left > 0) {
       folded = fold_register<kWidth>(items + part * kWidth, left, join);
     }

@@ -1,15 +1,17 @@
 #include "cpu/kernels/kernel_set.h"
 
+#include "cpu/kernels/tile.h"
+
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
-Kernel find(core::OpKind op, bool is_double) {
-  const Kernel kernel = find_plain_kernel(op, is_double);
-  return kernel.run != nullptr ? kernel : find_loss_kernel(op, is_double);
+Kernel find(core::OpKind op, Precision precision) {
+  const Kernel kernel = find_plain_kernel(op, precision);
+  return kernel.run != nullptr ? kernel : find_loss_kernel(op, precision);
 }
 
 }  // namespace
 
-constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, find};
+constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal, find};
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

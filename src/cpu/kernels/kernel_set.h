@@ -6,8 +6,8 @@
 namespace softlane::cpu::SOFTLANE_ISA {
 
 /// Each returns a Kernel without a `run` for the ops of the other.
-Kernel find_plain_kernel(core::OpKind op, bool is_double);
-Kernel find_loss_kernel(core::OpKind op, bool is_double);
+Kernel find_plain_kernel(core::OpKind op, Precision precision);
+Kernel find_loss_kernel(core::OpKind op, Precision precision);
 
 extern const KernelSet kKernels;
 

@@ -1,5 +1,7 @@
 #include "cpu/kernels/load_step.h"
 
+#include <cstring>
+
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
@@ -18,7 +20,41 @@ void read_booleans(const std::byte* from, std::ptrdiff_t stride, int count, Real
     const auto is_false = core::load_unaligned<Flags>(from + c) == 0;
     store<Real>(mask + c, V(V::from_bits(__builtin_convertvector(is_false, Bits) & hidden)));
   }
-  for (; c < count; ++c) mask[c] = from[c * stride] == std::byte{0} ? -core::infinity<Real>() : 0;
+  // A table, as a branch on the mask would be mispredicted.
+  const Real values[2] = {0, -core::infinity<Real>()};
+  for (; c < count; ++c) mask[c] = values[from[c * stride] == std::byte{0} ? 1 : 0];
+}
+
+template <class Real>
+void read_boolean_panel(const core::Matrix& mask, const Block& block, const Panel<Real>& panel) {
+  mask.rows.for_each_run(panel.first_row, panel.rows, [&](int row, int rows, std::int64_t offset) {
+    for (int c = 0; c < block.classes; ++c) {
+      read_booleans(mask.data + offset + mask.classes.offset(block.first + c), mask.rows.stride(),
+                    rows, panel.data + c * panel.pitch + row);
+    }
+  });
+}
+
+/// Sets the classes after each row's position to -inf.
+template <class Real>
+void hide_future(const core::Axis& positions, const Block& block, const Panel<Real>& logits) {
+  using C = Quad<Real>;
+  for (int first = 0; first < logits.rows; first += C::kSize) {
+    C last_seen(0);
+    const int rows = logits.rows - first < C::kSize ? logits.rows - first : C::kSize;
+    positions.for_each_run(
+        logits.first_row + first, rows, [&](int row, int count, std::int64_t offset) {
+          for (int i = 0; i < count; ++i) {
+            last_seen.set_lane(row + i,
+                               static_cast<Real>(offset + i * positions.stride() - block.first));
+          }
+        });
+    for (int c = 0; c < block.classes; ++c) {
+      Real* const x = logits.data + c * logits.pitch + first;
+      store<Real>(x, select(less(last_seen, C(static_cast<Real>(c))), -core::infinity<C>(),
+                            load<Real, C>(x)));
+    }
+  }
 }
 
 /// Takes `count` logits through the load step. `addend(i)` is a Quad of the addend from place i
@@ -91,19 +127,22 @@ void load_panel(const core::LoadStep& load_step, core::Addend kind, const Block&
   const core::Matrix& addend = load_step.addend;
   const int count = static_cast<int>(block.classes * logits.pitch);
   if (addend.data == nullptr) {
-    return load_line<Real>(load_step.scaling, kind, nullptr, count, logits.data);
+    load_line<Real>(load_step.scaling, kind, nullptr, count, logits.data);
+    if (load_step.scaling.is_capped()) std::memcpy(scratch.data, logits.data, count * sizeof(Real));
+  } else if (!addend.rows.is_uniform() || addend.rows.stride() != 0) {
+    addend.dtype == DType::kBool ? read_boolean_panel(addend, block, scratch)
+                                 : read_panel(addend, block, scratch);
+    load_line(load_step.scaling, kind, scratch.data, count, logits.data);
+  } else {
+    // All rows have the same addend.
+    read_addend(addend, 0, block.first, block.classes, scratch.data);
+    const core::Scaler<Real> scaler(load_step.scaling);
+    for (int c = 0; c < block.classes; ++c) {
+      apply(scaler, kind, logits.rows, logits.data + c * logits.pitch,
+            [&](int /*i*/) SOFTLANE_INLINE_LAMBDA { return Quad<Real>(scratch.data[c]); });
+    }
   }
-  if (!addend.rows.is_uniform() || addend.rows.stride() != 0) {
-    read_panel(addend, block, scratch);
-    return load_line(load_step.scaling, kind, scratch.data, count, logits.data);
-  }
-  // All rows have the same addend.
-  read_addend(addend, 0, block.first, block.classes, scratch.data);
-  const core::Scaler<Real> scaler(load_step.scaling);
-  for (int c = 0; c < block.classes; ++c) {
-    apply(scaler, kind, logits.rows, logits.data + c * logits.pitch,
-          [&](int /*i*/) SOFTLANE_INLINE_LAMBDA { return Quad<Real>(scratch.data[c]); });
-  }
+  if (load_step.is_causal) hide_future(load_step.positions, block, logits);
 }
 
 template <class Real>

@@ -21,7 +21,7 @@ template <class Real>
 void load_line(const core::Scaling& scaling, core::Addend kind, const Real* addend, int count,
                Real* logits);
 
-/// The same for a panel. `scratch` is another, which it may use for the addend.
+/// The same for a panel. `scratch` is another. It takes the addend, or a copy of capped logits.
 template <class Real>
 void load_panel(const core::LoadStep& load, core::Addend kind, const Block& block,
                 const Panel<Real>& logits, const Panel<Real>& scratch);

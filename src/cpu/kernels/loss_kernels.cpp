@@ -4,8 +4,8 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
-Kernel find_loss_kernel(core::OpKind op, bool is_double) {
-  return find_kernel<LossRows>(op, is_double);
+Kernel find_loss_kernel(core::OpKind op, Precision precision) {
+  return find_kernel<LossRows>(op, precision);
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

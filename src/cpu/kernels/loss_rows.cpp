@@ -7,11 +7,17 @@
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
+/// One value for each lane of a Quad, with the part that a float has no room for.
 template <class Real>
-SOFTLANE_INLINE void set_lane(DoubleWord<Quad<Real>>& rows, int lane, double value) {
-  const DoubleWord<Real> parts = core::split<Real>(core::double_word(value));
-  rows.hi.set_lane(lane, parts.hi);
-  rows.lo.set_lane(lane, parts.lo);
+SOFTLANE_INLINE DoubleWord<Quad<Real>> split_lanes(const double* values) {
+  constexpr int kSize = Quad<Real>::kSize;
+  Real hi[kSize];
+  Real lo[kSize];
+  for (int i = 0; i < kSize; ++i) {
+    hi[i] = static_cast<Real>(values[i]);
+    lo[i] = static_cast<Real>(values[i] - hi[i]);
+  }
+  return {load<Real, Quad<Real>>(hi), load<Real, Quad<Real>>(lo)};
 }
 
 }  // namespace
@@ -56,18 +62,16 @@ const core::LossInputs<Quad<Real>>& LossRows<Real>::read(Tile& tile) {
 template <class Real>
 void LossRows<Real>::read_weights(Tile& tile) {
   const core::LossProblem& loss = loss_.problem;
-  double values[R::kSize];
+  double values[R::kSize] = {};
   DoubleWord<R> upstream = inverse_divisor_;
   if (loss.grad_output.data != nullptr) {
     read_doubles(loss.grad_output, tile.first, tile.rows, values);
-    DoubleWord<R> grad_output = core::double_word(R(0));
-    for (int i = 0; i < tile.rows; ++i) set_lane(grad_output, i, values[i]);
-    upstream = upstream * grad_output;
+    upstream = upstream * split_lanes<Real>(values);
   }
   if (loss.sample_weight.data != nullptr) {
     read_doubles(loss.sample_weight, tile.first, tile.rows, values);
+    inputs_.sample_weight = split_lanes<Real>(values);
     for (int i = 0; i < tile.rows; ++i) {
-      set_lane(inputs_.sample_weight, i, values[i]);
       if (values[i] == 0) tile.live &= ~(std::uint64_t{1} << i);
     }
     upstream = upstream * inputs_.sample_weight;
@@ -130,12 +134,19 @@ void LossRows<Real>::read_label_values(Tile& tile) {
     const std::int64_t block = labels_[i] / kBlockClasses;
     inputs_.label_block.set_lane(i, static_cast<Real>(block));
   }
-  const double* const weights = loss_.class_weight;
-  const bool is_partial = loss.summary.data != nullptr;
-  for (int i = 0; (weights != nullptr || is_partial) && i < tile.rows; ++i) {
-    const double weight = weights != nullptr ? weights[first_class + labels_[i]] : 1;
-    const bool is_elsewhere = static_cast<std::uint64_t>(labels_[i]) >= classes;
-    set_lane(inputs_.label_weight, i, is_partial && is_elsewhere ? 0 : weight);
+  if (loss.class_weight.data != nullptr) {
+    std::int64_t among_all[R::kSize];
+    for (int i = 0; first_class != 0 && i < tile.rows; ++i) among_all[i] = first_class + labels_[i];
+    double weights[R::kSize] = {};
+    read_label_weights(loss.class_weight, loss_.class_weight,
+                       first_class != 0 ? among_all : labels_, tile.rows, weights);
+    inputs_.label_weight = split_lanes<Real>(weights);
+  }
+  if (loss.summary.data != nullptr) {
+    // A label counts for the shard that holds it.
+    const DoubleWord<R> own =
+        loss.class_weight.data != nullptr ? inputs_.label_weight : core::double_word(R(1));
+    inputs_.label_weight = select(less(inputs_.label_index, R(0)), core::double_word(R(0)), own);
   }
 }
 

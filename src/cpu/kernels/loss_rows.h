@@ -22,6 +22,7 @@ class LossRows {
     return op;
   }
 
+  bool are_all_live() const { return !loss_.may_skip_rows; }
   const core::LossInputs<R>& read(Tile& tile);
 
   template <class Row>

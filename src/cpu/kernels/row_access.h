@@ -11,14 +11,19 @@ struct RowSource {
   const std::byte* input[2];
   Real* kept;
   const Real* class_weights;
+  /// Its place in the per-row values.
   int lane;
+  /// Whether `kept` is the output itself, and so has no room for a whole last vector.
+  bool is_kept_in_output = false;
+  /// Whether the row is so long that few of its Quads hold a maximal entry.
+  bool seeks_maximum = false;
   /// The class of an index label. In the reduce step it is set only if the tile has labels.
   int label = 0;
 };
 
 /// The accessor of core/row_op.h for classes [first, first + count) of a row with elements of type
-/// T. A Quad is always full.
-template <class T, class V>
+/// T. A Quad is always full. With kIsSpread, every lane of the per-row values is this row's.
+template <class T, class V, bool kIsSpread = false>
 struct ContiguousAccess {
   using Value = V;
   using Real = typename V::Real;
@@ -26,6 +31,8 @@ struct ContiguousAccess {
   const RowSource<Real>& source;
   std::ptrdiff_t first;
   int count = V::kSize;
+  /// False if the caller will store the label's gradient itself.
+  bool minds_label = true;
 
   SOFTLANE_INLINE V input(int i) const {
     if constexpr (V::kRegisters == 1) {
@@ -34,19 +41,39 @@ struct ContiguousAccess {
       return load<T, V>(source.input[i] + first * sizeof(T));
     }
   }
-  template <class R>
-  SOFTLANE_INLINE V row(const R& values) const {
-    return V(values.lane(source.lane));
+  SOFTLANE_INLINE V row(const Vec<Real>& values) const {
+    if constexpr (kIsSpread) {
+      return V::generate([&](int /*r*/) SOFTLANE_INLINE_LAMBDA { return values.part[0]; });
+    } else {
+      return V(values.lane(source.lane));
+    }
   }
-  SOFTLANE_INLINE void keep(const V& x) const { store<Real>(source.kept + first, x); }
-  SOFTLANE_INLINE V kept() const { return load<Real, V>(source.kept + first); }
+  SOFTLANE_INLINE void keep(const V& x) const {
+    if constexpr (V::kRegisters == 1) {
+      store_first<Real>(reinterpret_cast<std::byte*>(source.kept + first), x, kept_count());
+    } else {
+      store<Real>(source.kept + first, x);
+    }
+  }
+  SOFTLANE_INLINE V kept() const {
+    if constexpr (V::kRegisters == 1) {
+      return load_first<Real>(reinterpret_cast<std::byte*>(source.kept + first), kept_count());
+    } else {
+      return load<Real, V>(source.kept + first);
+    }
+  }
+  SOFTLANE_INLINE int kept_count() const { return source.is_kept_in_output ? count : V::kSize; }
   SOFTLANE_INLINE V class_weight() const { return load<Real, V>(source.class_weights + first); }
   SOFTLANE_INLINE V class_index() const { return V::iota() + V(static_cast<Real>(first)); }
   SOFTLANE_INLINE auto before_label() const {
     return less(class_index(), V(static_cast<Real>(source.label)));
   }
+  SOFTLANE_INLINE bool may_hold_maximum(const V& x, const Vec<Real>& top) const
+      requires(V::kRegisters == 4 && kIsSpread) {
+    return !source.seeks_maximum || !all_of(less(largest_register(x), top));
+  }
   SOFTLANE_INLINE bool may_hold_label() const {
-    return static_cast<std::size_t>(source.label - first) < V::kSize;
+    return minds_label && static_cast<std::size_t>(source.label - first) < V::kSize;
   }
 };
 
@@ -68,16 +95,16 @@ SOFTLANE_INLINE typename V::Mask first_lanes(int count) {
 }
 
 /// The reduce step on the classes after the last whole Quad, a vector at a time.
-template <class T, class Op, class Real>
+template <class T, bool kIsSpread = false, class Op, class Real>
 SOFTLANE_INLINE void accumulate_tail(const Op& op, const Shift<RowVector<Op>>& shift,
                                      const RowSource<Real>& source, int classes, Sums<Op>& sums) {
   using V = Vec<Real>;
   int c = classes & -Quad<Real>::kSize;
   for (; c + V::kSize <= classes; c += V::kSize)
-    op.accumulate(ContiguousAccess<T, V>{source, c}, shift, sums);
+    op.accumulate(ContiguousAccess<T, V, kIsSpread>{source, c}, shift, sums);
   if (c == classes) return;
   PartialSums<Op> partial{sums, first_lanes<V>(classes - c)};
-  op.accumulate(ContiguousAccess<T, V>{source, c, classes - c}, shift, partial);
+  op.accumulate(ContiguousAccess<T, V, kIsSpread>{source, c, classes - c}, shift, partial);
 }
 
 /// The classes of a row that are stored in whole Quads. Streaming stores start at a cache line.
@@ -97,20 +124,21 @@ struct Middle {
 };
 
 /// The store step on the other classes, a vector at a time.
-template <class T, class Op, class Real>
+template <class T, bool kIsSpread = false, class Op, class Real>
 SOFTLANE_INLINE void store_edges(const Op& op, const typename Op::Row& row,
                                  const RowSource<Real>& source, std::byte* output,
                                  const Middle<T>& middle, int classes) {
   const auto store_some = [&](std::ptrdiff_t c, int count) SOFTLANE_INLINE_LAMBDA {
-    store_first<T>(output + c * sizeof(T),
-                   op.output(ContiguousAccess<T, Vec<Real>>{source, c, count}, row), count);
+    const ContiguousAccess<T, Vec<Real>, kIsSpread> at{source, c, count};
+    store_first<T>(output + c * sizeof(T), op.output(at, row), count);
   };
-  const auto store_run = [&](std::ptrdiff_t c, std::ptrdiff_t end) SOFTLANE_INLINE_LAMBDA {
+  // First up to the middle, and then from its end.
+  for (std::ptrdiff_t c = middle.first > 0 ? 0 : middle.size; c < classes;) {
+    const std::ptrdiff_t end = c < middle.first ? middle.first : classes;
     for (; c + kLanes<Real> <= end; c += kLanes<Real>) store_some(c, kLanes<Real>);
     if (c < end) store_some(c, static_cast<int>(end - c));
-  };
-  if (middle.first > 0) store_run(0, middle.first);
-  store_run(middle.first + middle.size, classes);
+    c = end + middle.size;
+  }
 }
 
 /// The edges of a streamed row are cached stores, which would each wait for their cache line.

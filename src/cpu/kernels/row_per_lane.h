@@ -19,6 +19,8 @@ struct TilePanels {
   /// In quads.
   std::ptrdiff_t pitch;
   const Real* class_weights;
+  /// For an entropy: the rows' labels, counted from the start of the block.
+  const Quad<Real>* labels = nullptr;
 
   SOFTLANE_INLINE Quad<Real>& at(int i, std::ptrdiff_t c) const { return input[i][c * pitch]; }
 };
@@ -37,6 +39,7 @@ struct ClassAccess {
   SOFTLANE_INLINE Value kept() const { return input(0); }
   SOFTLANE_INLINE Value class_weight() const { return Value(panels.class_weights[index]); }
   SOFTLANE_INLINE Value class_index() const { return Value(static_cast<Real>(index)); }
+  SOFTLANE_INLINE auto before_label() const { return less(class_index(), *panels.labels); }
   SOFTLANE_INLINE static bool may_hold_label() { return true; }
 };
 
@@ -94,7 +97,13 @@ class RowPerLane {
     if constexpr (kTraits.sums > 0) {
       if (reduce != nullptr) {
         enter(reduce->tile, block);
-        run_reduce(panels_of(reduce->tile, block), block.classes, *reduce);
+        TilePanels<Real> panels = panels_of(reduce->tile, block);
+        R labels;
+        for (int i = 0; reduce->tile.labels != nullptr && i < reduce->tile.rows; ++i) {
+          labels.set_lane(i, static_cast<Real>(reduce->tile.labels[i] - block.first));
+        }
+        panels.labels = &labels;
+        run_reduce(panels, block.classes, *reduce);
       }
     }
   }
@@ -164,15 +173,18 @@ class RowPerLane {
   [[gnu::noinline]] void sum_accumulator(const TilePanels<Real> panels, int accumulator,
                                          int classes, const Shift<R>& shift,
                                          Totals<R, kTraits.sums>& totals) {
-    // Only an op that counts needs a logit again after its exponential.
-    specialize_accumulate<kTraits.counts>(
-        op_, &shift, [&](const Op& op, const auto& accumulate) SOFTLANE_INLINE_LAMBDA {
-          sum_accumulator(op, accumulate, panels, accumulator, classes, totals);
-        });
+    if constexpr (kSpecializes<Op> && kTraits.shifts) {
+      if (is_plain(op_, &shift)) {
+        Op plain = op_;
+        if constexpr (core::HasPlainForm<Op>) plain.make_plain();
+        return sum_accumulator<false>(plain, shift, panels, accumulator, classes, totals);
+      }
+    }
+    sum_accumulator<true>(op_, shift, panels, accumulator, classes, totals);
   }
 
-  template <class Accumulate>
-  SOFTLANE_INLINE void sum_accumulator(const Op& op, const Accumulate& accumulate,
+  template <bool kMayHaveOffset>
+  SOFTLANE_INLINE void sum_accumulator(const Op op, const Shift<R>& shift,
                                        const TilePanels<Real> panels, int accumulator, int classes,
                                        Totals<R, kTraits.sums>& totals) {
     const int accumulators = job_.plan.accumulators;
@@ -187,7 +199,8 @@ class RowPerLane {
 
     Sums<Op, R> sums(op);
     const auto accumulate_class = [&](int c, auto& to) SOFTLANE_INLINE_LAMBDA {
-      accumulate(ClassAccess<Real>{panels, c}, to);
+      if (!kMayHaveOffset && shift.has_offset) __builtin_unreachable();
+      op.accumulate(ClassAccess<Real>{panels, c}, shift, to);
     };
     for_each_term(
         accumulator, accumulators, classes,
@@ -210,6 +223,15 @@ class RowPerLane {
         panels.at(0, c) = op.output(ClassAccess<Real>{panels, c}, store.row);
       }
     });
+    if (kTraits.has_target && job_.problem.load.scaling.is_capped()) {
+      const auto* const capped =
+          reinterpret_cast<R*>(panel(kTraits.inputs, store.tile).data + row_in_band(store.tile));
+      for (int c = 0; c < classes; ++c) {
+        back_through_cap(job_.problem.load.scaling,
+                         reinterpret_cast<const Real*>(capped + c * panels.pitch), R::kSize,
+                         reinterpret_cast<Real*>(&panels.at(0, c)));
+      }
+    }
     if (store.tile.live != store.tile.all()) {
       const auto live = store.tile.template live_lanes<R>();
       for (int c = 0; c < classes; ++c) panels.at(0, c) = select(live, panels.at(0, c), R(0));

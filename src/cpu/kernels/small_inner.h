@@ -392,7 +392,7 @@ template <class T, class Op>
 template <class Op>
 void step_small_inner(const Job& job, const Op& op, const Block& block, std::byte* kept,
                       std::byte* scratch, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
-  with_storage<typename RowVector<Op>::Real>(job.plan, [&]<class T>(std::type_identity<T>) {
+  with_storage<Op>(job.plan, [&]<class T>(std::type_identity<T>) {
     step_small_inner_of<T>(job, op, block, kept, scratch, reduce, store);
   });
 }

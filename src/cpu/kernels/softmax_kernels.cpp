@@ -21,6 +21,7 @@ class PlainRows {
     return op;
   }
 
+  static bool are_all_live() { return true; }
   static core::NoInputs read(Tile& /*tile*/) { return {}; }
 
   template <class Row>
@@ -40,8 +41,8 @@ class PlainRows {
 
 }  // namespace
 
-Kernel find_plain_kernel(core::OpKind op, bool is_double) {
-  return find_kernel<PlainRows>(op, is_double);
+Kernel find_plain_kernel(core::OpKind op, Precision precision) {
+  return find_kernel<PlainRows>(op, precision);
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

@@ -132,7 +132,7 @@ void walk_strided_backward(const Job& job, const Op& op) {
       const std::int64_t skipped = index % per_run * plan.tile_rows;
       const bool is_last = index % per_run == per_run - 1;
       const int rows = is_last ? static_cast<int>(plan.run_rows - skipped) : plan.tile_rows;
-      with_storage<typename RowVector<Op>::Real>(plan, [&]<class T>(std::type_identity<T>) {
+      with_storage<Op>(plan, [&]<class T>(std::type_identity<T>) {
         const Strip<T, Op> strip(job, op, index / per_run * plan.run_rows + skipped, rows);
         strip.run(plan, job.scratch + worker * plan.worker_bytes());
       });

@@ -6,11 +6,11 @@
 namespace softlane::cpu::SOFTLANE_ISA {
 
 /// One partial sum per lane, for each of an op's sums. Terms are added in pairs, and each pair
-/// joins a compensated sum, so the error does not grow with the width.
+/// joins a compensated (Kahan) sum, so the error does not grow with the width.
 ///
-/// The order is fixed by the width alone. With w accumulators, accumulator i takes the classes i, i
-/// + w, i + 2 w, and so on: in pairs while every accumulator has four left (two, if w is 1), then
-/// singly. The accumulators are joined in a binary tree.
+/// The order is fixed by the width alone. With n accumulators, accumulator i takes every n-th class
+/// from class i on: in pairs while every accumulator has four left (two, if n is 1), then singly.
+/// The accumulators are joined in a binary tree.
 template <class Op, class V = Vec<typename RowVector<Op>::Real>>
 class Sums {
  public:
@@ -22,6 +22,11 @@ class Sums {
 
   SOFTLANE_INLINE void add(int i, const V& term) {
     using One = Vec<Real>;
+    if constexpr (Op::kTraits.precision == core::ExpPrecision::kCoarse) {
+      // An accumulator takes at most 1024 pairs, so this is off by less than a coarse term is.
+      sums_[i].hi = sums_[i].hi + term;
+      return;
+    }
     // A register at a time: on AVX2, four at once would spill in the middle of the chain.
 #pragma GCC unroll 4
     for (int k = 0; k < V::kRegisters; ++k) {
@@ -45,7 +50,9 @@ class Sums {
     tally_.add(mask);
   }
 
-  SOFTLANE_INLINE DoubleWord<V> sum(int i) const { return {sums_[i].hi - V(kSeed), sums_[i].lo}; }
+  SOFTLANE_INLINE DoubleWord<V> sum(int i) const {
+    return {kSeed != 0 ? sums_[i].hi - V(kSeed) : sums_[i].hi, sums_[i].lo};
+  }
 
   SOFTLANE_INLINE V count() const { return tally_.total(); }
 
@@ -61,29 +68,47 @@ class Sums {
   Tally<V> tally_;
 };
 
-/// Like core::specialize(), but calls `loop(op, accumulate)`, where `accumulate(at, sums)` is the
-/// op's with `shift`. That may be null if the loop accumulates nothing. With kSplits, the usual
-/// copy of the loop is also free of the branch for an offset, which makes AVX2 spill the logits.
-template <bool kSplits, class Op, class Loop>
-SOFTLANE_INLINE void specialize_accumulate(const Op& op, const Shift<RowVector<Op>>* shift,
-                                           Loop&& loop) {
-  const auto run = [&](const Op own, bool may_have_offset) SOFTLANE_INLINE_LAMBDA {
-    loop(own, [&](const auto& at, auto& sums) SOFTLANE_INLINE_LAMBDA {
-      if (!may_have_offset && shift->has_offset) __builtin_unreachable();
-      own.accumulate(at, *shift, sums);
-    });
-  };
-  if constexpr (kSplits) {
-    bool is_usual = shift == nullptr || !shift->has_offset;
-    Op plain = op;
-    if constexpr (core::HasPlainForm<Op>) {
-      is_usual = is_usual && op.is_plain();
-      plain.make_plain();
-    }
-    is_usual ? run(plain, false) : run(op, true);
-  } else {
-    specialize(op, [&](const Op& own) SOFTLANE_INLINE_LAMBDA { run(own, true); });
+/// The same, but the pairs of the exponentials join their sum only at the next catch_up(). They
+/// come at the end of a long chain, and a processor overlaps more of a loop if nothing waits for
+/// them.
+template <class Op>
+class DeferredSums : public Sums<Op> {
+  using Real = typename RowVector<Op>::Real;
+  using V = Vec<Real>;
+  static constexpr bool kDefers = Op::kTraits.shifts;
+
+ public:
+  using Sums<Op>::Sums;
+
+  SOFTLANE_INLINE void add(int i, const Quad<Real>& terms) {
+    if (!kDefers || i > 0) return Sums<Op>::add(i, terms);
+    pairs_[0] = V(terms.part[0] + terms.part[1]);
+    pairs_[1] = V(terms.part[2] + terms.part[3]);
   }
+
+  /// Must follow each Quad, before any other terms.
+  SOFTLANE_INLINE void catch_up() {
+    if (!kDefers) return;
+    Sums<Op>::add(0, pairs_[0]);
+    Sums<Op>::add(0, pairs_[1]);
+  }
+
+ private:
+  V pairs_[2];
+};
+
+/// Most calls have no options and no offset, and get copies of the loops that are free of both. In
+/// float64 the arithmetic takes so long that this would not repay its time to compile.
+template <class Op>
+inline constexpr bool kSpecializes =
+    !kIsMinimal && std::is_same_v<typename RowVector<Op>::Real, float>;
+
+/// Whether those copies serve. `shift` may be null.
+template <class Op>
+SOFTLANE_INLINE bool is_plain(const Op& op, const Shift<RowVector<Op>>* shift) {
+  if (Op::kTraits.shifts && shift != nullptr && shift->has_offset) return false;
+  if constexpr (core::HasPlainForm<Op>) return op.is_plain();
+  return true;
 }
 
 // Where each lane holds a different row, the functions below take the accumulators one after

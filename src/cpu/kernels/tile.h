@@ -15,6 +15,9 @@ using core::kBlockClasses;
 using core::Shift;
 using core::Totals;
 
+/// See Machine.
+inline constexpr bool kIsMinimal = !simd::kFused;
+
 /// Rows that go through the steps together. Row i has lane i of each per-row Quad.
 struct Tile {
   std::int64_t first = 0;
@@ -35,6 +38,14 @@ struct Tile {
   }
 };
 
+/// The plan's tile that starts at a row, with all of its rows live.
+SOFTLANE_INLINE Tile tile_from(const Job& job, std::int64_t first) {
+  const std::int64_t left = job.problem.rows - first;
+  Tile tile{first, left < job.plan.tile_rows ? static_cast<int>(left) : job.plan.tile_rows};
+  tile.live = tile.all();
+  return tile;
+}
+
 /// Calls `work(queue, worker)` on each of the plan's threads, which share the queue.
 template <class F>
 SOFTLANE_INLINE void run_workers(const Job& job, F&& work) {
@@ -44,15 +55,6 @@ SOFTLANE_INLINE void run_workers(const Job& job, F&& work) {
     // This makes streamed stores visible to other threads.
     if (job.plan.streaming) simd::stream_fence();
   });
-}
-
-/// Calls `f(std::type_identity<T>{})` with the element type of the plan's inner loops.
-template <class Real, class F>
-SOFTLANE_INLINE void with_storage(const Plan& plan, F&& f) {
-  core::with_floating(plan.storage,
-                      [&]<class T>(std::type_identity<T> type) SOFTLANE_INLINE_LAMBDA {
-                        if constexpr (std::is_same_v<ComputeType<T>, Real>) f(type);
-                      });
 }
 
 /// Calls `f(tile_index, share)` for the tiles of each share that a worker gets from `queue`.
@@ -93,6 +95,12 @@ struct RowVectorOf<Op<R, kLabels>> {
   using Narrowed = Op<Vec<typename R::Real>, kLabels>;
 };
 
+template <template <class, core::ExpPrecision> class Op, class R, core::ExpPrecision kPrecision>
+struct RowVectorOf<Op<R, kPrecision>> {
+  using Type = R;
+  using Narrowed = Op<Vec<typename R::Real>, kPrecision>;
+};
+
 /// The Quad that holds an op's per-row values.
 template <class Op>
 using RowVector = typename RowVectorOf<Op>::Type;
@@ -107,12 +115,77 @@ SOFTLANE_INLINE OnOneRegister<Op> on_one_register(const Op& op) {
   return core::bits_as<OnOneRegister<Op>>(op);
 }
 
+/// Calls `f(std::type_identity<T>{})` with the element type of the plan's inner loops.
+template <class Op, class F>
+SOFTLANE_INLINE void with_storage(const Plan& plan, F&& f) {
+  constexpr bool kTakesHalves = !kIsMinimal && !Op::kTraits.has_coarse_form;
+  core::with_floating(
+      plan.storage, [&]<class T>(std::type_identity<T> type) SOFTLANE_INLINE_LAMBDA {
+        if constexpr (std::is_same_v<ComputeType<T>, typename RowVector<Op>::Real> &&
+                      (kTakesHalves || !core::Half<T>))
+          f(type);
+      });
+}
+
+/// A struct of per-row values, such as a Row or a Shift, is a series of Quads or of Vecs. This
+/// calls `f(vec, quad)` for each value of two such structs.
+template <class Real, class OfVecs, class OfQuads, class F>
+SOFTLANE_INLINE void for_each_value(OfVecs& vecs, OfQuads& quads, F&& f) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): the remainder is the flag that ends a Shift
+  constexpr int kValues = sizeof(OfQuads) / sizeof(Quad<Real>);
+  using Q = std::conditional_t<std::is_const_v<OfQuads>, const Quad<Real>, Quad<Real>>;
+  [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA {
+    (f(reinterpret_cast<Vec<Real>*>(&vecs)[I], reinterpret_cast<Q*>(&quads)[I]), ...);
+  }
+  (std::make_integer_sequence<int, kValues>());
+}
+
+/// The struct of Vecs in which each is `pick(quad)`.
+template <class OfVecs, class Real, class OfQuads, class F>
+SOFTLANE_INLINE OfVecs pick_values(const OfQuads& quads, F&& pick) {
+  OfVecs vecs;
+  for_each_value<Real>(vecs, quads,
+                       [&](Vec<Real>& to, const Quad<Real>& from)
+                           SOFTLANE_INLINE_LAMBDA { to = pick(from); });
+  if constexpr (requires { vecs.shift; }) vecs.shift.has_offset = quads.shift.has_offset;
+  if constexpr (requires { vecs.has_offset; }) vecs.has_offset = quads.has_offset;
+  return vecs;
+}
+
+/// Every lane gets the values of one row.
+template <class OfVecs, class Real, class OfQuads>
+SOFTLANE_INLINE OfVecs values_of_row(const OfQuads& quads, std::ptrdiff_t lane) {
+  return pick_values<OfVecs, Real>(quads, [lane](const Quad<Real>& x) SOFTLANE_INLINE_LAMBDA {
+    return Vec<Real>(x.lane(lane));
+  });
+}
+
+/// The values of one register of rows.
+template <class OfVecs, class Real, class OfQuads>
+SOFTLANE_INLINE OfVecs values_of_register(const OfQuads& quads, int part) {
+  return pick_values<OfVecs, Real>(quads, [part](const Quad<Real>& x) SOFTLANE_INLINE_LAMBDA {
+    return Vec<Real>(x.part[part]);
+  });
+}
+
+template <class Real, class OfVecs, class OfQuads>
+SOFTLANE_INLINE void set_register(OfQuads& quads, int part, OfVecs vecs) {
+  for_each_value<Real>(vecs, quads,
+                       [part](const Vec<Real>& from, Quad<Real>& to)
+                           SOFTLANE_INLINE_LAMBDA { to.part[part] = from.part[0]; });
+  if constexpr (requires { vecs.shift; }) quads.shift.has_offset = vecs.shift.has_offset;
+}
+
+/// What a worker expects to reduce next, and may read already.
+enum class Next { kUnknown, kBlock, kTile };
+
 /// The reduce step on one block of a tile. The geometry fills in `shift` and `totals`.
 template <class Op>
 struct ReduceStep {
-  SOFTLANE_INLINE explicit ReduceStep(const Tile& rows) : tile(rows) {}
+  SOFTLANE_INLINE ReduceStep(const Tile& rows, Next after) : tile(rows), next(after) {}
 
   const Tile& tile;
+  Next next;
   Shift<RowVector<Op>> shift;
   Totals<RowVector<Op>, Op::kTraits.sums> totals;
 };

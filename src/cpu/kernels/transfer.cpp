@@ -85,7 +85,11 @@ struct Mover {
     } else if constexpr (kRead && std::is_same_v<T, float> && !kVectorized) {
       for (; stride == kSize && i + V::kSize <= count; i += V::kSize) {
         const auto floats = core::load_unaligned<simd::HalfF32>(memory + i * kSize);
-        store<Real>(scratch + i, V(__builtin_convertvector(floats, simd::F64)));
+        const V doubles(__builtin_convertvector(floats, simd::F64));
+        store<Real>(scratch + i, doubles);
+        // The instruction takes a denormal float for 0, where a double has room for it.
+        if (all_of(less(V(0), magnitude(doubles)))) continue;
+        for (int k = 0; k < V::kSize; ++k) element(memory + (i + k) * kSize, scratch + i + k);
       }
     }
 #pragma GCC unroll 4

@@ -5,6 +5,7 @@
 //   Rows::kHasTarget, which says which ops it is for
 //   Rows::make<Op>(job) -> the op
 //   Rows(job)
+//   are_all_live() -> whether no row of the call is ignored
 //   read(tile) -> the op's inputs; may mark rows of the tile as ignored
 //   write(tile, row, share)
 #pragma once
@@ -45,8 +46,9 @@ class BlockWalker {
                                       job.plan.worker_bytes()) {}
 
   /// Reduces a block of `tile`, and stores that block of `previous` unless it is null.
-  typename Op::Stats reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous) {
-    ReduceStep<Op> step(tile);
+  typename Op::Stats reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous,
+                            Next next) {
+    ReduceStep<Op> step(tile, next);
     run(block, kTraits.sums > 0 ? &step : nullptr, previous, block_maxima_ + kept_index(block));
     if constexpr (kTraits.keeps) {
       (job_.plan.maxima_bytes > 0 ? block_maxima_[block] : latest_max_) = step.shift.max;
@@ -62,7 +64,7 @@ class BlockWalker {
     if (!kTraits.keeps || job_.plan.resident) {
       return run(block, nullptr, &reduced, block_maxima_ + kept_index(block));
     }
-    ReduceStep<Op> again(reduced.tile);
+    ReduceStep<Op> again(reduced.tile, Next::kUnknown);
     run(block, &again, nullptr, nullptr);
     run(block, nullptr, &reduced, &again.shift.max);
   }
@@ -97,8 +99,8 @@ class BlockWalker {
     if (reduced == nullptr) return step(block, reduce, nullptr);
     if constexpr (core::HasBlockRows<Op>) {
       if (job_.plan.blocks > 1) {
-        const Row row = op_.rescale_for_block(reduced->row, reduced->max,
-                                              kTraits.keeps ? *block_max : reduced->max, index);
+        Row row;
+        rescale(*reduced, kTraits.keeps ? *block_max : reduced->max, index, row);
         const StoreStep<Op> store{reduced->tile, row};
         return step(block, reduce, &store);
       }
@@ -107,10 +109,25 @@ class BlockWalker {
     step(block, reduce, &store);
   }
 
+  /// Long rows come one or two to a tile, so this goes a register at a time.
+  void rescale(const Reduced<Op>& reduced, const R& block_max, std::int64_t block, Row& row) const {
+    using Real = typename R::Real;
+    const auto op = on_one_register(op_);
+    for (int i = 0; i * kLanes<Real> < reduced.tile.rows; ++i) {
+      const auto own = values_of_register<typename OnOneRegister<Op>::Row, Real>(reduced.row, i);
+      set_register<Real>(row, i,
+                         op.rescale_for_block(own, Vec<Real>(reduced.max.part[i]),
+                                              Vec<Real>(block_max.part[i]), block));
+    }
+  }
+
   void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
-    if (job_.plan.geometry == Geometry::kSmallInner) {
-      step_small_inner(job_, op_, block, kept_, buffers_, reduce, store);
-    } else if (job_.plan.geometry == Geometry::kRowPerLane) {
+    if constexpr (!kIsMinimal) {
+      if (job_.plan.geometry == Geometry::kSmallInner) {
+        return step_small_inner(job_, op_, block, kept_, buffers_, reduce, store);
+      }
+    }
+    if (job_.plan.geometry == Geometry::kRowPerLane) {
       row_per_lane_.step(block, reduce, store);
     } else {
       contiguous_.step(block, reduce, store);
@@ -147,17 +164,23 @@ class Walk {
   }
 
  private:
-  Tile tile_at(std::int64_t index) const {
-    Tile tile;
-    tile.first = index * plan_.tile_rows;
-    const std::int64_t left = job_.problem.rows - tile.first;
-    tile.rows = left < plan_.tile_rows ? static_cast<int>(left) : plan_.tile_rows;
-    tile.live = tile.all();
-    return tile;
+  /// Whether the tile after this one may be read before it has been handed out.
+  bool may_read_after(std::int64_t index, const Rows& rows) const {
+    if (index + 1 == plan_.tiles || !rows.are_all_live()) return false;
+    // Another worker might be overwriting it.
+    const bool is_in_place = job_.problem.output.data == job_.problem.inputs[0].data;
+    return !is_in_place || plan_.workers == 1 || (index + 1) % plan_.tiles_per_share != 0;
   }
 
-  [[gnu::noinline]] void merge(Stats& stats, const Stats& next) const {
-    stats = op_.merge(stats, next);
+  /// Long rows come one or two to a tile, so this goes a register at a time.
+  [[gnu::noinline]] void merge(const Tile& tile, Stats& stats, const Stats& next) const {
+    using Real = typename RowVector<Op>::Real;
+    using Own = typename OnOneRegister<Op>::Stats;
+    for (int i = 0; i * kLanes<Real> < tile.rows; ++i) {
+      set_register<Real>(stats, i,
+                         on_one_register(op_).merge(values_of_register<Own, Real>(stats, i),
+                                                    values_of_register<Own, Real>(next, i)));
+    }
   }
 
   template <class Inputs>
@@ -177,11 +200,15 @@ class Walk {
     const Reduced<Op>* pending = nullptr;
 
     for_each_tile(plan_, queue, worker, [&](std::int64_t index, int share) {
-      Tile tile = tile_at(index);
+      Tile tile = tile_from(job_, index * plan_.tile_rows);
       const auto& inputs = rows.read(tile);
-      Stats stats = walker.reduce(tile, 0, pending);
+      const Next after = may_read_after(index, rows) ? Next::kTile : Next::kUnknown;
+      const auto reduce = [&](std::int64_t block) SOFTLANE_INLINE_LAMBDA {
+        return walker.reduce(tile, block, pending, block + 1 < plan_.blocks ? Next::kBlock : after);
+      };
+      Stats stats = reduce(0);
       for (std::int64_t block = 1; block < plan_.blocks; ++block) {
-        merge(stats, walker.reduce(tile, block, pending));
+        merge(tile, stats, reduce(block));
       }
       finish(tile, stats, inputs, reduced);
       rows.write(tile, reduced.row, share);
@@ -191,20 +218,23 @@ class Walk {
     if (pending != nullptr) walker.store_all(reduced);
   }
 
-  /// Calls `f(walker, block)` for `count` blocks from `first`, each worker taking a run of them.
+  /// Calls `f(walker, block, next)` for `count` blocks from `first`, each worker taking a run of
+  /// them.
   template <class F>
   void split_blocks(std::int64_t first, std::int64_t count, F f) const {
     run_workers(job_, [&](ShareQueue& /*queue*/, int worker) {
       BlockWalker<Op> walker(job_, op_, worker);
       const std::int64_t end = count * (worker + 1) / plan_.workers;
-      for (std::int64_t i = count * worker / plan_.workers; i < end; ++i) f(walker, first + i);
+      for (std::int64_t i = count * worker / plan_.workers; i < end; ++i) {
+        f(walker, first + i, i + 1 < end ? Next::kBlock : Next::kUnknown);
+      }
     });
   }
 
   /// All workers take one tile. Its blocks are merged in the same order as by one worker.
   void run_split(std::int64_t index) const {
     Rows rows(job_);
-    Tile tile = tile_at(index);
+    Tile tile = tile_from(job_, index * plan_.tile_rows);
     const auto& inputs = rows.read(tile);
     auto* const parts = reinterpret_cast<Stats*>(job_.block_statistics);
     Stats stats{};
@@ -212,17 +242,17 @@ class Walk {
          first += tuning::kSharedBlocks) {
       const std::int64_t left = plan_.blocks - first;
       const std::int64_t count = left < tuning::kSharedBlocks ? left : tuning::kSharedBlocks;
-      split_blocks(first, count, [&](BlockWalker<Op>& walker, std::int64_t block) {
-        parts[block - first] = walker.reduce(tile, block, nullptr);
+      split_blocks(first, count, [&](BlockWalker<Op>& walker, std::int64_t block, Next next) {
+        parts[block - first] = walker.reduce(tile, block, nullptr, next);
       });
       if (first == 0) stats = parts[0];
-      for (std::int64_t i = first == 0 ? 1 : 0; i < count; ++i) merge(stats, parts[i]);
+      for (std::int64_t i = first == 0 ? 1 : 0; i < count; ++i) merge(tile, stats, parts[i]);
     }
     Reduced<Op> reduced;
     finish(tile, stats, inputs, reduced);
     rows.write(tile, reduced.row, static_cast<int>(index / plan_.tiles_per_share));
     if (!stores_) return;
-    split_blocks(0, plan_.blocks, [&](BlockWalker<Op>& walker, std::int64_t block) {
+    split_blocks(0, plan_.blocks, [&](BlockWalker<Op>& walker, std::int64_t block, Next /*next*/) {
       walker.store(reduced, block);
     });
   }
@@ -238,7 +268,7 @@ template <class Op, class Rows>
 requires core::RowOp<Op, RowVector<Op>> Kernel kernel_for() {
   return {Op::kTraits, sizeof(typename Op::Stats), [](const Job& job) {
             const Op op = Rows::template make<Op>(job);
-            if constexpr (Op::kTraits.no_row_arguments) {
+            if constexpr (Op::kTraits.no_row_arguments && !kIsMinimal) {
               if (job.plan.geometry == Geometry::kStridedBackward)
                 return walk_strided_backward(job, op);
               if (job.plan.geometry == Geometry::kContiguousBackward)
@@ -250,7 +280,7 @@ requires core::RowOp<Op, RowVector<Op>> Kernel kernel_for() {
 
 /// Looks an op up in the table, if it is one of those that `Rows` is for.
 template <template <class> class Rows>
-Kernel find_kernel(core::OpKind kind, bool is_double) {
+Kernel find_kernel(core::OpKind kind, Precision precision) {
   return core::with_op(kind, [&]<class Family>(Family /*family*/) -> Kernel {
     using InDouble = typename Family::template Op<Quad<double>>;
     using InFloat = typename Family::template Op<Quad<float>>;
@@ -259,7 +289,12 @@ Kernel find_kernel(core::OpKind kind, bool is_double) {
     } else if constexpr (InDouble::kTraits.is_double_only) {
       return kernel_for<InDouble, Rows<double>>();
     } else {
-      return is_double ? kernel_for<InDouble, Rows<double>>() : kernel_for<InFloat, Rows<float>>();
+      if (precision == Precision::kDouble) return kernel_for<InDouble, Rows<double>>();
+      if constexpr (InFloat::kTraits.has_coarse_form) {
+        using Coarse = typename Family::template CoarseOp<Quad<float>>;
+        if (precision == Precision::kHalf) return kernel_for<Coarse, Rows<float>>();
+      }
+      return kernel_for<InFloat, Rows<float>>();
     }
   });
 }

@@ -9,6 +9,13 @@
 namespace softlane::cpu::avx2::simd {
 
 inline constexpr bool kFused = true;
+inline constexpr int kTableSize = 8;
+inline constexpr bool kCanScale = false;
+
+SOFTLANE_INLINE U32 look_up(U32 table, U32 indices) {
+  return bits_as<U32>(
+      _mm256_permutevar8x32_epi32(bits_as<__m256i>(table), bits_as<__m256i>(indices)));
+}
 
 SOFTLANE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 SOFTLANE_INLINE F64 fused_mul_add(F64 a, F64 b, F64 c) { return _mm256_fmadd_pd(a, b, c); }

@@ -8,6 +8,15 @@
 namespace softlane::cpu::avx512::simd {
 
 inline constexpr bool kFused = true;
+inline constexpr int kTableSize = 16;
+inline constexpr bool kCanScale = true;
+
+SOFTLANE_INLINE U32 look_up(U32 table, U32 indices) {
+  return bits_as<U32>(_mm512_permutexvar_epi32(bits_as<__m512i>(indices), bits_as<__m512i>(table)));
+}
+
+SOFTLANE_INLINE F32 fraction_of(F32 x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF); }
+SOFTLANE_INLINE F32 times_power_of_floor(F32 a, F32 x) { return _mm512_scalef_ps(a, x); }
 
 SOFTLANE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 SOFTLANE_INLINE F64 fused_mul_add(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }

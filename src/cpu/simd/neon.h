@@ -9,6 +9,9 @@
 namespace softlane::cpu::neon::simd {
 
 inline constexpr bool kFused = true;
+// Its lookup takes an index for each byte, and making those costs what the table would save.
+inline constexpr int kTableSize = 0;
+inline constexpr bool kCanScale = false;
 
 SOFTLANE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 SOFTLANE_INLINE F64 fused_mul_add(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }

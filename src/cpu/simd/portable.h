@@ -7,6 +7,8 @@
 namespace softlane::cpu::portable::simd {
 
 inline constexpr bool kFused = false;
+inline constexpr int kTableSize = 0;
+inline constexpr bool kCanScale = false;
 
 /// a * b + c to well within one rounding, from products of half-length numbers, which are exact.
 /// The halves are cut with a mask because Dekker's multiplication would overflow.

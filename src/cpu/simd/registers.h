@@ -5,6 +5,9 @@
 // types. The header SOFTLANE_ISA_HEADER supplies the rest, in the namespace `simd`:
 //
 //   kFused                         whether the hardware has a fused multiply-add
+//   kTableSize, look_up(table, i)  0, or the floats of a register, and table[i % kTableSize]
+//   kCanScale                      whether it has the next two, for floats
+//   fraction_of(x), times_power_of_floor(a, x)   x - floor(x), and a 2^floor(x); 0 for x = -inf
 //   fused_mul_add(a, b, c)         a * b + c, rounded once
 //   maximum(a, b), minimum(a, b)   NaN if b is
 //   equal, less, select, zero_where, all_of, tally   on a mask type of its choice
@@ -37,9 +40,16 @@ using F64 [[gnu::vector_size(kRegisterBytes)]] = double;
 using U32 [[gnu::vector_size(kRegisterBytes)]] = std::uint32_t;
 using U64 [[gnu::vector_size(kRegisterBytes)]] = std::uint64_t;
 using Bytes = U64;
+using I16 [[gnu::vector_size(kRegisterBytes)]] = std::int16_t;
+using U16 [[gnu::vector_size(kRegisterBytes)]] = std::uint16_t;
 /// The floats that make a register of doubles.
 using HalfF32 [[gnu::vector_size(kRegisterBytes / 2)]] = float;
 using Halves [[gnu::vector_size(kRegisterBytes / 2)]] = std::uint16_t;
+
+// An instruction set that has these overloads them. The kernels name them whether it does or not.
+void look_up() = delete;
+void fraction_of() = delete;
+void times_power_of_floor() = delete;
 
 /// The bits of x, with its bfloat16 rounding (see core::to_bfloat16) in the upper halves. A NaN
 /// must not have a payload that the addition can carry out of.

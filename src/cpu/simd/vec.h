@@ -22,6 +22,8 @@ struct Registers {
   using Real = T;
   static constexpr int kRegisters = sizeof...(I);
   static constexpr int kSize = kRegisters * kLanes<T>;
+  static constexpr int kTableSize = std::is_same_v<T, float> ? simd::kTableSize : 0;
+  static constexpr bool kCanScale = std::is_same_v<T, float> && simd::kCanScale;
 
   // Mutable for GCC, which keeps a const local aggregate in memory unless it has such a member.
   mutable Register<T> part[kRegisters];
@@ -43,7 +45,7 @@ struct Registers {
     return Registers((first + static_cast<T>(I * kLanes<T>))...);
   }
 
-  SOFTLANE_INLINE T lane(int i) const {
+  SOFTLANE_INLINE T lane(std::ptrdiff_t i) const {
     return core::load_unaligned<T>(reinterpret_cast<const T*>(part) + i);
   }
   SOFTLANE_INLINE void set_lane(int i, T x) {
@@ -123,6 +125,19 @@ struct Registers {
     return V(from_bits(to_bits(a.part[I]) >> kFractionBits | rounder)...);
   }
 
+  /// The low bits of a are a biased exponent, and below that an index into core::ExpTable's
+  /// entries.
+  friend SOFTLANE_INLINE V table_power(const V& a, const std::uint32_t* entries) {
+    constexpr unsigned kShift = kFractionBits - std::countr_zero(unsigned{kTableSize});
+    const auto table = core::load_unaligned<Bits>(entries);
+    return V(
+        from_bits(simd::look_up(table, to_bits(a.part[I])) + (to_bits(a.part[I]) << kShift))...);
+  }
+  friend SOFTLANE_INLINE V fraction_of(const V& a) { return V(simd::fraction_of(a.part[I])...); }
+  friend SOFTLANE_INLINE V times_power_of_floor(const V& a, const V& b) {
+    return V(simd::times_power_of_floor(a.part[I], b.part[I])...);
+  }
+
   // For the friends above.
   using Bits = std::conditional_t<std::is_same_v<T, float>, simd::U32, simd::U64>;
   static constexpr unsigned kFractionBits = std::numeric_limits<T>::digits - 1;
@@ -142,6 +157,13 @@ using Vec = Registers<Real, 0>;
 /// What one step of an inner loop takes, and the per-row values of a tile of rows.
 template <class Real>
 using Quad = Registers<Real, 0, 1, 2, 3>;
+
+/// The maximum of the four registers, lane by lane.
+template <class Real>
+SOFTLANE_INLINE Vec<Real> largest_register(const Quad<Real>& x) {
+  return Vec<Real>(
+      simd::maximum(simd::maximum(x.part[0], x.part[1]), simd::maximum(x.part[2], x.part[3])));
+}
 
 /// Counts how often each lane of a V is set in a series of masks. A wider mask counts as several.
 template <class V>

@@ -5,6 +5,7 @@
 
 #include_next <immintrin.h>
 
+#include <cmath>
 #include <cstring>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -52,6 +53,26 @@ __m256i cvtps_ph(simde__m512 x) {
                        _mm256_cvtps_ph(halves[1], kRounding));
 }
 
+/// Rounding down. An infinity gives 0.
+inline simde__m512 reduce_ps(simde__m512 x) {
+  float lanes[16];
+  std::memcpy(lanes, &x, sizeof(x));
+  for (float& a : lanes) a = std::isinf(a) ? 0 : a - __builtin_floorf(a);
+  std::memcpy(&x, lanes, sizeof(x));
+  return x;
+}
+
+inline simde__m512 scalef_ps(simde__m512 a, simde__m512 x) {
+  float lanes[2][16];
+  std::memcpy(lanes[0], &a, sizeof(a));
+  std::memcpy(lanes[1], &x, sizeof(x));
+  for (int i = 0; i < 16; ++i) {
+    lanes[0][i] = static_cast<float>(lanes[0][i] * __builtin_exp2(__builtin_floor(lanes[1][i])));
+  }
+  std::memcpy(&a, lanes[0], sizeof(a));
+  return a;
+}
+
 /// Faults on a misaligned address, as the instruction does.
 inline void stream_si512(void* to, simde__m512i x) {
   if (reinterpret_cast<unsigned long>(to) % 64 != 0) __builtin_trap();
@@ -65,6 +86,10 @@ inline void stream_si512(void* to, simde__m512i x) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_stream_si512
+#undef _mm512_reduce_ps
+#undef _mm512_scalef_ps
+#define _mm512_reduce_ps(x, rounding) avx512_emulation::reduce_ps(x)
+#define _mm512_scalef_ps avx512_emulation::scalef_ps
 #define _mm512_maskz_loadu_epi16 avx512_emulation::maskz_loadu_epi16
 #define _mm512_mask_storeu_epi16 avx512_emulation::mask_storeu_epi16
 #define _mm512_cvtph_ps avx512_emulation::cvtph_ps

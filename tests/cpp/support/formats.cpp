@@ -81,6 +81,7 @@ void encode(DType dtype, double x, std::byte* to) {
 }
 
 double decode(DType dtype, const std::byte* from) {
+  if (dtype == DType::kUInt8) return std::to_integer<int>(*from);
   if (dtype == DType::kFloat64) return read<double>(from);
   if (dtype == DType::kFloat32) return read<float>(from);
   return decode_half(format_of(dtype), read<std::uint16_t>(from));
