@@ -13,10 +13,10 @@ from pathlib import Path
 from benchmarks import cases, contenders, measure, report
 
 QUICK_SHAPES = ("4x10", "65536x10", "256x1000", "24576x128", "1x128256", "8x21x128x128")
-QUICK_PEERS = ("commit", "pytorch", "onnxruntime", "onednn", "copy")
-# Unless --inputs is given, the masked and the spread input run on attention's ops and shapes.
+QUICK_PEERS = ("commit", "pytorch", "onnxruntime", "onednn", "xnnpack", "copy")
+# Unless --inputs is given, the masked, spread and offset inputs run on attention's ops and shapes.
 ATTENTION_OPS = ("softmax", "log_softmax")
-ATTENTION_SHAPES = ("24576x128", "12288x1024")
+ATTENTION_SHAPES = ("800x128", "30x4096", "24576x128", "12288x1024")
 # What holds PyTorch and oneDNN to the instruction set that SOFTLANE_ISA=avx2 holds softlane to.
 HELD_TO_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -56,7 +56,7 @@ def _parse_flags() -> argparse.Namespace:
         flags.shapes = [*flags.shapes, *cases.drawn_shapes(flags.seed)]
     if not flags.shapes:
         parser.error("--shapes is empty, but must have a shape unless --seed is given")
-    flags.dtypes = flags.dtypes or (["float32"] if flags.quick else list(cases.DTYPES))
+    flags.dtypes = flags.dtypes or (["float32"] if flags.quick else cases.USUAL_DTYPES)
     if flags.peers is None:
         flags.peers = QUICK_PEERS if flags.quick else contenders.NAMES[1:]
     return flags

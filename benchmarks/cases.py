@@ -27,6 +27,10 @@ SHAPES = (
     "4x10",
     "65536x10",
     "256x1000",
+    "800x128",
+    "100x897",
+    "30x4096",
+    "3x32000",
     "24576x128",
     "12288x1024",
     "1x128256",
@@ -34,8 +38,14 @@ SHAPES = (
     "256x128256",
     "8x21x128x128",
 )
-DTYPES: dict[str, Any] = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
-INPUTS = ("normal", "causal", "spread")
+DTYPES: dict[str, Any] = {
+    "float32": np.float32,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float16": np.float16,
+}
+# The last runs only where it is asked for.
+USUAL_DTYPES = ("float32", "bfloat16")
+INPUTS = ("normal", "causal", "spread", "offset")
 
 
 def drawn_shapes(seed: int, count: int = 30) -> list[str]:
@@ -104,6 +114,7 @@ class Case:
         classes = self.shape[1]
         x = rng.standard_normal(self.shape, np.float32)
         x *= 30 if self.inputs == "spread" else 3
+        x += 1000 * (self.inputs == "offset")
         batch = self.shape[:1] + self.shape[2:]
         visible = np.full(batch, classes)
         if self.inputs == "causal":

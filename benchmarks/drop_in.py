@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import softlane.torch as st
-from benchmarks.cases import DTYPES, SHAPES
+from benchmarks.cases import SHAPES, USUAL_DTYPES
 from benchmarks.timing import median_seconds
 
 # A function, and whether the backward pass is timed with it.
@@ -105,7 +105,7 @@ def main() -> None:
     options = parser.parse_args()
     options.output.parent.mkdir(parents=True, exist_ok=True)
     results = []
-    for case in itertools.product(options.ops, options.shapes, DTYPES, options.threads):
+    for case in itertools.product(options.ops, options.shapes, USUAL_DTYPES, options.threads):
         op, shape, dtype, threads = case
         results.append(measure(op, shape, dtype, threads, options.rounds))
         ratios = "  ".join(f"{x:5.2f}x {key}" for key, x in results[-1]["speedup"].items())

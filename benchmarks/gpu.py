@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import DTYPES
+from benchmarks.cases import DTYPES, USUAL_DTYPES
 from benchmarks.gpu_jobs import JOBS, Arguments, Job, bind
 
 Call = Callable[[], Any]
@@ -171,7 +171,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--shapes", nargs="+", default=SHAPES)
-    parser.add_argument("--dtypes", nargs="+", default=list(DTYPES), choices=DTYPES)
+    parser.add_argument("--dtypes", nargs="+", default=USUAL_DTYPES, choices=DTYPES)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--output", type=Path, default=Path("gpu.json"))

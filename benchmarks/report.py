@@ -36,6 +36,16 @@ def over_best_peer(result: Result) -> float:
     return _speedup(result.call, PEERS)
 
 
+def kernel_over_pytorch(result: Result) -> float:
+    """The same into an existing buffer."""
+    return _speedup(result.kernel, ["pytorch"])
+
+
+def kernel_over_best_peer(result: Result) -> float:
+    """The same into an existing buffer, which XNNPACK has too."""
+    return _speedup(result.kernel, PEERS)
+
+
 def over_commit(result: Result) -> float:
     """The other commit's kernel time over this checkout's."""
     return _speedup(result.kernel, ["commit"])
@@ -67,7 +77,7 @@ def row(result: Result) -> str:
         f"{_name(result)}|{time:>10}{_times(over_pytorch(result)):>9}"
         f"{_times(over_best_peer(result)):>11} {best:13}|"
         f"{result.case.bytes_moved / kernel['softlane'] / 1e9:7.1f}"
-        f"{_times(_speedup(kernel, ['pytorch'])):>9}{_times(_speedup(kernel, PEERS)):>11}"
+        f"{_times(kernel_over_pytorch(result)):>9}{_times(kernel_over_best_peer(result)):>11}"
         f"{_times(_speedup(kernel, ['copy'])):>8}{_times(over_commit(result)):>8} | "
         + ", ".join(errors + [f"{name} WRONG" for name in result.wrong])
     )
@@ -93,6 +103,8 @@ def summary(results: list[Result]) -> str:
     others = {
         "PyTorch eager": over_pytorch,
         "the best peer": over_best_peer,
+        "PyTorch's kernels": kernel_over_pytorch,
+        "the best peer's kernels": kernel_over_best_peer,
         "the other commit's kernels": over_commit,
     }
     for title, ratio in others.items():
@@ -126,7 +138,9 @@ def _against_itself(results: list[Result]) -> list[str]:
         if "copy" in r.kernel and r.case.bytes_moved >= BEYOND_CACHE:
             times.setdefault("Large inputs, a copy's", []).append((own / r.kernel["copy"], r))
         if r.case.inputs != "normal" and usual is not None:
-            times.setdefault("Masked or spread logits, ordinary ones'", []).append((own / usual, r))
+            times.setdefault("Masked, spread or offset logits, ordinary ones'", []).append(
+                (own / usual, r)
+            )
         for smaller in _tenths(r.case):
             if smaller in seconds and smaller.bytes_moved >= BEYOND_CACHE:
                 times.setdefault("Ten times the size, the smaller one's", []).append(

@@ -102,7 +102,9 @@ def describe_table(size: int) -> str:
 
     ln2_hi = float(np.float32(float(mp.ln2)))
     # Each entry's bits, less what shifting its index into the exponent field will add to them.
-    words = entries.view(np.uint32) - (127 << 23) - np.arange(size, dtype=np.uint32) * (2**23 // size)
+    words = (
+        entries.view(np.uint32) - (127 << 23) - np.arange(size, dtype=np.uint32) * (2**23 // size)
+    )
     listed = ", ".join(f"0x{word:08x}" for word in words)
     return (
         f"template <>\nstruct ExpTable<{size}> {{\n"

@@ -18,7 +18,7 @@ except OSError as error:
 # From dnnl_types.h.
 CPU, IN_ORDER, UNIMPLEMENTED, TRAINING, INFERENCE = 1, 1, 3, 64, 96
 SRC, DST, DIFF_SRC, DIFF_DST = 1, 17, 129, 145
-DATA_TYPES = {"bfloat16": 2, "float32": 3}
+DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
 ALGORITHMS = {"softmax": 0x30000, "log_softmax": 0x30001}
 
 

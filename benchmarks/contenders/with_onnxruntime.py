@@ -25,7 +25,7 @@ GRAPHS = {
         l = LogSoftmax<axis=1>(a) t = Mul(l, b) s = ReduceSum<keepdims=0>(t) m = Mul(s, scale)
         loss = Neg(m) p = Exp(l) d = Sub(p, b) y = Mul(d, scale)""",
 }
-TYPES = {"float32": "float", "bfloat16": "bfloat16", "int64": "int64"}
+TYPES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16", "int64": "int64"}
 
 
 def version() -> str:

@@ -96,6 +96,12 @@ def test_the_drop_in_benchmark_times_each_case(tmp_path):
     assert len(json.loads((tmp_path / "r.json").read_text())) == 14
 
 
+@pytest.mark.usefixtures("torch")
+@pytest.mark.slow
+def test_the_benchmark_of_awkward_calls_checks_and_times_each():
+    assert run("-m", "benchmarks.awkward", "--rounds", "1").count("times that") == 14
+
+
 @pytest.mark.usefixtures("ort")
 @pytest.mark.slow
 def test_the_onnxruntime_benchmark_times_each_case():

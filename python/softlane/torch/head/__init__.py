@@ -20,7 +20,7 @@ from softlane.torch._arguments import (
     is_supported,
     reduced_shape,
 )
-from softlane.torch._operators import ops
+from softlane.torch._operators import loss_alone, ops
 from softlane.torch.head import _operators, _shards
 from softlane.torch.head._shards import is_dtensor, whole
 
@@ -28,6 +28,7 @@ __all__ = ["Call", "check_labels", "is_dtensor", "is_split", "whole"]
 
 # Each chunk reads and writes all of the weight's gradient, which its products have to outweigh.
 _BUDGETS = {"cpu": 128 << 20, "cuda": 1 << 30}
+_SMALL_BYTES = 16 << 20
 
 
 def is_split(logits: Any, target: Any, dim: int | None) -> bool:
@@ -111,12 +112,16 @@ class Call:
         if weight is not None:
             x = x.reshape(labels.numel(), x.shape[-1])
         layer = x, weight, bias
+        learns = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in layer]
+        if is_fused and group is None and not any(learns) and self._is_small(layer, given):
+            logits = torch.nn.functional.linear(*layer).view(*shape, len(weight))
+            config = self.config._replace(dim=-1)
+            return (loss_alone(logits, labels, *weights, x.dtype, *config),)
         arguments = (
             *layer, labels, *weights, op, x.dtype if weight is None else _autocast_type(x),
             self.memory_budget or _BUDGETS.get(x.device.type, 1),
             None if group is None else group.group_name, self.num_classes,
-            [t is not None and t.requires_grad and torch.is_grad_enabled() for t in layer],
-            *self.config[:3], -1, *self.config[4:],
+            learns, *self.config[:3], -1, *self.config[4:],
         )  # fmt: skip
         if not is_fused:
             results = _operators.reference(*arguments)
@@ -125,6 +130,18 @@ class Call:
             results = (_operators.SoftlaneHead.apply if is_eager else ops.head_loss)(*arguments)
             results = (results[0], *results[2:4]) if op == "token_logprobs" else results[:1]
         return tuple(y.view(shape) if self.config.reduction == "none" else y for y in results)
+
+    def _is_small(self, layer: Any, given: Any) -> bool:
+        """Returns whether this is a loss on too few logits to repay the loop over chunks."""
+        x, weight, _ = layer
+        if self.op != "linear_cross_entropy" or torch.compiler.is_compiling():
+            return False
+        size = len(x) * len(weight) * x.itemsize
+        is_plain = (
+            x.is_cpu and x.itemsize == _autocast_type(x).itemsize > 2 and self.num_classes is None
+        )
+        is_small = 0 < size <= min(self.memory_budget or _SMALL_BYTES, _SMALL_BYTES)
+        return is_plain and is_small and _compat.is_direct(x, *given)
 
     def _check(self, x: Tensor, layer: Any, bias: Any, weights: Any, rows: Any) -> None:
         op, (weight, by_row) = self.op, weights
