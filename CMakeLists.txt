@@ -34,6 +34,7 @@ add_library(softlane_common OBJECT
   src/cpu/loss.cpp
   src/cpu/plan.cpp
   src/cpu/row_values.cpp
+  src/cpu/selection.cpp
   src/cpu/shards.cpp
   src/cpu/thread_count.cpp
   src/cpu/threads.cpp
@@ -42,6 +43,7 @@ add_library(softlane_common OBJECT
   src/cuda/loss.cpp
   src/cuda/memory.cpp
   src/cuda/plan.cpp
+  src/cuda/selection.cpp
   src/cuda/submission.cpp
   src/ops/checks.cpp
   src/ops/cross_entropy.cpp
@@ -49,6 +51,7 @@ add_library(softlane_common OBJECT
   src/ops/loss_checks.cpp
   src/ops/onnx_losses.cpp
   src/ops/overlap.cpp
+  src/ops/sampling.cpp
   src/ops/softmax.cpp)
 softlane_compile_settings(softlane_common)
 softlane_batch(softlane_common 8)

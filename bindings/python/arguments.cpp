@@ -35,6 +35,19 @@ std::int64_t read_integer(std::string_view op, std::string_view name, nb::handle
   return read_index<ValueError>(op, name, value);
 }
 
+std::int64_t read_seed(std::string_view op, std::string_view name, nb::handle value) {
+  std::uint64_t bits = 0;
+  const bool is_unsigned =
+      !PyBool_Check(value.ptr()) && PyIndex_Check(value.ptr()) && nb::try_cast(value, bits);
+  return is_unsigned ? static_cast<std::int64_t>(bits) : read_integer(op, name, value);
+}
+
+bool has_values(nb::handle value) {
+  if (PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr())) return false;
+  return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()) ||
+         nb::hasattr(value, "__dlpack__");
+}
+
 double read_number(std::string_view op, std::string_view name, nb::handle value) {
   const double result = PyFloat_AsDouble(value.ptr());
   if (PyErr_Occurred() != nullptr) {

@@ -42,6 +42,39 @@ bool read_flag(std::string_view op, std::string_view name, nb::handle value);
 /// From a softlane._loss.LossConfig, or a tuple of its fields. It sets none of the views.
 ops::LossOptions read_loss_options(std::string_view op, nb::handle config);
 
+/// An integer's low 64 bits, for one from -2^63 to 2^64 - 1.
+std::int64_t read_seed(std::string_view op, std::string_view name, nb::handle value);
+
+/// Whether an option is a list or an array, and not a number.
+bool has_values(nb::handle value);
+
+/// `borrow(name, value, is_integer)` returns the view of an option that is an array.
+template <class T, class Borrow>
+ops::PerRow<T> read_per_row(std::string_view op, std::string_view name, nb::handle value,
+                            Borrow& borrow) {
+  if (has_values(value)) return View(borrow(name, value, std::is_integral_v<T>));
+  if constexpr (std::is_integral_v<T>) {
+    return name == "top_k" ? read_integer(op, name, value) : read_seed(op, name, value);
+  } else {
+    return read_option(op, name, value);
+  }
+}
+
+/// From a sequence of the temperature, top_k, top_p and min_p.
+template <class Borrow>
+ops::Filters read_filters(std::string_view op, nb::handle fields, Borrow& borrow) {
+  return {read_per_row<double>(op, "temperature", fields[0], borrow),
+          read_per_row<std::int64_t>(op, "top_k", fields[1], borrow),
+          read_per_row<double>(op, "top_p", fields[2], borrow),
+          read_per_row<double>(op, "min_p", fields[3], borrow)};
+}
+
+template <class Borrow>
+ops::Randomness read_randomness(nb::handle seed, nb::handle offset, Borrow& borrow) {
+  return {read_per_row<std::int64_t>("sample", "seed", seed, borrow),
+          read_per_row<std::int64_t>("sample", "offset", offset, borrow)};
+}
+
 /// Defines a function whose arguments are all positional, and may all be None.
 template <class Result, class... Args>
 void define(nb::module_& module, const char* name, Result (*function)(Args...)) {

@@ -173,6 +173,47 @@ void merge_shards(handle summaries, handle config, const nb::dict& wanted) {
       all, [&](const Context& context) { ops::merge_shards(all, *results, options, context); });
 }
 
+View borrow_option(std::string_view /*name*/, handle tensor, bool /*is_integer*/) {
+  return borrow(tensor);
+}
+
+void sample(handle x, handle token, handle logprob, handle filters, handle seed, handle offset) {
+  const MutableView logits = borrow(x);
+  const MutableView tokens = borrow(token);
+  const MutableView logprobs = borrow(logprob);
+  const ops::Filters options = read_filters("sample", filters, borrow_option);
+  const ops::Randomness randomness = read_randomness(seed, offset, borrow_option);
+  run_with_torch(logits, [&](const Context& context) {
+    ops::sample(logits, tokens, logprobs, options, randomness, context);
+  });
+}
+
+void filter_logits(handle x, handle out, handle filters, handle min_keep) {
+  constexpr std::string_view kOp = "filter_logits";
+  const MutableView logits = borrow(x);
+  const MutableView output = borrow(out);
+  const ops::Filters options = read_filters(kOp, filters, borrow_option);
+  const std::int64_t kept = read_integer(kOp, "min_keep", min_keep);
+  run_with_torch(logits, [&](const Context& context) {
+    ops::filter_logits(logits, output, options, kept, context);
+  });
+}
+
+void top_logprobs(handle x, handle values, handle indices, handle temperature) {
+  const MutableView logits = borrow(x);
+  const MutableView best = borrow(values);
+  const MutableView classes = borrow(indices);
+  const auto divisor =
+      read_per_row<double>("top_logprobs", "temperature", temperature, borrow_option);
+  run_with_torch(logits, [&](const Context& context) {
+    ops::top_logprobs(logits, best, classes, divisor, context);
+  });
+}
+
+void check_top_logprobs(handle x, handle k) {
+  ops::selection_shape(borrow(x), read_integer("top_logprobs", "k", k));
+}
+
 /// The last dim of a shard's summary.
 std::int64_t summary_values() {
   const View row(nullptr, DType::kFloat32, 0);
@@ -230,6 +271,10 @@ void define_calls(nb::module_& module) {
   define(module, "torch_loss_forward", loss_forward);
   define(module, "torch_loss_backward", loss_backward);
   define(module, "torch_merge_shards", merge_shards);
+  define(module, "torch_sample", sample);
+  define(module, "torch_filter_logits", filter_logits);
+  define(module, "torch_top_logprobs", top_logprobs);
+  define(module, "torch_check_top_logprobs", check_top_logprobs);
   module.attr("torch_summary_values") = summary_values();
   define(module, "check_softmax_options", check_softmax_options);
   define(module, "check_logsumexp_options", check_logsumexp_options);

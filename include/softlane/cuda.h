@@ -25,7 +25,8 @@ int current_device();
 void synchronize(int device);
 
 /// Waits for the devices that softlane has used, and throws IndexError if a cross-entropy there has
-/// met a label out of range. Each report is thrown once, by this or by an op that comes first.
+/// met a label out of range, or ValueError for a row that could not be sampled. Each report is
+/// thrown once, by this or by an op that comes first.
 void check_errors();
 
 /// The bytes that softlane's arrays now take on a device.

@@ -17,6 +17,7 @@
 #include "softlane/context.h"
 #include "softlane/cuda.h"
 #include "softlane/error.h"
+#include "softlane/sampling.h"
 #include "softlane/view.h"
 
 namespace softlane::ops {

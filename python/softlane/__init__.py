@@ -17,6 +17,7 @@ from softlane._functions import (
     token_logprobs,
 )
 from softlane._native import Tensor
+from softlane._sampling import filter_logits, sample, top_logprobs
 from softlane._tensor.creation import (
     arange,
     empty,
@@ -92,6 +93,7 @@ __all__ = [
     "empty",
     "empty_cache",
     "exp",
+    "filter_logits",
     "float16",
     "float32",
     "float64",
@@ -122,6 +124,7 @@ __all__ = [
     "randn",
     "relu",
     "reshape",
+    "sample",
     "save",
     "set_num_threads",
     "show_config",
@@ -132,6 +135,7 @@ __all__ = [
     "sub",
     "tensor",
     "token_logprobs",
+    "top_logprobs",
     "transpose",
     "unsqueeze",
     "zeros",

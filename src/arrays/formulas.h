@@ -10,6 +10,7 @@
 
 #include "core/convert.h"
 #include "core/dispatch.h"
+#include "core/random.h"
 
 namespace softlane::arrays {
 
@@ -144,37 +145,14 @@ SOFTLANE_INLINE T apply(T a, [[maybe_unused]] T b, [[maybe_unused]] T c,
   return a;
 }
 
-struct RandomBits {
-  std::uint64_t low;
-  std::uint64_t high;
-};
-
-/// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): 128 random bits for each counter and key.
-SOFTLANE_INLINE RandomBits philox(RandomBits counter, std::uint64_t key) {
-  const auto low = [](std::uint64_t x)
-                       SOFTLANE_INLINE_LAMBDA { return static_cast<std::uint32_t>(x); };
-  std::uint32_t x0 = low(counter.low);
-  std::uint32_t x1 = low(counter.low >> 32U);
-  std::uint32_t x2 = low(counter.high);
-  std::uint32_t x3 = low(counter.high >> 32U);
-  for (std::uint32_t round = 0; round < 10; ++round) {
-    const std::uint64_t first = std::uint64_t{0xd2511f53U} * x0;
-    const std::uint64_t second = std::uint64_t{0xcd9e8d57U} * x2;
-    x0 = low(second >> 32U) ^ x1 ^ (low(key) + round * 0x9e3779b9U);
-    x2 = low(first >> 32U) ^ x3 ^ (low(key >> 32U) + round * 0xbb67ae85U);
-    x1 = low(second);
-    x3 = low(first);
-  }
-  return {std::uint64_t{x1} << 32U | x0, std::uint64_t{x3} << 32U | x2};
-}
-
 /// For the ops from kRange on. `cos_pi(x)` is cos(pi x).
 template <class T, class CosPi>
 SOFTLANE_INLINE T generate(MapOp op, std::int64_t i, const MapConstants<T>& constants,
                            CosPi cos_pi) {
   const auto& k = constants.k;
   if (op == MapOp::kRange) return plus(k[0], times(k[1], static_cast<T>(i)));
-  const RandomBits bits = philox({static_cast<std::uint64_t>(i), constants.call}, constants.seed);
+  const core::RandomBits bits =
+      core::philox({static_cast<std::uint64_t>(i), constants.call}, constants.seed);
   if constexpr (std::is_integral_v<T>) {
     // The upper half of a product, whose bias is below range / 2^64.
     const auto range = static_cast<std::uint64_t>(k[1]) - static_cast<std::uint64_t>(k[0]);

@@ -38,4 +38,27 @@ void fail_label(std::string_view op, std::string_view place, std::string_view la
                    " classes (valid: ", valid.empty() ? "none" : valid, ")");
 }
 
+std::string_view op_name(SelectionKind kind) {
+  constexpr std::array<std::string_view, 3> kNames = {"sample", "filter_logits", "top_logprobs"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
+void fail_selection(SelectionKind kind, FoundFault found, std::string_view where,
+                    std::string_view when) {
+  const std::string op = text(op_name(kind)) + text(when);
+  if (found.fault == RowFault::kLogits) {
+    fail<ValueError>(op, "logits has NaN or +inf, or only -inf,", where,
+                     ", but each row needs a finite largest logit");
+  }
+  if (found.fault == RowFault::kTemperature) {
+    fail<ValueError>(op, "temperature is ", found.value, where, ", but must be ",
+                     kind == SelectionKind::kSample ? "0 or " : "", "from 1e-18 to 1e+18");
+  }
+  if (found.fault == RowFault::kTopK) {
+    fail<ValueError>(op, "top_k is ", found.value, where, ", but must be 0 (off) or more");
+  }
+  fail<ValueError>(op, found.fault == RowFault::kTopP ? "top_p" : "min_p", " is ", found.value,
+                   where, ", but must be from 0 to 1");
+}
+
 }  // namespace softlane::core

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/selection.h"
 #include "softlane/error.h"
 #include "softlane/view.h"
 
@@ -29,5 +30,13 @@ template <class E, class... Parts>
 [[noreturn]] void fail_label(std::string_view op, std::string_view place, std::string_view label,
                              std::string_view logits, std::int64_t classes,
                              std::optional<std::int64_t> ignore_index);
+
+/// "sample", "filter_logits" or "top_logprobs".
+std::string_view op_name(SelectionKind kind);
+
+/// Throws the ValueError for a fault. `where` is such as " in row 2", or empty. `when` follows the
+/// op's name.
+[[noreturn]] void fail_selection(SelectionKind kind, FoundFault found, std::string_view where,
+                                 std::string_view when = "");
 
 }  // namespace softlane::core

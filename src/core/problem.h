@@ -7,6 +7,7 @@
 
 #include "core/load_step.h"
 #include "core/op_kind.h"
+#include "core/selection.h"
 
 namespace softlane::core {
 
@@ -91,6 +92,37 @@ struct MergeProblem {
   Line is_argmax;
   Line row_max;
   Line row_rest;
+};
+
+/// An option that is one number, unless its line has data.
+template <class T>
+struct RowOption {
+  T number{};
+  Line line;
+};
+
+/// A call of sample, filter_logits or top_logprobs. Its rows are numbered in row-major order.
+struct SelectionProblem {
+  SelectionKind kind;
+  std::int64_t rows;
+  std::int64_t classes;
+  bool is_double;
+  Matrix logits;
+  RowOption<double> temperature;
+  RowOption<std::int64_t> top_k;
+  RowOption<double> top_p;
+  RowOption<double> min_p;
+  RowOption<std::int64_t> seed;
+  RowOption<std::int64_t> offset;
+  /// Whether all rows have one seed, and so need their numbers to tell them apart.
+  bool shares_seed = true;
+  std::int64_t min_keep = 1;
+  /// The tokens that each row gives: 1 for a sample, k for the best ones, and 0 for a filter.
+  std::int64_t picks = 0;
+  /// A filter's logits, or else the log-probabilities of the picks. It may have no data.
+  Matrix values;
+  /// The picks' classes, as int64.
+  Matrix tokens;
 };
 
 }  // namespace softlane::core

@@ -10,6 +10,9 @@ void run(const core::Problem& problem, const Context& context);
 
 void run(const core::MergeProblem& merge, const Context& context);
 
+/// Throws ValueError for a bad row, with nothing written.
+void run(const core::SelectionProblem& problem, const Context& context);
+
 /// Returns false, with nothing written, if a label is neither a class nor ignored.
 [[nodiscard]] bool run_loss(const core::Problem& problem, const core::LossProblem& loss,
                             const Context& context);

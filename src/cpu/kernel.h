@@ -50,11 +50,42 @@ struct Kernel {
   void (*run)(const Job& job);
 };
 
+/// A class that has been selected, with its log-probability. A filter has its threshold in `logit`.
+struct Pick {
+  std::int64_t token;
+  double logit;
+  double logprob;
+};
+
+/// One row of a SelectionProblem.
+struct SelectionJob {
+  const core::SelectionProblem& problem;
+  std::int64_t row;
+  core::Filters filters;
+  double uniform;
+  /// Three times padded_classes() in the compute type, aligned to a cache line.
+  std::byte* scratch;
+  /// The row's picks, in no order. A filter has one.
+  Pick* picks;
+};
+
+/// The elements of each of a row's three arrays of scratch: its logits, and the candidates' logits
+/// and terms. Whole registers may be stored past the last.
+constexpr std::int64_t padded_classes(std::int64_t classes) { return (classes | 63) + 1 + 64; }
+
+struct SelectionKernels {
+  /// Fills in the picks. Returns false if the row's logits are not fit to be sampled.
+  bool (*select)(const SelectionJob& job);
+  /// Writes a row of filter_logits, from the pick that select() has left.
+  void (*write_filtered)(const SelectionJob& job);
+};
+
 struct KernelSet {
   int register_bytes;
   /// See Machine.
   bool is_minimal;
   Kernel (*find)(core::OpKind op, Precision precision);
+  SelectionKernels (*selection)(bool is_double);
 };
 
 }  // namespace softlane::cpu

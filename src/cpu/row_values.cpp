@@ -43,6 +43,12 @@ void read_labels(const core::Line& line, std::int64_t first, int count, std::int
   });
 }
 
+std::int64_t read_integer(const core::Line& line, std::int64_t index) {
+  return core::with_integer(line.dtype, [&]<class T>(std::type_identity<T>) {
+    return static_cast<std::int64_t>(core::load_unaligned<T>(line.data + line.axis.offset(index)));
+  });
+}
+
 void read_label_weights(const core::Line& weights, const double* table, const std::int64_t* labels,
                         int count, double* to) {
   for (int i = 0; table != nullptr && i < count; ++i) to[i] = table[labels[i]];

@@ -13,6 +13,9 @@ void read_doubles(const core::Line& line, std::int64_t first, int count, double*
 /// The same for an integer line. Values above the largest int64 come out as that.
 void read_labels(const core::Line& line, std::int64_t first, int count, std::int64_t* to);
 
+/// Element `index` of an integer line. A uint64 keeps its bits.
+std::int64_t read_integer(const core::Line& line, std::int64_t index);
+
 /// Element `index` of a floating or boolean line, unless the line has no data. `skip` bytes further
 /// on lie the other values of an array that has several for each row.
 void write_if_wanted(const core::Line& line, std::int64_t index, double value,

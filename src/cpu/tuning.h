@@ -56,6 +56,9 @@ inline constexpr std::int64_t kKeptBytes = 2 << 20;
 /// to start and join one in a virtual machine.
 inline constexpr std::int64_t kElementsPerThread = 24 << 10;
 
+/// What it costs to start and finish sampling a row, in classes of a softmax.
+inline constexpr std::int64_t kSelectionRowClasses = 2 << 10;
+
 /// Work is handed out in at most this many shares. Enough to even out unequal threads; few enough
 /// that each is a long run through memory.
 inline constexpr int kShares = 1024;

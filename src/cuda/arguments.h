@@ -7,6 +7,7 @@
 #include "core/load_step.h"
 #include "core/loss_settings.h"
 #include "core/loss_sum.h"
+#include "core/selection.h"
 #include "softlane/dtype.h"
 
 namespace softlane::cuda {
@@ -117,7 +118,8 @@ struct Ignored {
   std::int64_t label;
 };
 
-/// The first bad label that a device has met. It lies in host memory, where the device writes it.
+/// The first bad label that a device has met, or the first row that it could not sample. It lies in
+/// host memory, where the device writes it.
 struct LabelFault {
   enum State : std::uint32_t { kNone, kWriting, kWritten };
 
@@ -127,6 +129,9 @@ struct LabelFault {
   std::int64_t position;
   std::int64_t classes;
   Ignored ignored;
+  /// For a row that could not be sampled, whose number is `position`. Otherwise its fault is kNone.
+  core::FoundFault of_row;
+  core::SelectionKind selection;
 };
 
 /// What losses are divided by. If it is 0, no row counts.
@@ -232,6 +237,40 @@ struct MergeArguments {
   Line is_argmax;
   Line row_max;
   Line row_rest;
+};
+
+template <class T>
+struct RowOption {
+  T number;
+  Line line;
+};
+
+/// An array whose rows have evenly spaced elements. The line has the first of each.
+struct StridedRows {
+  Line first;
+  std::int64_t stride;
+};
+
+/// As core::SelectionProblem. Each block takes whole rows.
+struct SelectionArguments {
+  core::SelectionKind kind;
+  std::int64_t rows;
+  std::int64_t classes;
+  StridedRows logits;
+  RowOption<double> temperature;
+  RowOption<std::int64_t> top_k;
+  RowOption<double> top_p;
+  RowOption<double> min_p;
+  RowOption<std::int64_t> seed;
+  RowOption<std::int64_t> offset;
+  bool shares_seed;
+  std::int64_t min_keep;
+  std::int64_t picks;
+  StridedRows values;
+  StridedRows tokens;
+  /// For top_logprobs: for each block, a count for each thread and then `picks` classes.
+  std::int64_t* scratch;
+  LabelFault* fault;
 };
 
 /// The zeros on each side of the table of class weights.

@@ -10,6 +10,9 @@ void run(const core::Problem& problem, Stream stream);
 
 void run(const core::MergeProblem& merge, Stream stream);
 
+/// A bad row is reported later, as a bad label is.
+void run(const core::SelectionProblem& problem, Stream stream);
+
 /// Bad labels are reported later: see throw_if_label_was_bad(). A `grad_output` that has no data
 /// is `scalar_grad_output`.
 void run_loss(const core::Problem& problem, const core::LossProblem& loss,

@@ -58,8 +58,12 @@ void throw_if_label_was_bad(Stream stream) {
   if (state.load() != LabelFault::kWritten) return;
   const LabelFault seen = fault;
   state.store(LabelFault::kNone);
-  core::fail_label("cross_entropy, in an earlier call on " +
-                       core::text(Device{DeviceType::kCuda, stream.device}),
+  const std::string when =
+      ", in an earlier call on " + core::text(Device{DeviceType::kCuda, stream.device});
+  if (seen.of_row.fault != core::RowFault::kNone) {
+    core::fail_selection(seen.selection, seen.of_row, " in row " + core::text(seen.position), when);
+  }
+  core::fail_label("cross_entropy" + when,
                    "target.flatten()[" + std::to_string(seen.position) + "]",
                    seen.is_unsigned ? std::to_string(static_cast<std::uint64_t>(seen.label))
                                     : std::to_string(seen.label),

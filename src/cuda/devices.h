@@ -26,8 +26,9 @@ class DeviceScope {
   bool has_changed_;
 };
 
-/// Throws IndexError if the stream's device has reported a bad label. It waits for nothing unless
-/// there is a report, and leaves one for later while the stream is being captured.
+/// Throws IndexError if the stream's device has reported a bad label, or ValueError for a row that
+/// it could not sample. It waits for nothing unless there is a report, and leaves one for later
+/// while the stream is being captured.
 void throw_if_label_was_bad(Stream stream);
 
 }  // namespace softlane::cuda

@@ -60,6 +60,9 @@ enum class SmallKernel {
   kDims,
   /// Takes MergeArguments.
   kMergeShards,
+  /// These two take SelectionArguments.
+  kSelectFloats,
+  kSelectDoubles,
 };
 
 Kernel find_small_kernel(SmallKernel which);

@@ -13,7 +13,7 @@ LAYERS = {
     "core": ("config context dtype error view", ""),
     "cpu": ("", "core"),
     "cuda": ("cuda", "core"),
-    "ops": ("ops", "cpu cuda"),
+    "ops": ("ops sampling", "cpu cuda"),
     "arrays": ("", "cpu cuda"),
     "tensor": ("autograd functional tensor", "arrays ops"),
     "nn": ("nn optim softlane", "tensor"),

@@ -12,6 +12,7 @@ from softlane.torch.functional import (
     token_logprobs,
 )
 from softlane.torch.modules import CrossEntropyLoss, LinearCrossEntropyLoss, LogSoftmax, Softmax
+from softlane.torch.sampling import filter_logits, sample, top_logprobs
 
 __all__ = [
     "CallCounts",
@@ -24,11 +25,14 @@ __all__ = [
     "cross_entropy",
     "disable",
     "enable",
+    "filter_logits",
     "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
+    "sample",
     "softmax",
     "token_logprobs",
+    "top_logprobs",
 ]
 
 # Pickles then name the classes as programs do.

@@ -12,6 +12,6 @@ Kernel find(core::OpKind op, Precision precision) {
 
 }  // namespace
 
-constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal, find};
+constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal, find, selection_kernels};
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

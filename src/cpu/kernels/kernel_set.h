@@ -9,6 +9,8 @@ namespace softlane::cpu::SOFTLANE_ISA {
 Kernel find_plain_kernel(core::OpKind op, Precision precision);
 Kernel find_loss_kernel(core::OpKind op, Precision precision);
 
+SelectionKernels selection_kernels(bool is_double);
+
 extern const KernelSet kKernels;
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

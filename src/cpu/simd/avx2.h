@@ -29,6 +29,27 @@ SOFTLANE_INLINE F32 zero_where(decltype(F32{} < F32{}) mask, F32 x) {
   return _mm256_andnot_ps(bits_as<F32>(mask), x);
 }
 
+/// For each mask of eight lanes, the numbers of those that are set, in four bits each.
+struct PackedLanes {
+  constexpr PackedLanes() {
+    for (unsigned mask = 0; mask < 256; ++mask) {
+      for (unsigned lane = 8; lane-- > 0;) {
+        if (((mask >> lane) & 1U) != 0) of[mask] = of[mask] << 4U | lane;
+      }
+    }
+  }
+
+  std::uint32_t of[256]{};
+};
+
+SOFTLANE_INLINE int store_selected(float* to, decltype(F32{} < F32{}) mask, F32 x) {
+  static constexpr PackedLanes kPacked;
+  const int bits = _mm256_movemask_ps(bits_as<F32>(mask));
+  const U32 lanes = (U32{} + kPacked.of[bits]) >> U32{0, 4, 8, 12, 16, 20, 24, 28};
+  store_unaligned(to, look_up(bits_as<U32>(x), lanes));
+  return __builtin_popcount(bits);
+}
+
 SOFTLANE_INLINE F32 widen(Halves halves, Float16 /*type*/) {
   return _mm256_cvtph_ps(bits_as<__m128i>(halves));
 }

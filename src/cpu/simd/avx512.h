@@ -30,6 +30,20 @@ SOFTLANE_INLINE __mmask8 equal(F64 a, F64 b) { return _mm512_cmp_pd_mask(a, b, _
 SOFTLANE_INLINE __mmask16 less(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 SOFTLANE_INLINE __mmask8 less(F64 a, F64 b) { return _mm512_cmp_pd_mask(a, b, _CMP_LT_OQ); }
 
+SOFTLANE_INLINE __mmask16 at_most(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ); }
+SOFTLANE_INLINE __mmask8 at_most(F64 a, F64 b) { return _mm512_cmp_pd_mask(a, b, _CMP_LE_OQ); }
+
+// The form that packs straight into memory takes over a hundred cycles on Zen 4.
+SOFTLANE_INLINE int store_selected(float* to, __mmask16 mask, F32 x) {
+  store_unaligned(to, _mm512_maskz_compress_ps(mask, x));
+  return __builtin_popcount(mask);
+}
+
+SOFTLANE_INLINE int store_selected(double* to, __mmask8 mask, F64 x) {
+  store_unaligned(to, _mm512_maskz_compress_pd(mask, x));
+  return __builtin_popcount(mask);
+}
+
 SOFTLANE_INLINE F32 select(__mmask16 mask, F32 if_set, F32 if_clear) {
   return _mm512_mask_blend_ps(mask, if_clear, if_set);
 }

@@ -15,6 +15,22 @@ SOFTLANE_INLINE auto less(Register a, Register b) {
   return a < b;
 }
 
+template <class Register>
+SOFTLANE_INLINE auto at_most(Register a, Register b) {
+  return a <= b;
+}
+
+template <class Real, class Mask, class Register>
+SOFTLANE_INLINE int store_selected(Real* to, Mask mask, Register x) {
+  int count = 0;
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < sizeof(x) / sizeof(Real); ++i) {
+    to[count] = x[i];
+    count -= static_cast<int>(mask[i]);
+  }
+  return count;
+}
+
 template <class Mask, class Register>
 SOFTLANE_INLINE Register select(Mask mask, Register if_set, Register if_clear) {
   return mask ? if_set : if_clear;

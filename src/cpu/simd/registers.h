@@ -10,7 +10,9 @@
 //   fraction_of(x), times_power_of_floor(a, x)   x - floor(x), and a 2^floor(x); 0 for x = -inf
 //   fused_mul_add(a, b, c)         a * b + c, rounded once
 //   maximum(a, b), minimum(a, b)   NaN if b is
-//   equal, less, select, zero_where, all_of, tally   on a mask type of its choice
+//   store_selected(p, mask, x)     packs the lanes that are set, and returns their number; it may
+//                                  write a whole register
+//   equal, less, at_most, select, zero_where, all_of, tally   on a mask type of its choice
 //   widen(halves, Float16 or BFloat16)    half a register of 16-bit numbers as floats
 //   narrow(a, b, Float16 or BFloat16)     two registers of floats as one of 16-bit numbers
 //   load_first<T>(p, n), store_first<T>(p, bytes, n)   less than a register, and not a byte more

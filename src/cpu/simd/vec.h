@@ -102,6 +102,14 @@ struct Registers {
   friend SOFTLANE_INLINE Mask less(const V& a, const V& b) {
     return {{simd::less(a.part[I], b.part[I])...}};
   }
+  friend SOFTLANE_INLINE Mask at_most(const V& a, const V& b) {
+    return {{simd::at_most(a.part[I], b.part[I])...}};
+  }
+  /// Packs the lanes that are set, and returns the place after them. It may write kSize elements.
+  friend SOFTLANE_INLINE T* store_selected(T* to, const Mask& mask, const V& a) {
+    ((to += simd::store_selected(to, mask.part[I], a.part[I])), ...);
+    return to;
+  }
   friend SOFTLANE_INLINE V select(const Mask& mask, const V& if_set, const V& if_clear) {
     return V(simd::select(mask.part[I], if_set.part[I], if_clear.part[I])...);
   }

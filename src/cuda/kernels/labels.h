@@ -46,6 +46,7 @@ SOFTLANE_INLINE void report_bad_label(const WalkArguments& a, std::int64_t row,
   device::store_global(&fault->position, offset_of(a.loss.label_positions, row));
   device::store_global(&fault->classes, a.loss.all_classes);
   device::store_global(&fault->ignored, a.loss.weights.ignored);
+  device::store_global(&fault->of_row.fault, core::RowFault::kNone);
   device::publish(&fault->state, LabelFault::kWritten);
 }
 

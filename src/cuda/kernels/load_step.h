@@ -37,7 +37,7 @@ class AddendRow {
       : addend_(addend),
         span_(span),
         start_(device::in_register(addend.data + offset_of(addend.rows, row) +
-                                   span.origin * addend.classes.stride)) {}
+                                   (is_nested() ? 0 : span.origin * addend.classes.stride))) {}
 
   /// Otherwise each pack's part of it would make its own trip to memory, one after another.
   SOFTLANE_INLINE void prefetch(const Team& team) const {
@@ -89,10 +89,13 @@ class AddendRow {
     return start_ + position * addend_.classes.stride;
   }
 
+  /// If so, start_ is that of the row rather than of the slice, and only element() uses it.
+  SOFTLANE_INLINE bool is_nested() const { return addend_.classes.inner_dims > 0; }
+
   /// For any dtype and strides.
   SOFTLANE_INLINE Real element(int position) const {
-    const std::byte* const from = start_ - span_.origin * addend_.classes.stride +
-                                  offset_of(addend_.classes, span_.origin + position);
+    const std::byte* const from =
+        start_ + offset_of(addend_.classes, is_nested() ? span_.origin + position : position);
     if (addend_.dtype != DType::kBool) return load_real<Real>(from, addend_.dtype);
     return device::load_global<std::uint8_t>(from) == 0 ? -core::infinity<Real>() : 0;
   }

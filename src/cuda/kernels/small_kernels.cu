@@ -1,8 +1,9 @@
 // The small kernels around a walk: the sums that a loss needs, the merge of its shards, and the
-// table of deeply nested dims.
+// table of deeply nested dims. The kernel for sampling is compiled here too.
 #include "core/shards.h"
 #include "cuda/kernel.h"
 #include "cuda/kernels/labels.h"
+#include "cuda/kernels/selection.h"
 #include "cuda/kernels/team.h"
 
 namespace softlane::cuda {
@@ -125,6 +126,10 @@ Kernel find_small_kernel(SmallKernel which) {
       return device::entry<WriteDims>();
     case SmallKernel::kMergeShards:
       return device::entry<MergeShards>();
+    case SmallKernel::kSelectFloats:
+      return device::entry<Select<float>>();
+    case SmallKernel::kSelectDoubles:
+      return device::entry<Select<double>>();
   }
   __builtin_unreachable();
 }

@@ -67,6 +67,8 @@ class Walk {
       std::is_same_v<Real, double> ? 1 : (kNeedsManyRegisters ? 2 : 3);
 
   SOFTLANE_INLINE static void run(const Arguments& a) {
+    // In here, because nvcc hides the bodies of the op's functions from the host's compiler.
+    static_assert(core::RowOp<Op, Scalar<Real, kAccuracy>>);
     Team team(a.geometry.team, kWhole || !kReduces ? 1 : a.geometry.cluster, kWhole);
     if (team.is_cluster()) team.open_mailbox<Stats>(a.geometry);
     const Op op = RowValues::template make<Op>(a);

@@ -52,7 +52,6 @@ template <class T, class Family, Accuracy kAccuracy>
 OpKernels kernels_with(core::OpKind kind) {
   using Op = typename Family::template Op<Scalar<core::ComputeType<T>, kAccuracy>>;
   using RowValues = typename RowValuesOf<T, kAccuracy, Op>::Type;
-  static_assert(core::RowOp<Op, Scalar<core::ComputeType<T>, kAccuracy>>);
   constexpr int kInputs = Op::kTraits.inputs;
   OpKernels kernels{Op::kTraits,
                     kAccuracy,

@@ -1,0 +1,79 @@
+"""From logits to tokens, on arrays. The classes are the last dim.
+
+The temperature comes first, then top-k, top-p and min-p, each on what the one before has left.
+Each option is a number, or an array or a list with a value for each row.
+"""
+
+from typing import Any, NamedTuple
+
+from softlane import _native
+from softlane._tensor.creation import randint
+from softlane._types import Array, ArrayLike
+
+
+class Sample(NamedTuple):
+    """What `sample` returns. Both have the shape of the logits without their last dim."""
+
+    token: Any
+    logprob: Any
+
+
+class TopLogprobs(NamedTuple):
+    """What `top_logprobs` returns. Both have a last dim of `k`."""
+
+    values: Any
+    indices: Any
+
+
+def sample(
+    logits: ArrayLike,
+    *,
+    temperature: float | ArrayLike = 1.0,
+    top_k: int | ArrayLike = 0,
+    top_p: float | ArrayLike = 1.0,
+    min_p: float | ArrayLike = 0.0,
+    seed: int | ArrayLike | None = None,
+    offset: int | ArrayLike = 0,
+) -> Sample:
+    """Draws a token for each row, and returns it with its log-probability among those kept.
+
+    Args:
+        logits: Each row needs a finite largest logit, and no NaN.
+        temperature: What the logits are divided by. 0 takes the first largest one.
+        top_k: Keeps the k largest logits, and all that equal the last of them. 0 keeps all.
+        top_p: Keeps the fewest largest values whose probabilities reach it.
+        min_p: Keeps what has at least this share of the largest probability.
+        seed: With one for each row, a row gives the same token in any batch. Without any, the
+            generator that `manual_seed` sets gives one.
+        offset: Each value gives another draw from the same seed. Step it for each new token.
+    """
+    if seed is None:
+        seed = int(randint(0, 2**63 - 1, ()).item())
+    return Sample(*_native.sample(logits, (temperature, top_k, top_p, min_p), seed, offset))
+
+
+def filter_logits(
+    logits: ArrayLike,
+    *,
+    temperature: float | ArrayLike = 1.0,
+    top_k: int | ArrayLike = 0,
+    top_p: float | ArrayLike = 1.0,
+    min_p: float | ArrayLike = 0.0,
+    min_keep: int = 1,
+    out: ArrayLike | None = None,
+) -> Array:
+    """Returns `logits / temperature` where the filters of `sample` keep a class, and else -inf.
+
+    Args:
+        min_keep: At least so many finite logits stay in each row.
+        out: Where to put the result. It may be `logits` itself.
+    """
+    return _native.filter_logits(logits, (temperature, top_k, top_p, min_p), min_keep, out)
+
+
+def top_logprobs(logits: ArrayLike, k: int, *, temperature: float | ArrayLike = 1.0) -> TopLogprobs:
+    """Returns the `k` largest log-probabilities of each row and their classes, best first.
+
+    Among equals the lower class comes first. The values are float32, or float64 for such logits.
+    """
+    return TopLogprobs(*_native.top_logprobs(logits, k, temperature))

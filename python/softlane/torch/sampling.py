@@ -1,0 +1,150 @@
+"""From logits to tokens. The arguments are those of the array functions of the same names.
+
+An operator takes the options in two forms: numbers, and a list of tensors or Nones that stand in
+for them.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softlane import _native
+from softlane._sampling import Sample, TopLogprobs
+from softlane.torch._arguments import FLOATS, FLOATS_TEXT, check_tensors, compute_type
+from softlane.torch._compat import is_direct
+from softlane.torch._operators import operator, ops, result_like
+from softlane.torch.functional import log_softmax
+
+_FILTERS = "Tensor?[] by_row, float temperature, int top_k, float top_p, float min_p"
+
+
+def _joined(by_row: Any, numbers: Any) -> list[Any]:
+    return [n if t is None else t for t, n in zip(by_row, numbers, strict=True)]
+
+
+def _empty_picks(x: Tensor, *last: int) -> tuple[Tensor, Tensor]:
+    shape = *x.shape[:-1], *last
+    return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=compute_type(x.dtype))
+
+
+@operator(
+    f"(Tensor x, {_FILTERS}, int seed, int offset) -> (Tensor, Tensor)",
+    lambda x, *_options: _empty_picks(x),
+)
+def sample_tokens(x: Tensor, by_row: Any, *numbers: Any) -> tuple[Tensor, Tensor]:
+    """Returns the tokens and their log-probabilities."""
+    options, results = _joined(by_row, numbers), _empty_picks(x)
+    _native.torch_sample(x, *results, options, *options[4:])
+    return results
+
+
+@operator(
+    f"(Tensor x, int min_keep, {_FILTERS}) -> Tensor", lambda x, *_options: torch.empty_like(x)
+)
+def filtered_logits(x: Tensor, min_keep: int, by_row: Any, *numbers: Any) -> Tensor:
+    """Returns the logits after the temperature and the filters."""
+    result = result_like(x, x.dtype)
+    _native.torch_filter_logits(x, result, _joined(by_row, numbers), min_keep)
+    return result
+
+
+@operator(
+    "(Tensor x, int k, Tensor?[] by_row, float temperature) -> (Tensor, Tensor)",
+    lambda x, k, *_options: _empty_picks(x, k),
+)
+def best_logprobs(x: Tensor, k: int, by_row: Any, *numbers: Any) -> tuple[Tensor, Tensor]:
+    """Returns the best classes and their log-probabilities."""
+    _native.torch_check_top_logprobs(x, k)
+    indices, values = _empty_picks(x, k)
+    _native.torch_top_logprobs(x, values, indices, *_joined(by_row, numbers))
+    return indices, values
+
+
+def _call(op: str, kernel: Any, logits: Any, *first: Any, **options: Any) -> Any:
+    """Calls the kernel, or its operator if something traces or watches."""
+    check_tensors(op, logits=logits)
+    if logits.dtype not in FLOATS:
+        raise TypeError(f"{op}: logits has dtype {logits.dtype}, but must be {FLOATS_TEXT}")
+    by_row, numbers = [], []
+    for name, value in options.items():
+        given = value
+        if isinstance(value, list | tuple):
+            is_integer = name in ("top_k", "seed", "offset")
+            given = torch.tensor(
+                value, dtype=None if is_integer else torch.float64, device=logits.device
+            )
+        by_row.append(given.detach() if isinstance(given, Tensor) else None)
+        numbers.append(0 if isinstance(given, Tensor) else given)
+    if torch.compiler.is_compiling() or not is_direct(logits, *by_row):
+        return getattr(ops, kernel.__name__)(logits.detach(), *first, by_row, *numbers)
+    return kernel(logits, *first, by_row, *numbers)
+
+
+def _tempered(logits: Tensor, temperature: Any) -> Tensor:
+    """Returns what the kernels see, in a form that autograd sees too."""
+    wide = logits.to(compute_type(logits.dtype))
+    return wide / torch.as_tensor(temperature, dtype=wide.dtype, device=wide.device).unsqueeze(-1)
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = 0,
+    top_p: Any = 1.0,
+    min_p: Any = 0.0,
+    seed: Any = None,
+    offset: Any = 0,
+    generator: torch.Generator | None = None,
+) -> Sample:
+    """Draws a token for each row, and returns it with its log-probability, which has no gradient.
+
+    Args:
+        generator: It gives the seed if there is none. The default is that of the logits' device.
+    """
+    check_tensors("sample", logits=logits)
+    if seed is None:
+        device = logits.device if generator is None else generator.device
+        source = {} if generator is None else {"generator": generator}
+        seed = torch.randint(2**63 - 1, (), device=device, **source)
+        seed = seed if device.type == logits.device.type else seed.item()
+    elif generator is not None:
+        raise TypeError("sample: seed and generator are both given, but only one may be")
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    return Sample(*_call("sample", sample_tokens, logits, **filters, seed=seed, offset=offset))
+
+
+def filter_logits(
+    logits: Tensor,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = 0,
+    top_p: Any = 1.0,
+    min_p: Any = 0.0,
+    min_keep: int = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns `logits / temperature` where the filters keep a class, and -inf elsewhere."""
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    result = _call("filter_logits", filtered_logits, logits, min_keep, **filters)
+    if logits.requires_grad and torch.is_grad_enabled():
+        result = _tempered(logits, temperature).to(result).where(result != -math.inf, result)
+    if out is None:
+        return result
+    check_tensors("filter_logits", logits=logits, out=out)
+    if out.shape != result.shape or out.dtype not in FLOATS:
+        raise ValueError(
+            f"filter_logits: out has shape {tuple(out.shape)} and dtype {out.dtype}, but must be "
+            f"floating and have the shape of logits, {tuple(logits.shape)}"
+        )
+    return out.copy_(result)
+
+
+def top_logprobs(logits: Tensor, k: int, *, temperature: Any = 1.0) -> TopLogprobs:
+    """Returns the `k` largest log-probabilities of each row and their classes, best first."""
+    indices, values = _call("top_logprobs", best_logprobs, logits, k, temperature=temperature)
+    if logits.requires_grad and torch.is_grad_enabled():
+        values = log_softmax(_tempered(logits, temperature), -1).gather(-1, indices)
+    return TopLogprobs(values, indices)

@@ -1,0 +1,133 @@
+// Hands the rows of a sampling call to threads. Nothing is written until all of them have passed.
+#include <algorithm>
+#include <atomic>
+
+#include "core/dispatch.h"
+#include "core/message.h"
+#include "cpu/backend.h"
+#include "cpu/float_mode.h"
+#include "cpu/isa.h"
+#include "cpu/launch.h"
+#include "cpu/row_values.h"
+#include "cpu/threads.h"
+#include "cpu/tuning.h"
+
+namespace softlane::cpu {
+namespace {
+
+using core::SelectionKind;
+using core::SelectionProblem;
+
+double option_of(const core::RowOption<double>& option, std::int64_t row) {
+  double value = option.number;
+  if (option.line.data != nullptr) read_doubles(option.line, row, 1, &value);
+  return value;
+}
+
+std::int64_t option_of(const core::RowOption<std::int64_t>& option, std::int64_t row) {
+  return option.line.data != nullptr ? read_integer(option.line, row) : option.number;
+}
+
+class Selection {
+ public:
+  Selection(const SelectionProblem& problem, const Context& context)
+      : problem_(problem),
+        threads_(context.threads != nullptr ? *context.threads : default_pool()),
+        kernels_(active_kernels().selection(problem.is_double)),
+        picks_per_row_(std::max<std::int64_t>(problem.picks, 1)),
+        worker_bytes_(3 * padded_classes(problem.classes) * (problem.is_double ? 8 : 4)) {
+    const std::int64_t work = problem.rows * (problem.classes + tuning::kSelectionRowClasses);
+    workers_ = static_cast<int>(
+        std::clamp<std::int64_t>(std::min(work / tuning::kElementsPerThread, problem.rows), 1,
+                                 std::max(threads_.size(), 1)));
+    Workspace& workspace = context.workspace != nullptr ? *context.workspace : own_workspace_.get();
+    scratch_ =
+        workspace.reserve(workers_ * worker_bytes_ + problem.rows * picks_per_row_ * sizeof(Pick));
+    picks_ = reinterpret_cast<Pick*>(scratch_ + workers_ * worker_bytes_);
+  }
+
+  /// Returns the first row that is bad, or the number of rows.
+  [[gnu::noinline]] std::int64_t select() const {
+    std::atomic<std::int64_t> first_bad = problem_.rows;
+    for_each_row([&](SelectionJob job) {
+      if (problem_.kind == SelectionKind::kSample) {
+        job.uniform = core::uniform_for(option_of(problem_.seed, job.row),
+                                        option_of(problem_.offset, job.row),
+                                        problem_.shares_seed ? job.row : 0);
+      }
+      if (core::fault_of(job.filters, problem_.kind).fault == core::RowFault::kNone &&
+          kernels_.select(job)) {
+        return std::sort(job.picks, job.picks + problem_.picks, [](const Pick& a, const Pick& b) {
+          return a.logit != b.logit ? a.logit > b.logit : a.token < b.token;
+        });
+      }
+      for (std::int64_t seen = first_bad;
+           job.row < seen && !first_bad.compare_exchange_weak(seen, job.row);) {
+      }
+    });
+    return first_bad;
+  }
+
+  [[gnu::noinline]] void write() const {
+    if (problem_.kind == SelectionKind::kFilter) return for_each_row(kernels_.write_filtered);
+    const auto address = [](const core::Matrix& matrix, std::int64_t row, std::int64_t i) {
+      return matrix.data + matrix.rows.offset(row) + matrix.classes.offset(i);
+    };
+    core::with_floating(problem_.values.dtype, [&]<class T>(std::type_identity<T>) {
+      for (std::int64_t row = 0; row < problem_.rows; ++row) {
+        for (std::int64_t i = 0; i < problem_.picks; ++i) {
+          const Pick& pick = picks_[row * picks_per_row_ + i];
+          core::store_unaligned(address(problem_.tokens, row, i), pick.token);
+          if (problem_.values.data == nullptr) continue;
+          core::store_unaligned(address(problem_.values, row, i), core::convert<T>(pick.logprob));
+        }
+      }
+    });
+  }
+
+  core::Filters filters_of(std::int64_t row) const {
+    return {option_of(problem_.temperature, row), option_of(problem_.top_k, row),
+            option_of(problem_.top_p, row), option_of(problem_.min_p, row)};
+  }
+
+ private:
+  template <class F>
+  void for_each_row(F f) const {
+    const auto shares = static_cast<int>(std::min<std::int64_t>(problem_.rows, tuning::kShares));
+    ShareQueue queue(shares, workers_);
+    parallel_for(threads_, workers_, [&](int worker) {
+      for (int visited = 0, share = 0; (share = queue.take(worker, visited)) >= 0;) {
+        const std::int64_t end = problem_.rows * (share + 1) / shares;
+        for (std::int64_t row = problem_.rows * share / shares; row < end; ++row) {
+          f(SelectionJob{problem_, row, filters_of(row), 0, scratch_ + worker * worker_bytes_,
+                         picks_ + row * picks_per_row_});
+        }
+      }
+    });
+  }
+
+  const SelectionProblem& problem_;
+  ThreadPool& threads_;
+  ThreadWorkspace own_workspace_;
+  SelectionKernels kernels_;
+  std::int64_t picks_per_row_;
+  std::size_t worker_bytes_;
+  int workers_;
+  std::byte* scratch_;
+  Pick* picks_;
+};
+
+}  // namespace
+
+void run(const SelectionProblem& problem, const Context& context) {
+  if (problem.rows == 0) return;
+  const Selection selection(problem, context);
+  const KernelFloatMode mode;
+  const std::int64_t bad = selection.select();
+  if (bad == problem.rows) return selection.write();
+  core::FoundFault found = core::fault_of(selection.filters_of(bad), problem.kind);
+  if (found.fault == core::RowFault::kNone) found.fault = core::RowFault::kLogits;
+  core::fail_selection(problem.kind, found, " in row " + core::text(bad));
+}
+
+}  // namespace softlane::cpu
