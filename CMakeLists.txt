@@ -5,6 +5,7 @@ option(SOFTLANE_BUILD_TESTS "Build the C++ tests and examples (needs GoogleTest)
 option(SOFTLANE_BUILD_GPU_CHECK "Build the contract suite as a program for scripts/gpu-check" OFF)
 option(SOFTLANE_BUILD_PYTHON "Build the Python extension" OFF)
 option(SOFTLANE_BUILD_ONNXRUNTIME "Build the custom-op library for ONNX Runtime" ${PROJECT_IS_TOP_LEVEL})
+option(SOFTLANE_BUILD_C "Build the shared library for C" ${PROJECT_IS_TOP_LEVEL})
 option(SOFTLANE_OPENMP "Use OpenMP for threads, if the compiler has it" ON)
 option(SOFTLANE_WERROR "Treat warnings as errors" OFF)
 
@@ -29,6 +30,7 @@ add_library(softlane_common OBJECT
   src/core/view.cpp
   src/core/workspace.cpp
   src/cpu/cpu_quota.cpp
+  src/cpu/distillation.cpp
   src/cpu/float_mode.cpp
   src/cpu/launch.cpp
   src/cpu/loss.cpp
@@ -47,6 +49,7 @@ add_library(softlane_common OBJECT
   src/cuda/submission.cpp
   src/ops/checks.cpp
   src/ops/cross_entropy.cpp
+  src/ops/distillation.cpp
   src/ops/logsumexp.cpp
   src/ops/loss_checks.cpp
   src/ops/onnx_losses.cpp
@@ -109,6 +112,9 @@ add_library(softlane::softlane ALIAS softlane)
 
 if(SOFTLANE_BUILD_ONNXRUNTIME)
   add_subdirectory(bindings/onnxruntime)
+endif()
+if(SOFTLANE_BUILD_C AND NOT SKBUILD)
+  add_subdirectory(bindings/c)
 endif()
 if(SOFTLANE_BUILD_PYTHON)
   add_subdirectory(bindings/python)

@@ -15,7 +15,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(CTEST_PARALLEL_LEVEL)
 export CTEST_OUTPUT_ON_FAILURE := 1
 # Packages are installed without bytecode, and each process would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
-SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.cu' '*.h')
+SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.cpp' '*.cu' '*.h')
 # The kernels take minutes to compile, so only the tests build them where there is no GPU.
 CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
 IN_CI = $(filter true,$(CI))
@@ -32,7 +32,7 @@ NEEDS_test-sanitize = gtest openblas
 NEEDS_test-cpp = $(NEEDS_test-sanitize) $(if $(filter avx512,$(BEST_ISA)),,simde)
 NEEDS_test-cuda = $(NEEDS_test-cpp) nvcc boost-context cuobjdump
 NEEDS_test-neon = aarch64 qemu
-NEEDS_test-package = $(NEEDS_test-cpp)
+NEEDS_test-package = $(NEEDS_test-cpp) pkg-config
 NEEDS_lint = $(NEEDS_test-cpp) clang-format clang-tidy
 NEEDS = $(sort $(foreach stage,$(STAGES),$(NEEDS_$(stage))) onnxruntime)
 # Tools that only some of a stage's checks need. In CI nothing is optional.
@@ -90,7 +90,9 @@ bench: build $(VENV)/.has-bench
 	SOFTLANE_OTHER_COMMIT="$(if $(AGAINST),$$(python scripts/other_commit.py build $(AGAINST)))" \
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
-	$(if $(ARGS),,for part in drop_in tensors heads in_onnxruntime; do python -m benchmarks.$$part || exit; done)
+	$(if $(ARGS),,export LLAMA_LIBRARY="$${LLAMA_LIBRARY:-$$(scripts/find-llama)}"; \
+		for part in drop_in tensors heads sampling distillation in_onnxruntime jobs; do \
+			python -m benchmarks.$$part || exit; done)
 
 # An sdist, and from that a manylinux wheel for this machine's C library or a later one.
 dist: $(VENV)/.has-dist
@@ -176,7 +178,7 @@ test-neon: $(VENV)/.has-build
 	ctest --test-dir build/aarch64
 
 test-package: configure-tests $(VENV)/.has-test
-	@$(GET_TOOLS) $(OPTIONAL) qemu >/dev/null
+	@$(GET_TOOLS) pkg-config $(OPTIONAL) qemu >/dev/null
 	cmake --build build/release
 	pytest tests/package
 

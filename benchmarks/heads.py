@@ -128,8 +128,9 @@ def fine_tune(name: str, is_patched: bool) -> dict[str, Any]:
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Peak memory cannot be reset, so each measurement has a process."""
-    call = f"heads.{function.__name__}(*{arguments!r})"
-    code = f"import json; from benchmarks import heads; print(json.dumps({call}))"
+    module = Path(function.__code__.co_filename).stem
+    call = f"{module}.{function.__name__}(*{arguments!r})"
+    code = f"import json; from benchmarks import {module}; print(json.dumps({call}))"
     return json.loads(subprocess.check_output([sys.executable, "-c", code]))
 
 

@@ -55,7 +55,7 @@ endfunction()
 # The same for the row ops' kernels, and a target that compiles src/cpu/isa.cpp.
 function(softlane_add_kernels target isa flags)
   set(sources loss_kernels.cpp softmax_kernels.cpp transfer.cpp loss_rows.cpp load_step.cpp
-    selection.cpp kernel_set.cpp)
+    selection.cpp distillation.cpp kernel_set.cpp)
   list(TRANSFORM sources PREPEND ${softlane_SOURCE_DIR}/src/cpu/kernels/)
   softlane_add_for_isa(${target} ${isa} "${flags}" ${sources})
 endfunction()

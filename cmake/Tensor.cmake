@@ -17,6 +17,7 @@ add_library(softlane_tensor OBJECT
   src/tensor/compute.cpp
   src/tensor/creation.cpp
   src/tensor/elementwise.cpp
+  src/tensor/functions.cpp
   src/tensor/graph.cpp
   src/tensor/indexing.cpp
   src/tensor/loss.cpp

@@ -74,6 +74,29 @@ def transformers():
 
 
 @pytest.fixture(scope="session")
+def pretrained(transformers):
+    """The name of a small language model. Without the Hugging Face Hub, as a missing library."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        transformers.AutoConfig.from_pretrained(name)
+    except OSError:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(f"needs {name}")
+    return name
+
+
+@pytest.fixture(scope="session")
+def trl():
+    return _optional("trl")
+
+
+@pytest.fixture(scope="session")
+def peft():
+    return _optional("peft")
+
+
+@pytest.fixture(scope="session")
 def onnx():
     return _optional("onnx")
 

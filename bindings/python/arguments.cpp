@@ -35,6 +35,19 @@ std::int64_t read_integer(std::string_view op, std::string_view name, nb::handle
   return read_index<ValueError>(op, name, value);
 }
 
+ops::DistillationOptions read_distillation_options(std::string_view op, nb::handle config) {
+  const auto cap = [&](std::string_view name, const nb::object& value) {
+    return value.is_none() ? std::nullopt : std::optional(read_option(op, name, value));
+  };
+  return {.beta = read_option(op, "beta", config[0]),
+          .temperature = read_option(op, "temperature", config[1]),
+          .softcap = cap("softcap", config[2]),
+          .teacher_softcap = cap("teacher_softcap", config[3]),
+          .reduction = read_reduction(op, config[4]),
+          .scale = read_option(op, "scale", config[5]),
+          .teacher_scale = read_option(op, "teacher_scale", config[6])};
+}
+
 std::int64_t read_seed(std::string_view op, std::string_view name, nb::handle value) {
   std::uint64_t bits = 0;
   const bool is_unsigned =

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "softlane/distillation.h"
 #include "softlane/ops.h"
 
 namespace softlane::python {
@@ -41,6 +42,9 @@ bool read_flag(std::string_view op, std::string_view name, nb::handle value);
 
 /// From a softlane._loss.LossConfig, or a tuple of its fields. It sets none of the views.
 ops::LossOptions read_loss_options(std::string_view op, nb::handle config);
+
+/// From a softlane._distillation.DistillationConfig, or a tuple of its fields.
+ops::DistillationOptions read_distillation_options(std::string_view op, nb::handle config);
 
 /// An integer's low 64 bits, for one from -2^63 to 2^64 - 1.
 std::int64_t read_seed(std::string_view op, std::string_view name, nb::handle value);

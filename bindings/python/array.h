@@ -21,6 +21,7 @@ namespace nb = nanobind;
 void import_numpy();
 
 void define_array_functions(nb::module_& module);
+void define_distillation_functions(nb::module_& module);
 void define_sampling_functions(nb::module_& module);
 
 enum class Role {

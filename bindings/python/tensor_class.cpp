@@ -1,8 +1,8 @@
-// The class softlane.Tensor. softlane/_tensor.py adds the methods that only call others.
+// The class softlane.Tensor. softlane/_tensor adds the methods that only call others.
 #include <nanobind/stl/string.h>
 
 #include "arguments.h"
-#include "tensor/compute.h"
+#include "tensor/graph.h"
 #include "tensor_arguments.h"
 
 namespace softlane::python {
@@ -172,6 +172,12 @@ void define_arithmetic(Class& tensor) {
   }
   define_operator(tensor, "__eq__", softlane::operator==);
   define_operator(tensor, "__ne__", softlane::operator!=);
+  for (const bool is_reflected : {false, true}) {
+    define_operator(tensor, is_reflected ? "__rpow__" : "__pow__", softlane::pow, is_reflected);
+    define_operator(tensor, is_reflected ? "__rand__" : "__and__", softlane::operator&,
+                    is_reflected);
+    define_operator(tensor, is_reflected ? "__ror__" : "__or__", softlane::operator|, is_reflected);
+  }
   define_sum(tensor, "add", "add_", add, &Tensor::add_);
   define_sum(tensor, "sub", "sub_", sub, &Tensor::sub_);
   define_in_place(tensor, "__iadd__", "other", &Tensor::add_);
@@ -199,6 +205,12 @@ void define_arithmetic(Class& tensor) {
           [](const Tensor& x, handle other) { return x / read_operand("div", "other", other); },
           "other"_a.none())
       .def("__neg__", [](const Tensor& x) { return -x; })
+      .def("__invert__", [](const Tensor& x) { return ~x; })
+      .def("sqrt", &Tensor::sqrt)
+      .def("abs", &Tensor::abs)
+      .def("_round", &Tensor::round)
+      .def("sigmoid", &Tensor::sigmoid)
+      .def("tanh", &Tensor::tanh)
       .def("exp", &Tensor::exp)
       .def("log", &Tensor::log)
       .def("relu", &Tensor::relu)
@@ -270,6 +282,11 @@ void define_autograd(Class& tensor) {
             return same_or(self, read_tensor("requires_grad_", "self", self).requires_grad_(value));
           },
           "requires_grad"_a = true)
+      .def("_history",
+           [](const Tensor& x) {
+             const std::shared_ptr<detail::Node>& node = detail::history_of(x);
+             return std::string(node != nullptr ? node->name : "");
+           })
       .def_prop_ro("is_leaf", &Tensor::is_leaf)
       .def_prop_rw(
           "grad", [](const Tensor& x) { return to_python(x.grad()); },

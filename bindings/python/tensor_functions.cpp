@@ -113,6 +113,15 @@ void define_softmax_family(nb::module_& module) {
             read_loss_options(kOp, config), read_tensor_dtype(kOp, dtype)));
       });
   define(
+      module, "tensor_distillation_loss",
+      +[](const Tensor& student, handle teacher, handle sample_weight, handle config) {
+        constexpr std::string_view kOp = "distillation_loss";
+        return nb::cast(
+            detail::distillation_loss(student, read_tensor(kOp, "teacher", teacher),
+                                      read_optional_tensor(kOp, "sample_weight", sample_weight),
+                                      read_distillation_options(kOp, config)));
+      });
+  define(
       module, "tensor_token_logprobs",
       +[](const Tensor& logits, handle target, handle config) -> nb::object {
         constexpr std::string_view kOp = "token_logprobs";
@@ -217,6 +226,12 @@ void define_tensor_functions(nb::module_& module) {
   define_softmax_family(module);
   define_layers(module);
   define_optimizers(module);
+  define(
+      module, "where", +[](handle condition, handle a, handle b) {
+        return nb::cast(where(read_tensor("where", "condition", condition),
+                              read_operand("where", "input", a),
+                              read_operand("where", "other", b)));
+      });
   module.def("set_blas_path", arrays::on_cpu::set_blas_path);
 }
 

@@ -173,6 +173,25 @@ void merge_shards(handle summaries, handle config, const nb::dict& wanted) {
       all, [&](const Context& context) { ops::merge_shards(all, *results, options, context); });
 }
 
+/// `wanted` has the fields of DistillationResults, and `stage` the number of a stage's Kind.
+void distill(handle student, handle teacher, handle sample_weight, handle config, handle wanted,
+             handle grad_output, int stage, handle summaries) {
+  const MutableView input = borrow(student);
+  const MutableView target = borrow(teacher);
+  ops::DistillationOptions options = read_distillation_options("distillation_loss", config);
+  options.sample_weight = borrow_optional(sample_weight);
+  const Optional loss(wanted[0]);
+  const Optional grad(wanted[1]);
+  const Optional entropy(wanted[2]);
+  const Optional summary(wanted[3]);
+  const Optional upstream(grad_output);
+  const Optional earlier(summaries);
+  run_with_torch(input, [&](const Context& context) {
+    ops::distillation_loss(input, target, {*loss, *grad, *entropy, *summary}, options, *upstream,
+                           context, {static_cast<ops::DistillationStage::Kind>(stage), *earlier});
+  });
+}
+
 View borrow_option(std::string_view /*name*/, handle tensor, bool /*is_integer*/) {
   return borrow(tensor);
 }
@@ -271,6 +290,8 @@ void define_calls(nb::module_& module) {
   define(module, "torch_loss_forward", loss_forward);
   define(module, "torch_loss_backward", loss_backward);
   define(module, "torch_merge_shards", merge_shards);
+  define(module, "torch_distill", distill);
+  module.attr("torch_distillation_summary_values") = ops::kDistillationSummaryValues;
   define(module, "torch_sample", sample);
   define(module, "torch_filter_logits", filter_logits);
   define(module, "torch_top_logprobs", top_logprobs);

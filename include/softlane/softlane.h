@@ -2,6 +2,7 @@
 #pragma once
 
 #include "softlane/autograd.h"
+#include "softlane/distillation.h"
 #include "softlane/nn.h"
 #include "softlane/ops.h"
 #include "softlane/optim.h"

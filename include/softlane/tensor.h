@@ -116,6 +116,12 @@ class Tensor {
   Tensor exp() const;
   Tensor log() const;
   Tensor relu() const;
+  Tensor sqrt() const;
+  Tensor abs() const;
+  /// Ties go to the even integer.
+  Tensor round() const;
+  Tensor sigmoid() const;
+  Tensor tanh() const;
 
   Tensor sum(const ReducedDims& dims = std::nullopt, bool keepdim = false) const;
   Tensor mean(const ReducedDims& dims = std::nullopt, bool keepdim = false) const;
@@ -235,6 +241,12 @@ Tensor operator<(const Operand& a, const Operand& b);
 Tensor operator<=(const Operand& a, const Operand& b);
 Tensor operator>(const Operand& a, const Operand& b);
 Tensor operator>=(const Operand& a, const Operand& b);
+Tensor pow(const Operand& base, const Operand& exponent);
+Tensor where(const Tensor& condition, const Operand& if_true, const Operand& if_false);
+// For bool and int64.
+Tensor operator&(const Operand& a, const Operand& b);
+Tensor operator|(const Operand& a, const Operand& b);
+Tensor operator~(const Tensor& x);
 
 /// Python's `a @ b`, by OpenBLAS or cuBLAS, which is loaded on first use.
 Tensor matmul(const Tensor& a, const Tensor& b);

@@ -32,6 +32,18 @@ class no_grad(Mode):
         return previous
 
 
+class inference_mode(no_grad):
+    """The same as `no_grad`, as tensors have no further bookkeeping to save. False turns it off."""
+
+    def __new__(cls, mode: Any = True) -> Any:
+        """Lets it decorate without parentheses too."""
+        return cls()(mode) if callable(mode) else object.__new__(cls)
+
+    def __init__(self, mode: bool = True) -> None:
+        """Takes effect on entry."""
+        Mode.__init__(self, not mode)
+
+
 def grad(
     outputs: Tensor,
     inputs: Tensor | Sequence[Tensor],

@@ -30,13 +30,25 @@ enum class MapOp : std::uint8_t {
   kMask,
   /// a <= 0 ? 0 : b
   kMaskByRelu,
+  /// a ? b : c
+  kWhere,
+  kAbs,
+  /// To the nearest integer, with ties to even.
+  kRound,
+  kSqrt,
+  kPow,
+  /// These two work on the bits of integers.
+  kAnd,
+  kOr,
   /// k0 a + k1 b
   kBlend,
   /// k0 a + k1 b^2
   kBlendSquare,
   /// a - k0 b / (k1 sqrt(c) + k2)
   kAdamStep,
-  // Each back end has an exponential and a logarithm of its own.
+  // Each back end has these four of its own.
+  kSigmoid,
+  kTanh,
   kExp,
   kLog,
   // The rest have no input.
@@ -122,6 +134,17 @@ SOFTLANE_INLINE T times(T a, T b) {
   return static_cast<T>(static_cast<Wrapping<T>>(a) * static_cast<Wrapping<T>>(b));
 }
 
+/// As in PyTorch, a negative exponent gives 0 unless the base is 1 or -1.
+SOFTLANE_INLINE std::int64_t integer_power(std::int64_t base, std::int64_t exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  std::int64_t result = 1;
+  for (auto bits = static_cast<std::uint64_t>(exponent); bits != 0; bits >>= 1U) {
+    if ((bits & 1U) != 0) result = times(result, base);
+    base = times(base, base);
+  }
+  return result;
+}
+
 /// For the ops up to kAdamStep.
 template <MapOp kOp, class T>
 SOFTLANE_INLINE T apply(T a, [[maybe_unused]] T b, [[maybe_unused]] T c,
@@ -135,7 +158,18 @@ SOFTLANE_INLINE T apply(T a, [[maybe_unused]] T b, [[maybe_unused]] T c,
   if constexpr (kOp == kLessEqual) return a <= b ? 1 : 0;
   if constexpr (kOp == kRelu) return a < 0 ? 0 : a;
   if constexpr (kOp == kMask) return a != 0 ? b : 0;
-  if constexpr (std::is_floating_point_v<T>) {
+  if constexpr (kOp == kWhere) return a != 0 ? b : c;
+  if constexpr (std::is_integral_v<T>) {
+    if constexpr (kOp == kAbs) return a < 0 ? times<T>(a, -1) : a;
+    if constexpr (kOp == kPow) return integer_power(a, b);
+    if constexpr (kOp == kAnd) return a & b;
+    if constexpr (kOp == kOr) return a | b;
+  } else {
+    if constexpr (kOp == kAbs) return core::magnitude(a);
+    if constexpr (kOp == kRound) return static_cast<T>(::rint(double{a}));
+    if constexpr (kOp == kSqrt) return core::square_root(a);
+    if constexpr (kOp == kPow && sizeof(T) == 4) return ::powf(a, b);
+    if constexpr (kOp == kPow && sizeof(T) == 8) return ::pow(a, b);
     if constexpr (kOp == kDiv) return a / b;
     if constexpr (kOp == kMaskByRelu) return a <= 0 ? 0 : b;
     if constexpr (kOp == kBlend) return k[0] * a + k[1] * b;

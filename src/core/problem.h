@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 
+#include "core/distillation.h"
 #include "core/load_step.h"
 #include "core/op_kind.h"
 #include "core/selection.h"
@@ -123,6 +124,29 @@ struct SelectionProblem {
   Matrix values;
   /// The picks' classes, as int64.
   Matrix tokens;
+};
+
+/// A call of distillation_loss. Its rows are numbered in row-major order. The arguments and results
+/// that have no data are left out.
+struct DistillationProblem {
+  DistillationSettings settings;
+  std::int64_t rows;
+  std::int64_t classes;
+  bool is_double;
+  bool is_mean;
+  Matrix student;
+  Matrix teacher;
+  Line sample_weight;
+  Line grad_output;
+  /// It stands for a `grad_output` that has no data.
+  double scalar_grad_output = 1;
+  /// A DistillationSummary for each row of each shard.
+  const std::byte* summaries = nullptr;
+  Matrix grad;
+  Line row_loss;
+  Line reduced_loss;
+  Line entropy;
+  std::byte* summary = nullptr;
 };
 
 }  // namespace softlane::core

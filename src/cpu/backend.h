@@ -10,6 +10,8 @@ void run(const core::Problem& problem, const Context& context);
 
 void run(const core::MergeProblem& merge, const Context& context);
 
+void run(const core::DistillationProblem& problem, const Context& context);
+
 /// Throws ValueError for a bad row, with nothing written.
 void run(const core::SelectionProblem& problem, const Context& context);
 

@@ -80,12 +80,24 @@ struct SelectionKernels {
   void (*write_filtered)(const SelectionJob& job);
 };
 
+/// One row of a DistillationProblem.
+struct DistillationJob {
+  const core::DistillationProblem& problem;
+  std::int64_t row;
+  /// Whether it has no weight, and so gets zeros without being read.
+  bool is_skipped;
+  double upstream;
+  /// As in a SelectionJob.
+  std::byte* scratch;
+};
+
 struct KernelSet {
   int register_bytes;
   /// See Machine.
   bool is_minimal;
   Kernel (*find)(core::OpKind op, Precision precision);
   SelectionKernels (*selection)(bool is_double);
+  core::DistilledRow (*distill)(const DistillationJob& job);
 };
 
 }  // namespace softlane::cpu

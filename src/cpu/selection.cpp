@@ -7,10 +7,8 @@
 #include "cpu/backend.h"
 #include "cpu/float_mode.h"
 #include "cpu/isa.h"
-#include "cpu/launch.h"
 #include "cpu/row_values.h"
-#include "cpu/threads.h"
-#include "cpu/tuning.h"
+#include "cpu/whole_rows.h"
 
 namespace softlane::cpu {
 namespace {
@@ -32,19 +30,11 @@ class Selection {
  public:
   Selection(const SelectionProblem& problem, const Context& context)
       : problem_(problem),
-        threads_(context.threads != nullptr ? *context.threads : default_pool()),
         kernels_(active_kernels().selection(problem.is_double)),
         picks_per_row_(std::max<std::int64_t>(problem.picks, 1)),
-        worker_bytes_(3 * padded_classes(problem.classes) * (problem.is_double ? 8 : 4)) {
-    const std::int64_t work = problem.rows * (problem.classes + tuning::kSelectionRowClasses);
-    workers_ = static_cast<int>(
-        std::clamp<std::int64_t>(std::min(work / tuning::kElementsPerThread, problem.rows), 1,
-                                 std::max(threads_.size(), 1)));
-    Workspace& workspace = context.workspace != nullptr ? *context.workspace : own_workspace_.get();
-    scratch_ =
-        workspace.reserve(workers_ * worker_bytes_ + problem.rows * picks_per_row_ * sizeof(Pick));
-    picks_ = reinterpret_cast<Pick*>(scratch_ + workers_ * worker_bytes_);
-  }
+        rows_(problem.rows, problem.classes, problem.is_double, picks_per_row_ * sizeof(Pick),
+              context),
+        picks_(rows_.results<Pick>()) {}
 
   /// Returns the first row that is bad, or the number of rows.
   [[gnu::noinline]] std::int64_t select() const {
@@ -93,27 +83,15 @@ class Selection {
  private:
   template <class F>
   void for_each_row(F f) const {
-    const auto shares = static_cast<int>(std::min<std::int64_t>(problem_.rows, tuning::kShares));
-    ShareQueue queue(shares, workers_);
-    parallel_for(threads_, workers_, [&](int worker) {
-      for (int visited = 0, share = 0; (share = queue.take(worker, visited)) >= 0;) {
-        const std::int64_t end = problem_.rows * (share + 1) / shares;
-        for (std::int64_t row = problem_.rows * share / shares; row < end; ++row) {
-          f(SelectionJob{problem_, row, filters_of(row), 0, scratch_ + worker * worker_bytes_,
-                         picks_ + row * picks_per_row_});
-        }
-      }
+    rows_.for_each([&](std::int64_t row, std::byte* scratch) {
+      f(SelectionJob{problem_, row, filters_of(row), 0, scratch, picks_ + row * picks_per_row_});
     });
   }
 
   const SelectionProblem& problem_;
-  ThreadPool& threads_;
-  ThreadWorkspace own_workspace_;
   SelectionKernels kernels_;
   std::int64_t picks_per_row_;
-  std::size_t worker_bytes_;
-  int workers_;
-  std::byte* scratch_;
+  WholeRows rows_;
   Pick* picks_;
 };
 

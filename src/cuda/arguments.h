@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/distillation.h"
 #include "core/load_step.h"
 #include "core/loss_settings.h"
 #include "core/loss_sum.h"
@@ -271,6 +272,26 @@ struct SelectionArguments {
   /// For top_logprobs: for each block, a count for each thread and then `picks` classes.
   std::int64_t* scratch;
   LabelFault* fault;
+};
+
+/// As core::DistillationProblem. Each block takes whole rows.
+struct DistillationArguments {
+  core::DistillationSettings settings;
+  std::int64_t rows;
+  std::int64_t classes;
+  StridedRows student;
+  StridedRows teacher;
+  Line sample_weight;
+  Line grad_output;
+  double scalar_grad_output;
+  const std::byte* summaries;
+  StridedRows grad;
+  Line row_loss;
+  Line entropy;
+  std::byte* summary;
+  /// These two are as in LossArguments, with the losses in double.
+  Deferred<Norm> norm;
+  std::byte* row_losses;
 };
 
 /// The zeros on each side of the table of class weights.

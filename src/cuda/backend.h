@@ -10,6 +10,8 @@ void run(const core::Problem& problem, Stream stream);
 
 void run(const core::MergeProblem& merge, Stream stream);
 
+void run(const core::DistillationProblem& problem, Stream stream);
+
 /// A bad row is reported later, as a bad label is.
 void run(const core::SelectionProblem& problem, Stream stream);
 

@@ -1,4 +1,4 @@
-// What a cross-entropy needs before and after its walk over the logits: the class weights, the
+// What a loss needs before and after its walk over the logits: the class weights, the
 // mean's divisor and the reduced loss. All of it stays on the device, so the host never waits.
 #include <algorithm>
 
@@ -18,8 +18,10 @@ using Of = SumArguments::Of;
 /// Queues the sums of one call. They share one piece of scratch.
 class LossSums {
  public:
-  LossSums(Launch& launch, const Problem& problem, const LossProblem& loss) : launch_(launch) {
-    sum_.is_double = problem.is_double;
+  LossSums(Submission& launch, std::int64_t rows, std::int64_t classes, bool is_double,
+           const LossProblem& loss)
+      : launch_(launch) {
+    sum_.is_double = is_double;
     sum_.classes = loss.all_classes;
     sum_.weights = {launch.translate(loss.labels),
                     {loss.ignore_index.has_value(), loss.ignore_index.value_or(0)},
@@ -34,14 +36,13 @@ class LossSums {
     needs_norm_ = loss.is_mean && (has_labels || loss.sample_weight.data != nullptr);
     const bool is_reduced = loss.reduced_loss.data != nullptr;
     const DoubleWord<double> divisor =
-        loss.is_mean
-            ? core::mean_divisor(double_word(static_cast<double>(problem.rows)), problem.classes)
-            : double_word(1.0);
+        loss.is_mean ? core::mean_divisor(double_word(static_cast<double>(rows)), classes)
+                     : double_word(1.0);
     sum_.norm.on_host = {divisor, double_word(loss.is_negated ? -1.0 : 1.0) / divisor};
     if (!needs_table_ && !needs_norm_ && !is_reduced) return;
 
-    const std::size_t real = problem.is_double ? sizeof(double) : sizeof(float);
-    const std::size_t loss_bytes = is_reduced ? 2 * real * problem.rows : 0;
+    const std::size_t real = is_double ? sizeof(double) : sizeof(float);
+    const std::size_t loss_bytes = is_reduced ? 2 * real * rows : 0;
     const std::size_t table_bytes = needs_table_ ? real * table_size() : 0;
     std::byte* const scratch = launch.scratch(sizeof(Results) + loss_bytes + table_bytes);
     auto* const results = reinterpret_cast<Results*>(scratch);
@@ -101,7 +102,7 @@ class LossSums {
     launch_.launch(kernel, {1, kMostThreads, 1, kExchangeBytes}, &sum_);
   }
 
-  Launch& launch_;
+  Submission& launch_;
   SumArguments sum_{};
   bool needs_table_;
   bool needs_norm_;
@@ -121,7 +122,7 @@ void run_loss(const Problem& problem, const LossProblem& loss, double scalar_gra
   // The terms of these gradients may cancel, which would magnify a fast exponential's error.
   const bool may_cancel = loss.smoothing != 0 || loss.log_probs;
   Launch launch(problem, may_cancel ? Accuracy::kExact : Accuracy::kFast, stream);
-  LossSums sums(launch, problem, loss);
+  LossSums sums(launch, problem.rows, problem.classes, problem.is_double, loss);
   LossArguments& walk = launch.arguments().loss;
   sums.connect(walk);
   walk.float_settings = settings_for<float>(problem, loss, walk);
@@ -143,6 +144,40 @@ void run_loss(const Problem& problem, const LossProblem& loss, double scalar_gra
 
   sums.before_walk(problem.rows);
   launch.walk();
+  sums.after_walk(problem.rows);
+}
+
+void run(const core::DistillationProblem& problem, Stream stream) {
+  Submission submission(stream);
+  LossProblem loss(1);
+  loss.is_mean = problem.is_mean;
+  loss.sample_weight = problem.sample_weight;
+  loss.reduced_loss = problem.reduced_loss;
+  LossSums sums(submission, problem.rows, 1, true, loss);
+  LossArguments shared{};
+  sums.connect(shared);
+  const DistillationArguments arguments{problem.settings,
+                                        problem.rows,
+                                        problem.classes,
+                                        submission.translate_rows(problem.student),
+                                        submission.translate_rows(problem.teacher),
+                                        shared.weights.sample_weight,
+                                        submission.translate(problem.grad_output),
+                                        problem.scalar_grad_output,
+                                        problem.summaries,
+                                        submission.translate_rows(problem.grad),
+                                        submission.translate(problem.row_loss),
+                                        submission.translate(problem.entropy),
+                                        problem.summary,
+                                        shared.norm,
+                                        shared.row_losses};
+  sums.before_walk(problem.rows);
+  if (problem.rows > 0) {
+    const SmallKernel kernel =
+        problem.is_double ? SmallKernel::kDistillDoubles : SmallKernel::kDistillFloats;
+    submission.launch(runtime().small_kernel(kernel),
+                      submission.block_per_row(problem.rows, problem.classes), &arguments);
+  }
   sums.after_walk(problem.rows);
 }
 

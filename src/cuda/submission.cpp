@@ -30,4 +30,17 @@ Line Submission::translate(const core::Line& line) {
   return {line.data, line.dtype, is_aligned && line.axis.is_uniform(), translate(line.axis)};
 }
 
+StridedRows Submission::translate_rows(const core::Matrix& matrix) {
+  const auto address = reinterpret_cast<std::uintptr_t>(matrix.data);
+  const bool is_regular = address % size_of(matrix.dtype) == 0 && matrix.rows.is_uniform();
+  return {{matrix.data, matrix.dtype, is_regular, translate(matrix.rows)}, matrix.classes.stride()};
+}
+
+LaunchShape Submission::block_per_row(std::int64_t rows, std::int64_t classes) const {
+  // Enough blocks to fill the card several times over, which bounds their scratch. A short row
+  // takes one warp, which needs no barriers.
+  return {std::min({rows, std::int64_t{32} * limits_.multiprocessors, limits_.grid_blocks}),
+          classes > 8 * kWarpSize ? kMostThreads : kWarpSize, 1, kExchangeBytes};
+}
+
 }  // namespace softlane::cuda

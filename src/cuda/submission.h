@@ -26,6 +26,12 @@ class Submission {
   Axis translate(const core::Axis& axis);
   Line translate(const core::Line& line);
 
+  /// For a matrix whose classes are one dim.
+  StridedRows translate_rows(const core::Matrix& matrix);
+
+  /// For a kernel whose blocks each take whole rows.
+  LaunchShape block_per_row(std::int64_t rows, std::int64_t classes) const;
+
   void launch(Kernel kernel, const LaunchShape& shape, const void* arguments) const {
     runtime().launch(kernel, shape, arguments, stream_);
   }

@@ -3,42 +3,13 @@
 
 #include "ops/checks.h"
 #include "ops/dispatch.h"
+#include "ops/last_dim.h"
 
 namespace softlane::ops {
 namespace {
 
 using core::fail;
 using core::SelectionKind;
-
-Dims without_last(const Dims& dims) { return Dims(std::span(dims.begin(), dims.size() - 1)); }
-
-/// The first class of each row.
-View rows_of(const View& view) {
-  return {view.data(), view.dtype(), without_last(view.shape()), without_last(view.strides()),
-          view.device()};
-}
-
-/// For a view of the batch shape, with or without a last dim.
-void fold_rows(const View& view, bool has_last_dim, core::Matrix& matrix) {
-  core::Line rows;
-  core::flatten(has_last_dim ? rows_of(view) : view, rows);
-  matrix.data = rows.data;
-  matrix.dtype = rows.dtype;
-  for (int d = rows.axis.dims(); d-- > 0;)
-    matrix.rows.nest(rows.axis.dim(d).size, rows.axis.dim(d).stride);
-  if (!has_last_dim) return;
-  const std::size_t last = view.rank() - 1;
-  matrix.classes.nest(view.shape()[last],
-                      view.strides()[last] * static_cast<std::int64_t>(size_of(view.dtype())));
-}
-
-void check_logits(std::string_view op, const View& logits) {
-  check_floating(op, {{"logits", &logits}});
-  if (logits.rank() == 0 || logits.shape()[logits.rank() - 1] == 0) {
-    fail<ValueError>(op, "logits has shape ", logits.shape(),
-                     ", but needs a last dim with at least one class");
-  }
-}
 
 /// Collects and checks one call.
 class Selection {
@@ -51,7 +22,7 @@ class Selection {
         values_(values),
         tokens_(tokens),
         context_(context) {
-    check_logits(op_, logits);
+    check_last_dim(op_, logits_);
     check_floating(op_, {values});
     if (tokens.view != nullptr && tokens.view->dtype() != DType::kInt64) {
       fail<TypeError>(op_, tokens.name, " has dtype ", tokens.view->dtype(), ", but must be int64");
@@ -123,7 +94,7 @@ class Selection {
 
 Dims selection_shape(const View& logits, std::optional<std::int64_t> k) {
   const std::string_view op = core::op_name(k ? SelectionKind::kTop : SelectionKind::kSample);
-  check_logits(op, logits);
+  check_last_dim(op, {"logits", &logits});
   Dims shape = without_last(logits.shape());
   if (!k) return shape;
   const std::int64_t classes = logits.shape()[shape.size()];

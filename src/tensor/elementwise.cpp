@@ -144,13 +144,6 @@ Tensor compare(std::string_view name, MapOp op, const Operand& a, const Operand&
   return result;
 }
 
-DType floating_for(const Tensor& x) { return is_floating(x.dtype()) ? x.dtype() : DType::kFloat32; }
-
-void refuse_bool(std::string_view name, const Tensor& x) {
-  if (x.dtype() == DType::kBool)
-    fail<DTypeError>(name, "the tensor has dtype bool, but must have a number's");
-}
-
 }  // namespace
 
 Tensor add(const Operand& a, const Operand& b, const Operand& alpha) {

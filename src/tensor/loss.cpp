@@ -1,4 +1,4 @@
-// Cross-entropy and token log-probabilities on tensors.
+// Cross-entropy, token log-probabilities and the distillation loss on tensors.
 #include "tensor/promotion.h"
 #include "tensor/softmax.h"
 
@@ -71,6 +71,35 @@ Tensor logits_gradient(const Node& node, const View* entropy, const ops::LossGra
 }
 
 }  // namespace
+
+Tensor detail::distillation_loss(const Tensor& student, const Tensor& teacher,
+                                 const Tensor& sample_weight,
+                                 const ops::DistillationOptions& options) {
+  const auto run = [kept = std::make_shared<const ops::DistillationOptions>(options)](
+                       const Tensor& s, const Tensor& t, const Tensor& weights,
+                       const ops::DistillationResults& results, const View* upstream) {
+    ops::DistillationOptions all = *kept;
+    all.sample_weight = view_of(weights);
+    call_op(s, [&] { ops::distillation_loss(s.data(), t.data(), results, all, upstream); });
+  };
+  const ops::ResultForm form = ops::distillation_loss_form(student.data(), teacher.data(), options);
+  Tensor loss = allocate(form.shape, form.dtype, student.device());
+  const MutableView output = loss.data();
+  run(student, teacher, sample_weight, {.loss = &output}, nullptr);
+  if (!is_tracked({student})) return loss;
+  record(loss, "DistillationLossBackward0", {student},
+         [run](const Tensor& grad, std::size_t, const Node& node) {
+           Tensor own = allocate_like(node.saved(0), node.saved(0).dtype());
+           const MutableView result = own.data();
+           const MutableView upstream = grad.data();
+           run(node.saved(0), node.saved(1), node.saved(2), {.grad = &result}, &upstream);
+           return own;
+         })
+      .save(student)
+      .save(teacher)
+      .save(sample_weight);
+  return loss;
+}
 
 Tensor detail::cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& weight,
                              const Tensor& sample_weight, const ops::LossOptions& options,

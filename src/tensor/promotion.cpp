@@ -71,4 +71,11 @@ void check_fill(std::string_view op, const Operand& value, DType dtype) {
   if (!fits) fail<DTypeError>(op, "the value is ", x, ", which is beyond the range of ", dtype);
 }
 
+DType floating_for(const Tensor& x) { return is_floating(x.dtype()) ? x.dtype() : DType::kFloat32; }
+
+void refuse_bool(std::string_view name, const Tensor& x) {
+  if (x.dtype() == DType::kBool)
+    fail<DTypeError>(name, "the tensor has dtype bool, but must have a number's");
+}
+
 }  // namespace softlane::detail

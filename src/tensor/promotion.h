@@ -11,6 +11,11 @@ int kind_of(DType dtype);
 /// The dtype of a tensor that is made from the operand alone.
 DType dtype_alone(const Operand& x);
 
+/// The dtype of a result that need not be an integer.
+DType floating_for(const Tensor& x);
+
+void refuse_bool(std::string_view name, const Tensor& x);
+
 DType promoted(const Operand& a, const Operand& b);
 
 Dims broadcast_shape(std::string_view op, const Dims& a, const Dims& b);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/message.h"
+#include "softlane/distillation.h"
 #include "softlane/functional.h"
 #include "tensor/graph.h"
 
@@ -29,6 +30,10 @@ TokenLogprobs token_logprobs(const Tensor& logits, const Tensor& target,
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& weight,
                      const Tensor& sample_weight, const ops::LossOptions& options,
                      std::optional<DType> dtype);
+
+/// Only the student gets a gradient. `sample_weight` need not be defined.
+Tensor distillation_loss(const Tensor& student, const Tensor& teacher, const Tensor& sample_weight,
+                         const ops::DistillationOptions& options);
 
 /// The dtype of a result. Under autocast the kernels read half types and write float32.
 DType result_type(const Tensor& x, std::optional<DType> asked);

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "softlane/distillation.h"
 #include "softlane/ops.h"
 
 namespace {
@@ -48,6 +49,13 @@ TEST(Memory, AWarmCallNeverAllocates) {
           x, x, {}, MutableView(&loss, {}), out,
           {.weight = View(input.data(), shape[1]), .label_smoothing = 0.1});
     }
+    const View rows(input.data(), {4, 50000});
+    const MutableView out(output.data(), rows.shape());
+    std::int64_t tokens[4 * 20];
+    ops::sample(rows, MutableView(tokens, 4), {}, {.top_k = 1000, .top_p = 0.9}, {});
+    ops::filter_logits(rows, out, {.min_p = 0.1});
+    ops::top_logprobs(rows, MutableView(output.data(), {4, 20}), MutableView(tokens, {4, 20}));
+    ops::distillation_loss(rows, rows, {.grad = &out}, {.beta = 0.5});
     return allocations - before;
   };
   EXPECT_GT(allocations_of_all_ops(), 0);

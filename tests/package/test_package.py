@@ -101,6 +101,18 @@ def test_the_documented_cmake_project_finds_the_package(tmp_path):
     assert run(tmp_path / "app") == blocks["text"]
 
 
+def test_the_c_example_samples_through_pkg_config(tmp_path):
+    run("cmake", "--install", BUILD, "--component", "cpp", "--prefix", tmp_path)
+    (description,) = tmp_path.rglob("softlane.pc")
+    library = description.parents[1]
+    flags = run("pkg-config", "--cflags", "--libs", description).split()
+    strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-Wl,-rpath,{library}"]
+    run("cc", ROOT / "examples" / "sample.c", *strict, *flags, "-o", tmp_path / "sample")
+    assert re.fullmatch(r"(the (cat|dog) (sleeps|runs) \. ){4}\n", run(tmp_path / "sample"))
+    exported = run("nm", "--dynamic", "--defined-only", library / "libsoftlane_c.so").split()[2::3]
+    assert {name.split("_")[0] for name in exported} == {"softlane"}
+
+
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
 def test_no_shared_function_is_compiled_for_a_wider_instruction_set(isa):
     """The linker keeps any one copy of an inline function, and might run it on an older CPU."""

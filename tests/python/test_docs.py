@@ -125,3 +125,32 @@ def test_the_search_for_errors_finds_none_beyond_the_bounds():
     output = run("-m", "benchmarks.worst_errors", "--elements", "3000", "--widths", "3", "100")
     errors = [float(error) for error in re.findall(r"softlane +(\S+)", output)]
     assert (len(errors), max(errors) <= 8) == (8, True)
+
+
+@pytest.mark.usefixtures("torch", "transformers")
+@pytest.mark.slow
+def test_the_sampling_benchmark_checks_and_times_each_case():
+    output = run("-m", "benchmarks.sampling", "--classes", "99", "--rows", "2", "--rounds", "1")
+    assert (output.count("x transformers"), output.count("the slowest row")) == (4, 4)
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.slow
+def test_the_distillation_benchmark_checks_and_times_each_case():
+    flags = ["--logits", "3", "50", "--head", "9", "4", "50", "--no-compile", "--no-memory"]
+    assert run("-m", "benchmarks.distillation", *flags, "--rounds", "1").count("x pytorch") == 3
+
+
+@pytest.mark.usefixtures("trl")
+@pytest.mark.slow
+def test_each_whole_job_runs(tmp_path):
+    output = run("-m", "benchmarks.jobs", "--small", "--rounds", "1", "--output", tmp_path)
+    assert output.count("peak") == 13
+    assert (tmp_path / "jobs.png").stat().st_size > 0
+
+
+@pytest.mark.usefixtures("torch", "pretrained")
+@pytest.mark.slow
+def test_the_example_generates_with_and_without_softlane():
+    output = run("examples/generate.py", "--batch", "2", "--steps", "3")
+    assert len(re.findall(r"\d+ tokens/s: .Once upon a time", output)) == 2

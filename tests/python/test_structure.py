@@ -13,10 +13,11 @@ LAYERS = {
     "core": ("config context dtype error view", ""),
     "cpu": ("", "core"),
     "cuda": ("cuda", "core"),
-    "ops": ("ops sampling", "cpu cuda"),
+    "ops": ("distillation ops sampling", "cpu cuda"),
     "arrays": ("", "cpu cuda"),
     "tensor": ("autograd functional tensor", "arrays ops"),
     "nn": ("nn optim softlane", "tensor"),
+    "c": ("c_api", "ops"),
     "onnxruntime": ("", "ops"),
     "python": ("", "nn"),
 }
@@ -24,7 +25,7 @@ OWNERS = {f"{name}.h": layer for layer, (names, _) in LAYERS.items() for name in
 DECLARATION = r"(?m)^(?:  )?(?!return|throw|for|if)\w[\w:<>,&* ]*[ &*](\w+)(?:\(| = |;)"
 MODULES = """softlane softlane.amp softlane.autograd softlane.cuda softlane.cuda.amp softlane.nn
     softlane.nn.functional softlane.onnx softlane.optim softlane.special softlane.torch
-    softlane.transformers"""
+    softlane.transformers softlane.trl"""
 
 
 def at_or_below(layer):
@@ -94,7 +95,7 @@ def cpp_names():
         yield from (f"<softlane/{header.name}> {name}" for name in names)
 
 
-@pytest.mark.usefixtures("torch", "transformers")
+@pytest.mark.usefixtures("torch", "transformers", "trl")
 def test_the_public_names_are_those_on_the_list(request):
     """A line that goes or changes may break a program. Add new ones with --update-names."""
     found = sorted({*python_names(), *cpp_names()})

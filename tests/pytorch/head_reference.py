@@ -80,3 +80,45 @@ def assert_same(got, expected, margin, note=""):
             own.detach().double(), exact, rtol=0, atol=margin * size, equal_nan=True,
             msg=lambda text, i=i: f"result {i} of {note}: {text}",
         )  # fmt: skip
+
+
+DISTILLATION_OPTIONS = {
+    "beta": 0.3,
+    "temperature": 0.7,
+    "softcap": 4.0,
+    "teacher_softcap": 3.0,
+    "sample_weight": None,
+}
+
+
+def distillation_options(names, rows):
+    options = {name: DISTILLATION_OPTIONS[name] for name in names}
+    if "sample_weight" in options:
+        options["sample_weight"] = (torch.arange(rows) % 3 / 2).flip(0)
+    return options
+
+
+def distillation(student, teacher, *, beta=0, temperature=1.0, reduction="mean", **options):
+    s = seen(student, options.get("softcap"), temperature).log_softmax(-1)
+    t = seen(teacher.to(s), options.get("teacher_softcap"), temperature).log_softmax(-1)
+
+    def kl(p, q):
+        return functional.kl_div(q, p, reduction="none", log_target=True).sum(-1)
+
+    m = (beta * t.exp() + (1 - beta) * s.exp()).log()
+    losses = {0: kl(t, s), 1: kl(s, t)}.get(beta, beta * kl(t, m) + (1 - beta) * kl(s, m))
+    weights = options.get("sample_weight", torch.ones(losses.shape)).to(s)
+    losses = losses * weights
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[reduction]
+
+
+def index_for(rows, classes):
+    """With padding, a class that is named twice, and a row of nothing but padding."""
+    index = torch.randint(classes, (rows, 5))
+    index[::2, 3], index[1] = -1, -1
+    index[2, 0] = index[2, 1]
+    return index
+
+
+def gather_logprobs(logits, index, **options):
+    return seen(logits, **options).log_softmax(-1).gather(-1, index.clamp(min=0)) * (index >= 0)

@@ -123,6 +123,45 @@ def check_traffic():
     assert sent == [(8,), (10, 7), (10, 7), (20, 8)]
 
 
+def check_distillation(names, reduction, bounds):
+    own, shared = slice(*bounds[RANK : RANK + 2]), {"group": GROUP, "num_classes": CLASSES}
+    inputs = [
+        torch.randn(TOKENS, FEATURES),
+        torch.randn(bounds[-1], FEATURES),
+        torch.randn(bounds[-1]),
+    ]
+    hidden, weight = torch.randn(TOKENS, 5), torch.randn(bounds[-1], 5)
+    options = reference.distillation_options(names, TOKENS) | {"reduction": reduction}
+    if "beta" not in names and reduction == "sum":
+        options["beta"] = 1
+    check(
+        own,
+        lambda x, w, b: st.linear_distillation_loss(
+            x, w, hidden, weight[own], linear_bias=b, memory_budget=BUDGET, **options, **shared
+        ),
+        lambda *layer: reference.distillation(
+            linear(*layer)[:, :CLASSES], linear(hidden.double(), weight[:CLASSES].double()), **options
+        ),
+        inputs, [None, 0, 0], f"distillation, {options}",
+    )
+    index = reference.index_for(TOKENS, CLASSES)
+    seen = {name: options[name] for name in ("softcap", "temperature") if name in options}
+    check(
+        own,
+        lambda x, w, b: st.gather_logprobs(
+            x, index, linear_weight=w, linear_bias=b, memory_budget=BUDGET, **seen, **shared
+        ),
+        lambda *layer: reference.gather_logprobs(linear(*layer)[:, :CLASSES], index, **seen),
+        inputs, [None, 0, 0], f"gather, {seen}",
+    )
+    check(
+        own,
+        lambda x: st.gather_logprobs(x, index, **seen, **shared),
+        lambda x: reference.gather_logprobs(x[:, :CLASSES], index, **seen),
+        [linear(*inputs)], [1], f"gather of logits, {seen}",
+    )
+
+
 def check_faults():
     """Only the last rank has each fault. The next call shows that the ranks are still in step."""
     is_last = RANK == RANKS - 1
@@ -145,6 +184,9 @@ layouts = itertools.cycle(LAYOUTS)
 for reduction in ("none", "sum", "mean", None):
     for names in reference.pairs(list(reference.OPTIONS) if reduction else reference.TOKEN_OPTIONS):
         check_options(names, reduction, next(layouts))
+reductions = itertools.cycle(["none", "sum", "mean", "sum"])
+for names in reference.pairs(list(reference.DISTILLATION_OPTIONS)):
+    check_distillation(names, next(reductions), next(layouts))
 check_special_rows()
 check_dtensors()
 check_traffic()

@@ -157,3 +157,22 @@ def test_the_operators_pass_opcheck(torch, place):
         (ops.cross_entropy_backward, (x.new_ones(()), statistics, x, *loss)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+def test_the_samples_of_linear_cross_entropy(torch, st, op_infos, place):
+    checked = 0
+    for op in op_infos("linear_cross_entropy"):
+        for name in ("float32", "float64", "bfloat16"):
+            for sample in op.sample_inputs(place, getattr(torch, name), requires_grad=True):
+                x, arguments, options = with_doubles(torch, sample)
+                exact = op.op(x, *arguments, **options | {"options": None})
+                found = st.linear_cross_entropy(sample.input, *sample.args, **sample.kwargs)
+                own = torch.autograd.grad(found.sum(), [sample.input, sample.args[0]])
+                theirs = torch.autograd.grad(exact.sum(), [x, arguments[0]])
+                for got, wanted in zip([found, *own], [exact, *theirs], strict=True):
+                    size = float(wanted.detach().nan_to_num().abs().max()) if wanted.numel() else 0
+                    margin = 30 * EPSILON[name] * max(size, 1) / (10 if name == "bfloat16" else 1)
+                    torch.testing.assert_close(got.double(), wanted, rtol=0, atol=margin, equal_nan=True)
+                checked += 1
+    assert checked > 100 or not hasattr(torch.nn.functional, "linear_cross_entropy")

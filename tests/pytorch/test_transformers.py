@@ -57,6 +57,105 @@ def test_training_follows_the_unpatched_model(patch, torch, transformers, place,
     torch.testing.assert_close(patched.state_dict(), original.state_dict(), rtol=0, atol=1e-4)
 
 
+SEQUENCES = {
+    "vocab_size": 211, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1,
+    "encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 16,
+    "decoder_ffn_dim": 16, "pad_token_id": 0, "decoder_start_token_id": 1,
+}  # fmt: skip
+OTHER_MODELS = {
+    "t5": ("AutoModelForSeq2SeqLM", SEQUENCES | {"num_layers": 1, "d_ff": 16, "d_kv": 4}),
+    "bart": ("AutoModelForSeq2SeqLM", SEQUENCES),
+    "whisper": ("AutoModelForSpeechSeq2Seq", SEQUENCES | {"max_source_positions": 3}),
+    "bert": ("AutoModelForMaskedLM", SIZES),
+    "modernbert": ("AutoModelForMaskedLM", SIZES | {"pad_token_id": 0}),
+}
+
+
+def assert_same_step(torch, original, patched, **inputs):
+    outputs = [model(**inputs) for model in (original, patched)]
+    assert outputs[1].logits is None
+    torch.testing.assert_close(outputs[1].loss, outputs[0].loss)
+    for output in outputs:
+        output.loss.backward()
+    grads = [[p.grad for p in model.parameters()] for model in (original, patched)]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", OTHER_MODELS)
+def test_models_that_call_the_cross_entropy_themselves(patch, torch, transformers, kind):
+    auto, sizes = OTHER_MODELS[kind]
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    original = getattr(transformers, auto).from_config(config).eval()
+    if kind == "bart":
+        original.final_logits_bias.normal_()
+    tokens = torch.randint(2, 211, (2, 7))
+    given = (
+        {"input_features": torch.randn(2, 80, 6)} if kind == "whisper" else {"input_ids": tokens}
+    )
+    patched = patch(copy.deepcopy(original))
+    assert_same_step(torch, original, patched, labels=tokens.where(tokens > 99, -100), **given)
+
+
+@pytest.mark.parametrize("patches_first", [False, True])
+@pytest.mark.parametrize("head", ["modules_to_save", "target_modules"])
+def test_heads_that_peft_wraps(patch, torch, transformers, peft, head, patches_first):
+    options = {"target_modules": ["q_proj"], "init_lora_weights": False} | {head: ["lm_head"]}
+    models = []
+    for is_patched in (False, True):
+        torch.manual_seed(0)
+        model = model_of(transformers, "llama")
+        model = patch(model) if is_patched and patches_first else model
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+        models.append(patch(model) if is_patched else model)
+    tokens = torch.randint(211, (2, 7))
+    assert_same_step(torch, *models, input_ids=tokens, labels=tokens)
+    with models[0].disable_adapter(), models[1].disable_adapter():
+        torch.testing.assert_close(*(model(tokens, labels=tokens).loss for model in models))
+
+
+def test_pefts_cpt_gets_its_logits(patch, torch, transformers, peft):
+    config = peft.CPTConfig(
+        task_type="CAUSAL_LM", cpt_token_ids=[5, 6], cpt_mask=[1, 1], cpt_tokens_type_mask=[3, 4]
+    )
+    model = peft.get_peft_model(model_of(transformers, "llama"), config)
+    tokens = torch.randint(211, (1, 4))
+    inputs = {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)}
+    expected = model(**inputs, input_type_mask=torch.tensor([[1, 2, 4, 4]])).loss
+    with pytest.warns(UserWarning, match="CPT"):
+        found = patch(model)(**inputs, input_type_mask=torch.tensor([[1, 2, 4, 4]])).loss
+    torch.testing.assert_close(found, expected)
+
+
+def test_every_field_keeps_its_place(patch, torch, transformers):
+    model, tokens = model_of(transformers, "mixtral").eval(), torch.randint(211, (2, 5))
+    expected = model(tokens, labels=tokens, return_dict=False, use_cache=False)
+    found = patch(model)(tokens, labels=tokens, return_dict=False, use_cache=False)
+    torch.testing.assert_close(found, (*expected[:2], None, *expected[3:]))
+    assert patch(model_of(transformers, "llama"))(tokens, labels=tokens)[1] is None
+
+
+@pytest.mark.usefixtures("peft")
+def test_the_patch_outlasts_accelerate_until_unpatch(patch, torch, transformers):
+    accelerate = importlib.import_module("accelerate")
+    module = importlib.import_module("softlane.transformers")
+    model, tokens = patch(model_of(transformers, "llama"), sampling=True), torch.ones(1, 4).long()
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    model = accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=False)
+    accelerate.state.AcceleratorState._reset_state(True)
+    assert model(tokens, labels=tokens).logits is None
+    assert type(module.unpatch(model)) is transformers.LlamaForCausalLM
+    assert model(tokens, labels=tokens).logits.shape == (1, 4, 211)
+    assert not model.lm_head._forward_pre_hooks
+
+
+@pytest.mark.slow
+def test_a_patched_model_compiles_whole(patch, torch, transformers):
+    original, tokens = model_of(transformers, "llama"), torch.randint(211, (2, 5))
+    compiled = torch.compile(patch(copy.deepcopy(original)), fullgraph=True, backend="aot_eager")
+    assert_same_step(torch, original, compiled, input_ids=tokens, labels=tokens, use_cache=False)
+
+
 def test_all_else_is_unchanged(patch, torch, transformers):
     model = model_of(transformers, "gemma2").eval()
     tokens = torch.randint(211, (2, 5))
@@ -108,8 +207,7 @@ def test_what_cannot_be_patched_is_refused(patch, torch, transformers):
     for model, reason in [
         (wrapped, "its output layer is a Sequential"),
         (custom, "its loss is not that of a causal language model"),
-        (model_of(transformers, "bert", "AutoModelForMaskedLM"), "its loss|it does not pass"),
-        (model_of(transformers, "llama", "AutoModel"), "not a causal language model that takes"),
+        (model_of(transformers, "llama", "AutoModel"), "not a language model that takes"),
         (llama(lambda x, loss: loss(x.clamp(max=50))), "it changes its logits in a way"),
         (llama(lambda x, _: x.sum()), "it does not pass its output layer's logits"),
         (llama(lambda x, loss: loss(x) + x.logsumexp(-1).sum()), "in more ways than one"),

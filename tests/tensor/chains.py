@@ -59,6 +59,54 @@ class Draw(random.Random):
             ]))  # fmt: skip
         return ", ".join([*parts, "..."] if self.random() < 0.3 or not parts else parts) + ","
 
+    def further_step(self, pool, x, name):
+        """Functions, choices, joins, the other losses, and tensors that are made like another."""
+        dtype, dim, keep = str(x.dtype).partition(".")[2], self.dim(x), self.random() < 0.5
+        mask, twin = self.new(x.shape[self.randint(0, 1) :], "bool"), self.new(x.shape, dtype)
+        size = max(x.shape[dim], 1) if -x.ndim <= dim < x.ndim else 1
+        places = f"(np.arange({x.numel()}).reshape({tuple(x.shape)}) * 5 % {size})"
+        classes = max(x.shape[min(x.ndim - 1, 1)], 1) if x.ndim else 1
+        batch = tuple(x.shape[:1] + x.shape[2:]) if x.ndim > 1 else ()
+        labels = f"lib.tensor(np.arange({int(np.prod(batch))}).reshape({batch}) % {classes})"
+        reduction = f"reduction={self.choice(['none', 'sum', 'mean'])!r}"
+        # PyTorch leaves the order of equals open, so they are told apart.
+        apart = f"lib.arange({x.numel()}, device=device).double().reshape({tuple(x.shape)}) / 4096"
+        chance = self.choice(["0.0", "1.0", "0.5, False"])
+        function = self.choice(["sqrt", "abs", "round", "sigmoid", "tanh"])
+        return self.choice([
+            *3 * [f"{name}.{function}()" if dtype != "bool" else f"{name}.sqrt()"],
+            f"{name}.double() ** {self.choice([2, 3, 0.5, -1, 0, 1, twin + '.double()'])}",
+            f"lib.pow({self.choice([2, 0.5])}, {name}.float())",
+            f"{name}.long().clamp(-5, 5).pow({self.randint(0, 3)})",
+            f"{name}.clamp({self.choice(['-0.3', '-0.3, 0.7', 'max=0.7', '0.7, -0.3'])})",
+            f"{name}.double().std({self.dims(x)}, keepdim={keep}, correction=0)",
+            f"{name}.eq({self.partner(pool, x)})",
+            f"op.{self.choice(['and_', 'or_'])}({name}, {self.choice([mask, twin, 'True'])})",
+            f"~{name}",
+            f"lib.where({mask}, {name}, {self.partner(pool, x)})",
+            f"{name}.masked_fill({mask}, {self.number()})",
+            f"{name}.gather({dim}, lib.tensor({places}).to(device))" if x.numel() else twin,
+            f"lib.tensor({name}.allclose({self.choice([name, twin])}, atol=1.3))",
+            f"({name}.double().clamp(-9, 9) + {apart}).topk(1, {dim}, {keep})[0]",
+            f"({twin}.double() + {apart}).topk({self.randint(1, 3)}, {dim}, {keep})[1]"
+            if x.ndim else twin,
+            f"lib.{self.choice(['cat', 'stack'])}([{name}, {self.new(x.shape)}], {dim})"
+            if x.numel() else twin,
+            f"{name}.flatten({self.dim(x)}, {self.dim(x)})",
+            f"{name}.mm({self.new((x.shape[-1] if x.ndim else 1, 2), dtype)})",
+            f"{name}.type(lib.{self.choice(DTYPES)})",
+            f"lib.{self.choice(['zeros_like', 'ones_like'])}({name}.contiguous())",
+            f"lib.{self.choice(['rand_like', 'randn_like'])}({name}.double().contiguous()) < 99",
+            f"lib.eye({size}, 3, device=device) * lib.linspace(-1, 2, 3, device=device)",
+            f"lib.randperm({size}, device=device).topk({size})[0]",
+            f"lib.multinomial(lib.eye({size}, device=device), {size}, True)",
+            f"lib.nn.functional.one_hot({labels}.to(device), {classes})",
+            f"lib.nn.functional.nll_loss({name}.float(), {labels}.to(device), {reduction})"
+            if x.numel() else twin,
+            f"lib.nn.functional.mse_loss({name}.double(), {twin}.double(), {reduction})",
+            f"lib.nn.functional.dropout({name}.double(), {chance})",
+        ])  # fmt: skip
+
     def step(self, pool):
         i = self.randrange(len(pool)) if self.random() < 0.5 else len(pool) - 1
         x, name, keep = pool[i], f"t[{i}]", self.random() < 0.5
@@ -79,6 +127,7 @@ class Draw(random.Random):
         value = self.choice([repr(self.number()), self.new((), dtype)])
         return self.choice([
             self.new,
+            *9 * [lambda: self.further_step(pool, x, name)],
             *4 * [lambda: f"op.{self.choice(BINARY)}({name}, {self.partner(pool, x)})"],
             lambda: f"op.{self.choice(BINARY[:4])}({self.number()}, {name})",
             lambda: f"lib.add({name}, {self.partner(pool, x)}, alpha={self.choice([2, -1, 0.5])})",

@@ -2,7 +2,7 @@
 
 import sys
 
-from softlane._tensor import creation, files, kinds, math, methods, modes
+from softlane._tensor import composed, creation, files, kinds, math, methods, modes, selection  # noqa: F401
 from softlane._tensor.methods import rebuild
 
 __all__ = ["rebuild"]

@@ -56,6 +56,76 @@ rand = _creator("rand", "uniform draws from [0, 1)")
 randn = _creator("randn", "standard normal draws")
 
 
+class _Imitator(Protocol):
+    def __call__(
+        self,
+        input: Tensor,
+        *,
+        dtype: _DType = None,
+        device: _Device = None,
+        requires_grad: bool = False,
+    ) -> Tensor: ...
+
+
+def _like(create: Any) -> _Imitator:
+    name = f"{create.__name__}_like"
+
+    def imitate(
+        input: Tensor, *, dtype: _DType = None, device: _Device = None, requires_grad: bool = False
+    ) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise TypeError(
+                f"{name}: input is of type {type(input).__name__}, but must be a Tensor"
+            )
+        place = input.device if device is None else device
+        result: Tensor = create(
+            input.shape, dtype=dtype or input.dtype, device=place, requires_grad=requires_grad
+        )
+        return result
+
+    imitate.__name__ = imitate.__qualname__ = name
+    imitate.__doc__ = f"`{create.__name__}`, with the shape, dtype and device of `input`."
+    return imitate
+
+
+zeros_like = _like(zeros)
+ones_like = _like(ones)
+rand_like = _like(rand)
+randn_like = _like(randn)
+
+
+def eye(
+    n: int,
+    m: int | None = None,
+    *,
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Returns a matrix of `n` by `m` with ones on its diagonal, and zeros elsewhere."""
+    result = empty(n, n if m is None else m, dtype=dtype, device=device)
+    rows, columns = (arange(size, device=device) for size in result.shape)
+    return result.copy_(rows.unsqueeze(1) == columns).requires_grad_(requires_grad)
+
+
+def linspace(
+    start: float,
+    end: float,
+    steps: int,
+    *,
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Returns `steps` evenly spaced numbers, with both ends among them."""
+    if operator.index(steps) < 0:
+        raise kinds.ShapeError(f"linspace: steps is {steps}, but must be 0 or more")
+    values = np.linspace(float(start), float(end), steps)
+    return tensor(
+        values, dtype=dtype or DTYPES["float32"], device=device, requires_grad=requires_grad
+    )
+
+
 def full(
     size: Sequence[int],
     fill_value: float,

@@ -1,18 +1,20 @@
-"""Weights in safetensors files."""
+"""Weights and checkpoints in safetensors files."""
 
 import errno
 import io
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from softlane._interop import dtype_name
 from softlane._native import Tensor
 from softlane._replace import replacing
+from softlane._tensor import checkpoints
 from softlane._tensor.creation import tensor
 from softlane._tensor.kinds import DeviceLike
 from softlane._tensor.methods import from_bytes, to_bytes
@@ -27,6 +29,8 @@ _INTEGERS = {
 }  # fmt: skip
 # The format keeps its metadata under this name.
 _METADATA = "__metadata__"
+# The entry there that has the outline of anything but a flat dict of tensors.
+_OUTLINE = "softlane.outline"
 
 
 def _safetensors(op: str) -> ModuleType:
@@ -40,23 +44,24 @@ def _safetensors(op: str) -> ModuleType:
     return module
 
 
-def save(obj: Mapping[str, Tensor], f: str | os.PathLike[str] | BinaryIO) -> None:
-    """Writes named tensors, such as a `state_dict()`, as safetensors: whole, or not at all."""
+def save(obj: Any, f: str | os.PathLike[str] | BinaryIO) -> None:
+    """Writes a safetensors file: whole, or not at all.
+
+    Args:
+        obj: A `state_dict()`, a tensor, or dicts and lists of tensors, numbers, strings and None.
+    """
     safetensors = _safetensors("save")
-    if not isinstance(obj, Mapping):
-        raise TypeError(f"save: obj is of type {type(obj).__name__}, but must be a dict of tensors")
-    for name, value in obj.items():
-        if not isinstance(name, str):
-            raise TypeError(f"save: obj has the key {name!r}, but its keys must be strings")
-        if name == _METADATA:
+    tensors: dict[str, Tensor] = {}
+    metadata = {"format": "pt", _OUTLINE: json.dumps(checkpoints.outline_of(obj, tensors))}
+    if isinstance(obj, Mapping) and all(
+        isinstance(name, str) and isinstance(x, Tensor) for name, x in obj.items()
+    ):
+        if _METADATA in obj:
             raise ValueError(
-                f"save: obj has the key {name!r}, which safetensors reserves; rename it"
+                f"save: obj has the key {_METADATA!r}, which safetensors reserves; rename it"
             )
-        if not isinstance(value, Tensor):
-            raise TypeError(
-                f"save: obj[{name!r}] is of type {type(value).__name__}, but must be a Tensor"
-            )
-    buffers = {name: np.frombuffer(to_bytes(x), np.uint8) for name, x in obj.items()}
+        tensors, metadata = dict(obj), {"format": "pt"}
+    buffers = {name: np.frombuffer(to_bytes(x), np.uint8) for name, x in tensors.items()}
     specifications = {
         name: safetensors.TensorSpec(
             dtype=dtype_name(x.dtype),
@@ -64,9 +69,9 @@ def save(obj: Mapping[str, Tensor], f: str | os.PathLike[str] | BinaryIO) -> Non
             data_ptr=buffers[name].ctypes.data,
             data_len=buffers[name].size,
         )
-        for name, x in obj.items()
+        for name, x in tensors.items()
     }
-    content = safetensors.serialize(specifications, metadata={"format": "pt"})
+    content = safetensors.serialize(specifications, metadata=metadata)
     if isinstance(f, str | os.PathLike):
         with replacing(f) as file:
             file.write(content)
@@ -93,10 +98,10 @@ def load(
     map_location: DeviceLike | None = None,
     *,
     weights_only: bool = True,  # noqa: ARG001
-) -> dict[str, Tensor]:
-    """Reads a safetensors file, onto the CPU or `map_location`. It holds only weights.
+) -> Any:
+    """Returns what `save` has written, or the named tensors of any other safetensors file.
 
-    Integers of any size become int64.
+    They go to the CPU or to `map_location`, and integers of any size become int64. No code is run.
     """
     safetensors = _safetensors("load")
     content = Path(f).read_bytes() if isinstance(f, str | os.PathLike) else f.read()
@@ -118,4 +123,9 @@ def load(
             accepted = ", ".join([*_NAMES, *_INTEGERS])
             raise TypeError(f"load: {name!r} has dtype {kind}, but must be in {accepted}")
         result[name] = values.to(map_location)
-    return result
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    outline = (header.get(_METADATA) or {}).get(_OUTLINE)
+    try:
+        return result if outline is None else checkpoints.filled(json.loads(outline), result)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"load: {f} has a damaged {_OUTLINE} ({error!r})") from None

@@ -138,6 +138,19 @@ class Max(NamedTuple):
         return _extreme_text("max", repr(self.values), repr(self.indices))
 
 
+class TopK(Max):
+    """The k largest."""
+
+    def __repr__(self) -> str:
+        return _extreme_text("topk", repr(self.values), repr(self.indices))
+
+
+@functools.cache
+def operation(name: str) -> Any:
+    """Returns the class of a `grad_fn`, which tells only its name."""
+    return type(name, (), {"name": lambda _self: name, "__repr__": lambda _self: f"<{name}>"})
+
+
 class Min(Max):
     """The smallest."""
 

@@ -4,18 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from softlane._native import Tensor
+from softlane._tensor.composed import checked
 
 
 def _function(name: str) -> Callable[..., Any]:
     call = getattr(Tensor, name)
 
     def function(input: Tensor, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(input, Tensor):
-            raise TypeError(
-                f"{name}: input is of type {type(input).__name__}, but must be a Tensor; convert "
-                "it with softlane.tensor()"
-            )
-        return call(input, *arguments, **options)
+        return call(checked(name, "input", input), *arguments, **options)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Returns `input.{name}(...)`."
@@ -30,6 +26,10 @@ matmul = _function("matmul")
 exp = _function("exp")
 log = _function("log")
 relu = _function("relu")
+sqrt = _function("sqrt")
+abs = _function("abs")
+sigmoid = _function("sigmoid")
+tanh = _function("tanh")
 sum = _function("sum")
 mean = _function("mean")
 max = _function("max")

@@ -2,6 +2,7 @@
 
 from softlane._loss import TokenLogprobs
 from softlane.torch import _version_1  # noqa: F401
+from softlane.torch.distillation import distillation_loss, gather_logprobs, linear_distillation_loss
 from softlane.torch.enable import CallCounts, call_counts, disable, enable
 from softlane.torch.functional import (
     cross_entropy,
@@ -24,9 +25,12 @@ __all__ = [
     "call_counts",
     "cross_entropy",
     "disable",
+    "distillation_loss",
     "enable",
     "filter_logits",
+    "gather_logprobs",
     "linear_cross_entropy",
+    "linear_distillation_loss",
     "log_softmax",
     "logsumexp",
     "sample",

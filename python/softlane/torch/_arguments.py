@@ -71,6 +71,21 @@ def check_tensors(op: str, **tensors: Any) -> None:
             )
 
 
+def check_floating(op: str, **tensors: Tensor | None) -> None:
+    """Raises unless each is None or has a dtype that the kernels take."""
+    for name, x in tensors.items():
+        if x is not None and x.dtype not in FLOATS:
+            raise TypeError(f"{op}: {name} has dtype {x.dtype}, but must be {FLOATS_TEXT}")
+
+
+def check_shape(op: str, name: str, x: Tensor | None, shape: Any, why: str) -> None:
+    """Raises unless `x` is None or has this shape."""
+    if x is not None and tuple(x.shape) != tuple(shape):
+        raise ValueError(
+            f"{op}: {name} has shape {tuple(x.shape)}, but must be {tuple(shape)}, {why}"
+        )
+
+
 def class_dim(x: Tensor, dim: int | None = None) -> int:
     """Returns the dim of a loss's classes. By default it is 1, or 0 if there is no other."""
     return min(len(x.shape) - 1, 1) if dim is None else dim % max(len(x.shape), 1)

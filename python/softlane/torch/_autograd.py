@@ -159,6 +159,26 @@ def _loss_backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor 
     return _Differentiable.apply(kernel, by_reference, *saved[:4], *grads), *[None] * 11
 
 
+def _save_distillation(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.config = inputs[3:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:3], output[1])
+
+
+def _distillation_backward(ctx: Any, grad: Tensor | None, *_others: Any) -> tuple[Any, ...]:
+    saved, unused = ctx.saved_tensors, [None] * (len(ctx.config) + 2)
+    if grad is None:
+        return None, *unused
+    if is_one_kernel() and not _compat.is_batched(grad):
+        kernel = (_operators if is_direct(grad, *saved) else ops).distillation_backward
+        return kernel(*saved, grad, *ctx.config), *unused
+    found = _reference.gradients(
+        lambda x: _reference.distillation(x, *saved[1:3], *ctx.config), saved[:1], [True], [grad]
+    )
+    return *found, *unused
+
+
 softmax = Op(
     "scaled_softmax", 2, _save_softmax, _softmax_backward,
     lambda *arguments: _native.check_softmax_options(*arguments[-2:]),
@@ -174,4 +194,8 @@ loss = Op(
 token_logprobs = Op(
     "token_logprobs", 4, _save_loss, _loss_backward,
     lambda *arguments: _native.check_loss_options("token_logprobs", arguments[5:]),
+)  # fmt: skip
+distillation = Op(
+    "distillation", 3, _save_distillation, _distillation_backward,
+    lambda *arguments: _native.check_distillation_options("distillation_loss", arguments[3:]),
 )  # fmt: skip

@@ -5,6 +5,7 @@ export and dispatch modes see it as an operator. Exported programs name the oper
 never changes; it may only gain arguments that have defaults.
 """
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -171,6 +172,49 @@ def loss_backward(x: Tensor, *arguments: Any) -> Tensor:
     """Returns the gradient of the logits. With an entropy, `grad` is that of the logprob."""
     result = result_like(x, x.dtype)
     _native.torch_loss_backward(x, *arguments[:3], arguments[7:], *arguments[3:7], result, None)
+    return result
+
+
+# The fields of a DistillationConfig.
+DISTILLATION_CONFIG = (
+    "float beta, float temperature, float? softcap, float? teacher_softcap, str reduction, "
+    "float scale, float teacher_scale"
+)
+_SIDES = "Tensor student, Tensor teacher, Tensor? sample_weight"
+
+
+class Stage(enum.IntEnum):
+    """The kinds of ops::DistillationStage."""
+
+    WHOLE, NORMALIZERS, DIVERGENCES, FINISH = range(4)
+
+
+def _empty_distillation(x: Tensor, teacher: Tensor, _: Any, *config: Any) -> tuple[Tensor, Tensor]:
+    batch, wide = x.shape[:-1], compute_type(x.dtype, teacher.dtype)
+    return (
+        x.new_empty(batch if config[4] == "none" else (), dtype=wide),
+        x.new_empty((*batch, _native.torch_distillation_summary_values), dtype=torch.float64),
+    )
+
+
+@operator(f"({_SIDES}, {DISTILLATION_CONFIG}) -> (Tensor, Tensor)", _empty_distillation)
+def distillation(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Returns the loss, and the summary of each row that its gradient needs."""
+    result, summary = _empty_distillation(*arguments)
+    wanted = result, None, None, summary
+    _native.torch_distill(*arguments[:3], arguments[3:], wanted, None, Stage.WHOLE, None)
+    return result, summary
+
+
+@operator(
+    f"({_SIDES}, Tensor summary, Tensor grad, {DISTILLATION_CONFIG}) -> Tensor",
+    lambda x, *_others: torch.empty_like(x),
+)
+def distillation_backward(*arguments: Any) -> Tensor:
+    """Returns the gradient of the student's logits."""
+    result, (summary, grad) = result_like(arguments[0], arguments[0].dtype), arguments[3:5]
+    wanted, summaries = (None, result, None, None), summary.contiguous()[None]
+    _native.torch_distill(*arguments[:3], arguments[5:], wanted, grad, Stage.FINISH, summaries)
     return result
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
 from softlane.torch._arguments import class_dim, compute_type, is_supported, reduced_shape
 from softlane.torch._operators import ops
@@ -206,6 +207,46 @@ def token_logprobs(x: Tensor, target: Tensor, *arguments: Any) -> tuple[Tensor, 
     logprob = log_p.gather(dim, labels.where(counts, 0).unsqueeze(dim)).squeeze(dim)
     entropy = -_weighed(log_p.exp(), log_p).sum(dim)
     return logprob.where(counts, 0), entropy.where(counts, 0), counts & (z.argmax(dim) == labels)
+
+
+def gather_logprobs(x: Tensor, index: Tensor, config: LossConfig) -> Tensor:
+    """Returns the log-probabilities of the classes `index`, and 0 where that is -1."""
+    is_class = index != -1
+    log_p = _softmax(_loaded(_widened(x), is_class.any(-1), -1, config), [-1], True)
+    return log_p.gather(-1, index.where(is_class, 0)).where(is_class, 0)
+
+
+def _divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    has_mass = log_p.exp() != 0
+    return (log_p.exp() * (log_p.where(has_mass, 0) - log_q.where(has_mass, 0))).sum(-1)
+
+
+def distillation(
+    student: Tensor, teacher: Tensor, sample_weight: Any, *options: Any
+) -> tuple[Tensor, Tensor]:
+    """Returns the distillation loss, and the student's entropies without a gradient."""
+    config = DistillationConfig(*options)
+    beta, counts = config.beta, None if sample_weight is None else sample_weight != 0
+
+    def log_probs(x: Tensor, scale: float, softcap: float | None) -> Tensor:
+        own = LossConfig(softcap=softcap, temperature=config.temperature)
+        z = _widened(x, student.dtype, teacher.dtype) * scale
+        return _softmax(_loaded(z, counts, -1, own), [-1], True)
+
+    log_s = log_probs(student, config.scale, config.softcap)
+    log_t = log_probs(teacher, config.teacher_scale, config.teacher_softcap)
+    if beta in (0, 1):
+        losses = _divergence(log_t, log_s) if beta == 0 else _divergence(log_s, log_t)
+    else:
+        either = (log_s != -math.inf) | (log_t != -math.inf)
+        log_m = torch.logaddexp(log_t + math.log(beta), log_s.where(either, 0) + math.log1p(-beta))
+        losses = beta * _divergence(log_t, log_m) + (1 - beta) * _divergence(log_s, log_m)
+    weights = torch.ones_like(losses) if counts is None else sample_weight.to(losses.dtype)
+    entropy = -_weighed(log_s.exp(), log_s).sum(-1).detach().where(weights != 0, 0)
+    losses = losses * weights
+    if config.reduction == "mean":
+        return divided(losses.sum(), weights.sum()), entropy
+    return losses if config.reduction == "none" else losses.sum(), entropy
 
 
 def gradients(

@@ -207,6 +207,7 @@ def linear_cross_entropy(
     memory_budget: int | None = None,
     group: Any = None,
     num_classes: int | None = None,
+    options: Any = None,
 ) -> Tensor:
     """The cross-entropy of `linear(input, linear_weight, linear_bias)`, without all of its logits.
 
@@ -215,14 +216,38 @@ def linear_cross_entropy(
     Args:
         input: Hidden states, with their features last.
         linear_weight: Classes by features. With `group`, or as a DTensor, this process's rows.
-        target: An integer label for each hidden state.
+            With further dims between those two, each has a loss of its own, as in PyTorch.
+        target: An integer label for each hidden state, or probabilities in the logits' shape.
+            Probabilities, and a weight of further dims, make all logits at once.
         memory_budget: The most bytes of logits at a time, though one token's are always made. The
             default is 128 MiB on a CPU and 1 GiB on a GPU.
+        options: PyTorch's `LinearCrossEntropyOptions`. A `batch_chunk_size` stands for a memory
+            budget. The other fields change nothing, as sums are always float32 or wider.
     """
-    check_tensors("linear_cross_entropy", linear_weight=linear_weight)
+    op = "linear_cross_entropy"
+    check_tensors(op, linear_weight=linear_weight)
+    check_tensors(op, input=input)
     ignored = -100 if ignore_index is None else ignore_index
+    if options is not None and not hasattr(options, "batch_chunk_size"):
+        raise TypeError(
+            f"{op}: options is a {type(options).__name__}, but must be LinearCrossEntropyOptions"
+        )
+    classes = tuple(linear_weight.shape[:-1])
+    shape = (*input.shape[:-1], *classes)
+    is_dense = isinstance(target, Tensor) and target.is_floating_point() and target.shape == shape
+    if (is_dense or len(classes) > 1) and group is num_classes is None:
+        logits = head.logits_at_once(op, input, linear_weight, linear_bias)
+        if is_dense and ignored >= 0:
+            raise ValueError(f"{op}: ignore_index is {ignored}, but probabilities can have none")
+        return cross_entropy(
+            logits, target, weight, None, ignored, None, reduction, label_smoothing,
+            dtype=compute_type(logits.dtype), softcap=softcap, z_loss=z_loss,
+            temperature=temperature, dim=input.ndim - 1,
+        )  # fmt: skip
+    if memory_budget is None and options is not None and options.batch_chunk_size and classes:
+        memory_budget = max(options.batch_chunk_size * classes[0] * input.itemsize, 1)
     config = LossConfig(ignored, reduction, label_smoothing, -1, softcap, temperature, z_loss)
-    call = head.Call("linear_cross_entropy", config, group, num_classes, memory_budget)
+    call = head.Call(op, config, group, num_classes, memory_budget)
     return call.run(input, linear_weight, linear_bias, target, weight, None)[0]
 
 

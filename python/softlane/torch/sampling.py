@@ -12,7 +12,7 @@ from torch import Tensor
 
 from softlane import _native
 from softlane._sampling import Sample, TopLogprobs
-from softlane.torch._arguments import FLOATS, FLOATS_TEXT, check_tensors, compute_type
+from softlane.torch._arguments import FLOATS, check_floating, check_tensors, compute_type
 from softlane.torch._compat import is_direct
 from softlane.torch._operators import operator, ops, result_like
 from softlane.torch.functional import log_softmax
@@ -65,8 +65,7 @@ def best_logprobs(x: Tensor, k: int, by_row: Any, *numbers: Any) -> tuple[Tensor
 def _call(op: str, kernel: Any, logits: Any, *first: Any, **options: Any) -> Any:
     """Calls the kernel, or its operator if something traces or watches."""
     check_tensors(op, logits=logits)
-    if logits.dtype not in FLOATS:
-        raise TypeError(f"{op}: logits has dtype {logits.dtype}, but must be {FLOATS_TEXT}")
+    check_floating(op, logits=logits)
     by_row, numbers = [], []
     for name, value in options.items():
         given = value

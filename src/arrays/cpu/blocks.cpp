@@ -2,6 +2,7 @@
 #include "arrays/cpu/blocks.h"
 
 #include "core/exp.h"
+#include "core/load_step.h"
 #include "core/log1p.h"
 #include "cpu/simd/memory.h"
 
@@ -128,6 +129,17 @@ void map_block(MapOp op, const T* const* inputs, const arrays::MapConstants<T>& 
     if (op == MapOp::kExp) {
       return map_vectors(a, count, to,
                          [](const Vec<T>& x) SOFTLANE_INLINE_LAMBDA { return full_exp(x); });
+    }
+    if (op == MapOp::kSigmoid) {
+      return map_vectors(a, count, to, [](const Vec<T>& x) SOFTLANE_INLINE_LAMBDA {
+        return Vec<T>(1) / (Vec<T>(1) + full_exp(-x));
+      });
+    }
+    if (op == MapOp::kTanh) {
+      return map_vectors(a, count, to, [](const Vec<T>& x) SOFTLANE_INLINE_LAMBDA {
+        // Tiny numbers are their own tangents, denormal ones too.
+        return select(less(magnitude(x), Vec<T>(0x1p-30)), x, core::hyperbolic_tangent(x));
+      });
     }
     if (op == MapOp::kLog) {
       return map_vectors(a, count, to,

@@ -85,6 +85,8 @@ struct Map {
     if (a.op >= MapOp::kRange)
       return generate(a.op, number, a.constants, [](auto turn) { return device::cos_pi(turn); });
     if constexpr (std::is_floating_point_v<T>) {
+      if (a.op == MapOp::kSigmoid) return 1 / (1 + std::exp(-x));
+      if (a.op == MapOp::kTanh) return std::tanh(x);
       if (a.op == MapOp::kExp) return std::exp(x);
       if (a.op == MapOp::kLog) return std::log(x);
     }

@@ -12,6 +12,7 @@ Kernel find(core::OpKind op, Precision precision) {
 
 }  // namespace
 
-constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal, find, selection_kernels};
+constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal, find, selection_kernels,
+                                   distill_row};
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

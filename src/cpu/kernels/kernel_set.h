@@ -11,6 +11,8 @@ Kernel find_loss_kernel(core::OpKind op, Precision precision);
 
 SelectionKernels selection_kernels(bool is_double);
 
+core::DistilledRow distill_row(const DistillationJob& job);
+
 extern const KernelSet kKernels;
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

@@ -14,13 +14,6 @@ namespace {
 
 using std::int64_t;
 
-/// Takes the classes [first, first + count) of a row to or from scratch memory.
-template <class Real, class Move>
-SOFTLANE_INLINE void move_classes(Move move, const core::Matrix& matrix, int64_t row, int64_t first,
-                                  int count, Real* line) {
-  move(matrix.data + matrix.rows.offset(row), matrix.dtype, matrix.classes, first, count, line);
-}
-
 template <class Real>
 class Row {
   using V = Vec<Real>;
@@ -70,8 +63,7 @@ class Row {
     }
     V lanes = largest_register(groups[0]);
     for (int64_t g = 1; g < group_quads_; ++g) lanes = maximum(lanes, largest_register(groups[g]));
-    max_ = lanes.lane(0);
-    for (int i = 1; i < V::kSize; ++i) max_ = lanes.lane(i) > max_ ? lanes.lane(i) : max_;
+    max_ = largest_lane(lanes);
     // The sum is also NaN if it has overflowed and then met -inf.
     for (int64_t i = 0; !all_of(equal(sum, sum)) && i < quads_; ++i) {
       if (!all_of(equal(quad(i), quad(i)))) return false;

@@ -14,6 +14,13 @@ template <class Real>
 void write_line(std::byte* data, DType dtype, const core::Axis& axis, std::int64_t first, int count,
                 Real* line);
 
+/// Takes the classes [first, first + count) of a row to or from scratch memory.
+template <class Real, class Move>
+SOFTLANE_INLINE void move_classes(Move move, const core::Matrix& matrix, int64_t row, int64_t first,
+                                  int count, Real* line) {
+  move(matrix.data + matrix.rows.offset(row), matrix.dtype, matrix.classes, first, count, line);
+}
+
 /// One value for each row of a tile.
 template <class Real>
 SOFTLANE_INLINE void read_rows(const core::Line& line, const Tile& tile, Quad<Real>& rows) {

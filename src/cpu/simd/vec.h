@@ -59,6 +59,8 @@ struct Registers {
   friend SOFTLANE_INLINE V operator/(const V& a, const V& b) { return V(a.part[I] / b.part[I]...); }
   friend SOFTLANE_INLINE V operator-(const V& a) { return V(-a.part[I]...); }
 
+  friend SOFTLANE_INLINE T first_lane(const V& a) { return a.lane(0); }
+
   /// a * b + c, rounded once.
   friend SOFTLANE_INLINE V fused_mul_add(const V& a, const V& b, const V& c) {
     return V(simd::fused_mul_add(a.part[I], b.part[I], c.part[I])...);

@@ -223,4 +223,16 @@ SOFTLANE_INLINE T read(const Deferred<T>& value) {
   return value.on_device != nullptr ? device::load_global<T>(value.on_device) : value.on_host;
 }
 
+SOFTLANE_INLINE std::byte* start_of(const StridedRows& rows, std::int64_t row) {
+  return rows.first.data + offset_of(rows.first.axis, row);
+}
+
+/// Element `c` of the row that begins at `start`.
+template <class Real>
+SOFTLANE_INLINE Real element_of(const StridedRows& rows, const std::byte* start, std::int64_t c) {
+  const std::byte* const from = start + c * rows.stride;
+  if (is_array_of<Real>(rows.first)) return device::load_global<Real>(from);
+  return load_real<Real>(from, rows.first.dtype);
+}
+
 }  // namespace softlane::cuda

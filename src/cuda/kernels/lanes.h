@@ -37,6 +37,8 @@ struct LanesOf {
     return of((I + 1 < kSize ? lane[(I + 1) % kSize] : last)...);
   }
 
+  friend SOFTLANE_INLINE T first_lane(const V& a) { return a.lane[0]; }
+
   friend SOFTLANE_INLINE V operator+(const V& a, const V& b) {
     return of(a.lane[I] + b.lane[I]...);
   }

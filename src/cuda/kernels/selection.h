@@ -21,15 +21,7 @@ class SelectionRow {
   SOFTLANE_INLINE SelectionRow(const SelectionArguments& a, Team& team, std::int64_t row)
       : a_(a), team_(team), data_(start_of(a.logits, row)) {}
 
-  SOFTLANE_INLINE static std::byte* start_of(const StridedRows& rows, std::int64_t row) {
-    return rows.first.data + offset_of(rows.first.axis, row);
-  }
-
-  SOFTLANE_INLINE Real logit(std::int64_t c) const {
-    const std::byte* const from = data_ + c * a_.logits.stride;
-    if (is_array_of<Real>(a_.logits.first)) return device::load_global<Real>(from);
-    return load_real<Real>(from, a_.logits.first.dtype);
-  }
+  SOFTLANE_INLINE Real logit(std::int64_t c) const { return element_of<Real>(a_.logits, data_, c); }
 
   /// Calls `f(c, logit)` for this thread's classes in [first, end).
   template <class F>
@@ -224,13 +216,13 @@ struct Select {
   SOFTLANE_INLINE static void write_value(const Arguments& a, std::int64_t row, std::int64_t i,
                                           Real value) {
     if (a.values.first.data == nullptr) return;
-    store_real(Row::start_of(a.values, row) + i * a.values.stride, a.values.first.dtype, value);
+    store_real(start_of(a.values, row) + i * a.values.stride, a.values.first.dtype, value);
   }
 
   SOFTLANE_INLINE static void write_pick(const Arguments& a, std::int64_t row, std::int64_t i,
                                          std::int64_t token, double logprob) {
     // As a double, which may lie anywhere and keeps its bits.
-    store_real(Row::start_of(a.tokens, row) + i * a.tokens.stride, DType::kFloat64,
+    store_real(start_of(a.tokens, row) + i * a.tokens.stride, DType::kFloat64,
                core::bits_as<double>(token));
     write_value(a, row, i, static_cast<Real>(logprob));
   }

@@ -1,7 +1,8 @@
 // The small kernels around a walk: the sums that a loss needs, the merge of its shards, and the
-// table of deeply nested dims. The kernel for sampling is compiled here too.
+// table of deeply nested dims. The kernels for sampling and distillation are compiled here too.
 #include "core/shards.h"
 #include "cuda/kernel.h"
+#include "cuda/kernels/distillation.h"
 #include "cuda/kernels/labels.h"
 #include "cuda/kernels/selection.h"
 #include "cuda/kernels/team.h"
@@ -130,6 +131,10 @@ Kernel find_small_kernel(SmallKernel which) {
       return device::entry<Select<float>>();
     case SmallKernel::kSelectDoubles:
       return device::entry<Select<double>>();
+    case SmallKernel::kDistillFloats:
+      return device::entry<Distill<float>>();
+    case SmallKernel::kDistillDoubles:
+      return device::entry<Distill<double>>();
   }
   __builtin_unreachable();
 }

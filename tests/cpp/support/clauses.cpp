@@ -6,6 +6,7 @@
 #include "support/formats.h"
 #include "support/full_card.h"
 #include "support/heads.h"
+#include "support/last_dim.h"
 #include "support/plan_shapes.h"
 #include "support/random_cases.h"
 
@@ -330,6 +331,8 @@ constexpr Row kTable[] = {
     {"HoldsWithExtras", holds_with_extras, Scope::kLosses},
     {"TakesLabelsOfAnyIntegerType", takes_labels_of_any_integer_type, Scope::kIndexLoss},
     {"HoldsForRandomCases", holds_for_random_cases, Scope::kEveryOp},
+    {"SamplesRandomCases", samples_random_cases, Scope::kSoftmax},
+    {"DistillsRandomCases", distills_random_cases, Scope::kSoftmax},
     {"GivesFloat32ResultsOfHalves", gives_float32_results_of_halves, Scope::kRowResultsOfHalves},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
     {"HoldsWithTheCardFull", holds_with_the_card_full, Scope::kOnGpu},

@@ -81,6 +81,7 @@ void encode(DType dtype, double x, std::byte* to) {
 }
 
 double decode(DType dtype, const std::byte* from) {
+  if (dtype == DType::kInt64) return static_cast<double>(read<std::int64_t>(from));
   if (dtype == DType::kUInt8) return std::to_integer<int>(*from);
   if (dtype == DType::kFloat64) return read<double>(from);
   if (dtype == DType::kFloat32) return read<float>(from);

@@ -59,8 +59,12 @@ LossSetup draw_loss(Random& random, Op op) {
 
 }  // namespace
 
+int random_case_count(int usual) {
+  return static_cast<int>(setting("SOFTLANE_RANDOM_CASES", usual));
+}
+
 void holds_for_random_cases(const Case& base) {
-  const unsigned count = setting("SOFTLANE_RANDOM_CASES", 40);
+  const unsigned count = random_case_count(40);
   const unsigned first = setting("SOFTLANE_RANDOM_SEED", 0) * count;
   for (unsigned seed = first; seed < first + count; ++seed) {
     Random random(std::uint64_t{seed} << 8U | static_cast<unsigned>(base.op) << 4U |

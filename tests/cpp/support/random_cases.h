@@ -9,4 +9,7 @@ namespace softlane::test {
 /// SOFTLANE_RANDOM_SEED which.
 void holds_for_random_cases(const Case& base);
 
+/// SOFTLANE_RANDOM_CASES, or else `usual`.
+int random_case_count(int usual);
+
 }  // namespace softlane::test

@@ -9,12 +9,24 @@ from torch import Tensor
 from softlane.torch._arguments import compute_type
 from softlane.torch.head._shards import Vocabulary
 
+# Each chunk reads and writes all of the weight's gradient, which its products have to outweigh.
+_BUDGETS = {"cpu": 128 << 20, "cuda": 1 << 30}
 # Matrix products work in tiles of up to this many rows.
 _TILE_ROWS = 64
 # A weight of another dtype is converted in blocks of rows. For a few tokens a block should stay in
 # L2, and for many it should make a large product. So its bytes go with the tokens, within limits.
 _BLOCK_BYTES_PER_TOKEN = 64 << 10
 _BLOCK_BYTES = (512 << 10, 16 << 20)
+
+
+def default_budget(device: torch.device) -> int:
+    """Returns the bytes of logits that a chunk may have."""
+    return _BUDGETS.get(device.type, 1)
+
+
+def gain_for(goal: float, peak: Tensor) -> Tensor:
+    """Returns the largest power of two that keeps `peak` times it below `goal`."""
+    return (goal / peak).log2().floor().clamp(-100, 100).exp2()
 
 
 def operand_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -40,6 +52,30 @@ def _blocks(weight: Tensor, given: torch.dtype, like: Tensor) -> Iterator[tuple[
         yield slice(i * rows, i * rows + len(block)), room.copy_(block.to(given))
 
 
+class Layer:
+    """Hidden states, a weight and a bias or None, which are rounded to `dtype` as they are used."""
+
+    def __init__(self, layer: Sequence[Any], dtype: torch.dtype, classes: int) -> None:
+        self.all_hidden, weight, bias = layer
+        self.dtype, self.operand = dtype, operand_type(dtype, weight.device)
+        self.weight = weight[:classes].to(dtype) if dtype == self.operand else weight[:classes]
+        self.bias = None if bias is None else bias[:classes].to(dtype).to(self.operand)
+        self.hidden = self.buffer = weight.new_empty(0)
+
+    def logits(self, rows: Any) -> Tensor:
+        """Returns a chunk's logits, in the memory of the chunk before. The first is the largest."""
+        self.hidden = hidden = self.all_hidden[rows].to(self.dtype).to(self.operand)
+        if len(self.buffer) == 0:
+            self.buffer = hidden.new_empty(len(hidden), len(self.weight))
+        logits = self.buffer[: len(hidden)]
+        for classes, block in _blocks(self.weight, self.dtype, hidden):
+            if self.bias is None:
+                torch.mm(hidden, block.T, out=logits[:, classes])
+            else:
+                torch.addmm(self.bias[classes], hidden, block.T, out=logits[:, classes])
+        return logits
+
+
 def for_each_chunk(
     layer: Sequence[Any],
     dtype: torch.dtype,
@@ -55,7 +91,6 @@ def for_each_chunk(
         needed: Which of those need a gradient. If any does, `loss_of_chunk` must replace the logits
             by their gradient.
     """
-    all_hidden, weight, bias = layer
     operand, wide, own = operand_type(dtype, counts.device), compute_type(dtype), vocabulary.own
     kept = counts.nonzero()[:, 0]
     has_gaps = len(kept) < len(counts)
@@ -73,22 +108,15 @@ def for_each_chunk(
     if of_bias is not None:
         of_bias.zero_()
 
-    weight = weight[:own].to(dtype) if dtype == operand else weight[:own]
-    bias = None if bias is None else bias[:own].to(dtype).to(operand)
-    buffer = weight.new_empty(size, own, dtype=operand)
+    linear = Layer(layer, dtype, own)
     for first in range(0, len(kept), size):
         rows = kept[first : first + size] if has_gaps else slice(first, first + size)
-        hidden = all_hidden[rows].to(dtype).to(operand)
-        logits = buffer[: len(hidden)]
-        for classes, block in _blocks(weight, dtype, hidden):
-            if bias is None:
-                torch.mm(hidden, block.T, out=logits[:, classes])
-            else:
-                torch.addmm(bias[classes], hidden, block.T, out=logits[:, classes])
+        logits = linear.logits(rows)
+        hidden = linear.hidden
         loss_of_chunk(rows, logits)
         if of_hidden is not None:
             total = of_hidden.new_empty(hidden.shape) if has_gaps else of_hidden[rows]
-            for classes, block in _blocks(weight, dtype, hidden):
+            for classes, block in _blocks(linear.weight, dtype, hidden):
                 _multiply(logits[:, classes], block, total, adds=bool(classes.start))
             if has_gaps:
                 of_hidden[rows] = total

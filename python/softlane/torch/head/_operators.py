@@ -30,7 +30,8 @@ from softlane.torch.head import _chunks, _shards
 # The largest float16 gradient of a logit is put near this. That leaves a factor of 32 for a z-loss
 # or an entropy, and probabilities down to 3e-8 their full precision.
 _FLOAT16_PEAK = 2.0**11
-_SCHEMA = (
+_RESULTS = {"token_logprobs": TOKEN_RESULTS, "token_logprobs_and_means": (*TOKEN_RESULTS, "mean")}
+SCHEMA = (
     "Tensor x, Tensor? linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, "
     "Tensor? sample_weight, str op, ScalarType dtype, int budget, str? group, int? num_classes, "
     f"bool[] learns, {LOSS_CONFIG}"
@@ -63,7 +64,12 @@ class Head(NamedTuple):
     @property
     def names(self) -> tuple[str, ...]:
         """The results for each token."""
-        return TOKEN_RESULTS if self.op == "token_logprobs" else ("loss", "statistics")
+        return _RESULTS.get(self.op, ("loss", "statistics"))
+
+    @property
+    def has_entropy(self) -> bool:
+        """Whether the results are those of `token_logprobs`."""
+        return self.op in _RESULTS
 
     @property
     def gradients_in_forward(self) -> list[bool]:
@@ -72,22 +78,48 @@ class Head(NamedTuple):
         return [is_fused and is_on for is_on in self.learns]
 
 
+def linear(layer: Any, counts: Tensor, dtype: torch.dtype, num_classes: int | None) -> Tensor:
+    """Returns all of a layer's logits at once. Tokens that do not count are taken as zeros."""
+    (x, weight, bias), classes = layer, slice(num_classes)
+    operand = _chunks.operand_type(dtype, x.device)
+    own = x.where(counts.unsqueeze(-1), 0), weight[classes], None if bias is None else bias[classes]
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        return torch.nn.functional.linear(
+            *(t if t is None else t.to(dtype).to(operand) for t in own)
+        )
+
+
+def all_logits(head: Head) -> Tensor:
+    """Returns them at once, without their padding."""
+    if head.linear_weight is None:
+        return head.x[..., : head.num_classes]
+    return linear(head[:3], head.target != head.config.ignore_index, head.dtype, head.num_classes)
+
+
+def _mean_logits(logits: Tensor, config: LossConfig) -> Tensor:
+    """Returns each row's mean after the cap and the temperature."""
+    wide, cap = compute_type(logits.dtype), config.softcap
+    if cap is None:
+        return logits.mean(-1, dtype=wide) / config.temperature
+    # A few rows at a time, for the memory.
+    means = [(rows.to(wide) / cap).tanh_().mean(-1) for rows in logits.split(8)]
+    return torch.cat(means) * (cap / config.temperature)
+
+
 def reference(*arguments: Any) -> tuple[Tensor, ...]:
-    """Returns the loss, or the three results of `token_logprobs`, from all logits at once."""
+    """Returns the loss, or the results of `token_logprobs`, from all logits at once."""
     head = Head.of(arguments)
-    x, classes = head.x, slice(head.num_classes)
-    if head.linear_weight is not None:
-        counts = (head.target != head.config.ignore_index).unsqueeze(-1)
-        operand = _chunks.operand_type(head.dtype, x.device)
-        layer = x.where(counts, 0), head.linear_weight[classes], head.linear_bias
-        x, weight, bias = (t if t is None else t.to(head.dtype).to(operand) for t in layer)
-        with torch.autocast("cpu" if head.x.is_meta else head.x.device.type, enabled=False):
-            x = torch.nn.functional.linear(x, weight, bias if bias is None else bias[classes])
-    op = _reference.token_logprobs if head.op == "token_logprobs" else _reference.loss
-    return op(x[..., classes], *head[3:6], compute_type(head.dtype), *head.config)
+    op, logits = (
+        _reference.token_logprobs if head.has_entropy else _reference.loss,
+        all_logits(head),
+    )
+    results = op(logits, *head[3:6], compute_type(head.dtype), *head.config)
+    return (
+        (*results, _mean_logits(logits.detach(), head.config)) if "mean" in head.names else results
+    )
 
 
-class _Pass:
+class Pass:
     """One pass over the tokens, in the forward or the backward direction."""
 
     def __init__(self, head: Head, vocabulary: _shards.Vocabulary) -> None:
@@ -95,7 +127,7 @@ class _Pass:
         self.group = None if head.group is None else _compat.process_group(head.group)
         self.config = head.config._replace(reduction="none")
         self.wide = compute_type(head.dtype)
-        self.shard = (vocabulary.first, vocabulary.classes, head.op == "token_logprobs")
+        self.shard = (vocabulary.first, vocabulary.classes, head.has_entropy)
 
     def tensors(self, rows: Any, logits: Tensor) -> tuple[Any, ...]:
         """Returns the first arguments of the kernels."""
@@ -105,10 +137,12 @@ class _Pass:
     def forward(self, rows: Any, logits: Tensor, gain: Tensor | None) -> dict[str, Tensor]:
         """Returns a chunk's results. With a `gain` it replaces the logits by their gradient."""
         tensors, batch, op = self.tensors(rows, logits), logits.shape[:-1], self.head.op
-        results = empty_results(batch, logits, self.wide, self.head.names)
+        results = empty_results(batch, logits, self.wide, self.head.names[:4])
         if self.group is None:
             wanted = results if gain is None else results | {"grad": logits}
             _native.torch_loss_forward(op, *tensors, wanted, gain, None)
+            if "mean" in self.head.names:
+                results["mean"] = _mean_logits(logits, self.config)
             return results
         own = empty_results(batch, logits, self.wide, ["summary"])
         _native.torch_loss_forward(op, *tensors, own, None, self.shard)
@@ -131,18 +165,29 @@ class _Pass:
             head[:3], head.dtype, counts, self.vocabulary, needed, loss_of_chunk
         )
 
+    def gradients(self, of_chunk: Callable[[Any, Tensor, Tensor], None], gain: Tensor) -> list[Any]:
+        """Runs a backward pass. `of_chunk(rows, logits, out)` writes a gradient times `gain`."""
+        head = self.head
+        if head.linear_weight is None:
+            result, real = result_like(head.x, head.x.dtype), self.vocabulary.own
+            result[..., real:] = 0
+            of_chunk(..., head.x[..., :real], result[..., :real])
+            return [result]
+        found = self.run(head.learns, lambda rows, logits: of_chunk(rows, logits, logits))
+        return [g.div_(gain) if head.dtype == torch.float16 else g for g in found if g is not None]
+
     def gain(self, *grads: Tensor | None) -> Tensor:
         """Returns a power of two that keeps the logits' gradient within the range of its dtype."""
         head, one = self.head, self.head.x.new_ones((), dtype=self.wide)
-        if _chunks.operand_type(head.dtype, one.device) != torch.float16 or not len(head.target):
+        is_float16 = _chunks.operand_type(head.dtype, one.device) == torch.float16
+        if not is_float16 or head.linear_weight is None or not len(head.target):
             return one
         peak = (
             sum((grad.abs().max() for grad in grads if grad is not None), 0 * one) if grads else one
         )
         if head.weight is not None:
             peak = peak * head.weight.abs().max().to(self.wide)
-        exponent = (_FLOAT16_PEAK * self.config.temperature / peak).log2().floor()
-        return exponent.clamp(-100, 100).exp2().to(self.wide)
+        return _chunks.gain_for(_FLOAT16_PEAK * self.config.temperature, peak).to(self.wide)
 
     def norm(self) -> Tensor:
         """Returns what the sum of the losses is divided by, in float64."""
@@ -152,8 +197,28 @@ class _Pass:
         return weights.sum(dtype=torch.float64)
 
 
-def _inverse(norm: Tensor) -> Tensor:
+def inverse(norm: Tensor) -> Tensor:
+    """Returns what a mean's gradient is multiplied by."""
     return norm.reciprocal().where(norm != 0, 0)
+
+
+def vocabulary_for(head: Head, labels: Tensor, name: str) -> _shards.Vocabulary:
+    """Checks the labels and the options on every process, and returns this one's classes."""
+    is_layer = head.linear_weight is not None
+    sizes = len(head.linear_weight) if is_layer else head.x.shape[-1], head.budget, head.num_classes
+    numbers = [
+        option if isinstance(option, str | None) else float(option) for option in head.config
+    ]
+    alike = (
+        numbers,
+        head.x.dtype,
+        getattr(head.weight, "shape", None),
+        is_layer and head.learns[0] and head.x.shape,
+    )
+    group = None if head.group is None else _compat.process_group(head.group)
+    return _shards.validate_across_ranks(
+        head.op, group, labels, head.config.ignore_index, sizes, alike, name
+    )
 
 
 def _empty_head(*arguments: Any) -> list[Tensor]:
@@ -168,32 +233,19 @@ def _empty_head(*arguments: Any) -> list[Tensor]:
     return [*results, vocabulary, *found, *([x.new_empty((), dtype=wide)] if found else [])]
 
 
-@operator(f"({_SCHEMA}) -> Tensor[]", _empty_head)
+@operator(f"({SCHEMA}) -> Tensor[]", _empty_head)
 def head_loss(*arguments: Any) -> list[Tensor]:
     """Returns the results, the Vocabulary, and any gradients with the factor that they lack."""
     head = Head.of(arguments)
     x, weight, needed = head.x, head.weight, head.gradients_in_forward
     is_layer = head.linear_weight is not None
-    sizes = len(head.linear_weight) if is_layer else x.shape[-1], head.budget, head.num_classes
-    numbers = [
-        option if isinstance(option, str | None) else float(option) for option in head.config
-    ]
-    alike = (
-        numbers,
-        x.dtype,
-        getattr(weight, "shape", None),
-        is_layer and head.learns[0] and x.shape,
-    )
-    group = None if head.group is None else _compat.process_group(head.group)
-    vocabulary = _shards.validate_across_ranks(
-        head.op, group, arguments[3], head.config.ignore_index, sizes, alike
-    )
+    vocabulary = vocabulary_for(head, arguments[3], "target")
     if weight is not None and weight.shape != (vocabulary.classes,):
         raise ValueError(
             f"{head.op}: weight has shape {tuple(weight.shape)}, but must be "
             f"({vocabulary.classes},), one for each class"
         )
-    own, found = _Pass(head, vocabulary), []
+    own, found = Pass(head, vocabulary), []
     gain = own.gain() if any(needed) else None
     if is_layer:
         results = empty_results(head.target.shape, x, own.wide, head.names)
@@ -210,12 +262,12 @@ def head_loss(*arguments: Any) -> list[Tensor]:
     if head.config.reduction != "none":
         norm, total = own.norm(), results["loss"].sum(dtype=torch.float64)
         results["loss"] = _reference.divided(total, norm).to(own.wide)
-        found += [(_inverse(norm) / gain).to(own.wide)] if found else []
+        found += [(inverse(norm) / gain).to(own.wide)] if found else []
     return [*results.values(), torch.tensor(vocabulary, device="cpu"), *found]
 
 
-def _empty_gradients(_vocabulary: Tensor, *arguments: Any) -> list[Tensor]:
-    head = Head.of(arguments[4:])
+def empty_gradients(head: Head) -> list[Tensor]:
+    """Returns tensors in the form of a backward pass's results."""
     if head.linear_weight is None:
         return [torch.empty_like(head.x)]
     wanted = [t for t, is_on in zip(head[:3], head.learns, strict=True) if is_on]
@@ -224,30 +276,23 @@ def _empty_gradients(_vocabulary: Tensor, *arguments: Any) -> list[Tensor]:
 
 @operator(
     "(Tensor vocabulary, Tensor statistics, Tensor? entropy, Tensor grad, Tensor? entropy_grad, "
-    f"{_SCHEMA}) -> Tensor[]",
-    _empty_gradients,
+    f"{SCHEMA}) -> Tensor[]",
+    lambda *arguments: empty_gradients(Head.of(arguments[5:])),
 )
 def head_loss_backward(vocabulary: Tensor, *arguments: Any) -> list[Tensor]:
     """Returns the gradients that `learns` names. That of the hidden states is this rank's share."""
     (statistics, entropy, grad, entropy_grad), head = arguments[:4], Head.of(arguments[4:])
-    own = _Pass(head, _shards.Vocabulary(*vocabulary.tolist()))
+    own = Pass(head, _shards.Vocabulary(*vocabulary.tolist()))
     if head.config.reduction == "mean":
-        grad = grad * _inverse(own.norm())
-    if head.linear_weight is None:
-        result, real = result_like(head.x, head.x.dtype), own.vocabulary.own
-        result[..., real:] = 0
-        saved = statistics, entropy, grad, entropy_grad
-        own.backward(..., head.x[..., :real], saved, result[..., :real])
-        return [result]
+        grad = grad * inverse(own.norm())
     gain = own.gain(grad, entropy_grad)
     grads = [g if g is None else (g * gain).expand(head.target.shape) for g in (grad, entropy_grad)]
 
-    def loss_of_chunk(rows: Any, logits: Tensor) -> None:
+    def of_chunk(rows: Any, logits: Tensor, out: Tensor) -> None:
         saved = [t if t is None else t[rows] for t in (statistics, entropy, *grads)]
-        own.backward(rows, logits, saved, logits)
+        own.backward(rows, logits, saved, out)
 
-    found = [gradient for gradient in own.run(head.learns, loss_of_chunk) if gradient is not None]
-    return [g.div_(gain) for g in found] if head.dtype == torch.float16 else found
+    return own.gradients(of_chunk, gain)
 
 
 @operator("(Tensor x, str group) -> Tensor", lambda x, _group: torch.empty_like(x))
@@ -256,6 +301,23 @@ def sum_over_ranks(x: Tensor, group: str) -> Tensor:
     total = x.clone()
     dist.all_reduce(total, group=_compat.process_group(group))
     return total
+
+
+def refuse_higher_derivative(op: str, group: str | None) -> None:
+    """Raises if there is a group, of which the reference knows nothing."""
+    if group is not None:
+        raise RuntimeError(
+            f"{op}: with classes split over processes, a backward pass cannot be "
+            "differentiated or batched"
+        )
+
+
+def in_their_places(found: Any, needed: Any, group: str | None) -> list[Tensor | None]:
+    """Returns a layer's three gradients or Nones, with the hidden states' summed over the group."""
+    found = list(found)
+    if group is not None and needed[0]:
+        found[0] = ops.sum_over_ranks(found[0], group)
+    return [found.pop(0) if is_on else None for is_on in needed]
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
@@ -273,11 +335,7 @@ def _backward(ctx: Any, grads: Any) -> tuple[Any, ...]:
     grad = statistics.new_zeros(()) if grads[0] is None else grads[0]
     entropy_grad, unused = None if entropy is None else grads[2], [None] * (len(ctx.options) + 3)
     if not _autograd.is_one_kernel() or _compat.is_batched(grad):
-        if head.group is not None:
-            raise RuntimeError(
-                f"{head.op}: with classes split over processes, a backward pass cannot be "
-                "differentiated or batched"
-            )
+        refuse_higher_derivative(head.op, head.group)
         found = _reference.gradients(
             lambda *layer: reference(*layer, *tensors[3:], *ctx.options),
             tensors[:3], needed, [grads[0], entropy_grad],
@@ -292,9 +350,8 @@ def _backward(ctx: Any, grads: Any) -> tuple[Any, ...]:
         is_eager = _compat.is_eager(grad, entropy_grad, statistics, *tensors)
         kernel = head_loss_backward if is_eager else ops.head_loss_backward
         found = kernel(ctx.vocabulary, *arguments)
-    if head.group is not None and head.linear_weight is not None and needed[0]:
-        found[0] = ops.sum_over_ranks(found[0], head.group)
-    return *(found.pop(0) if is_on else None for is_on in needed), *unused
+    group = None if head.linear_weight is None else head.group
+    return *in_their_places(found, needed, group), *unused
 
 
 torch.library.register_autograd("softlane::head_loss", _backward, setup_context=_save, lib=library)

@@ -76,7 +76,13 @@ def refuse(group: Any, device: Any) -> None:
 
 
 def validate_across_ranks(
-    op: str, group: Any, labels: Tensor, ignore_index: int, sizes: Any, alike: Any
+    op: str,
+    group: Any,
+    labels: Tensor,
+    ignore_index: int,
+    sizes: Any,
+    alike: Any,
+    name: str = "target",
 ) -> Vocabulary:
     """Raises on every process if any has a bad label, or other tokens or options.
 
@@ -107,8 +113,9 @@ def validate_across_ranks(
             at = min(at, max(len(flat) - 1, 0))
             index = [int(i) for i in torch.unravel_index(torch.tensor(at), labels.shape)]
             raise IndexError(
-                f"{op}: target{index or ''} is {label}{'' if group is None else f' on rank {rank}'}"
-                f", but there are {classes} classes (valid: 0..{classes - 1}, or ignore_index)"
+                f"{op}: {name}{index or ''} is {label}{'' if group is None else f' on rank {rank}'}"
+                f", but there are {classes} classes (valid: 0..{classes - 1}, or "
+                f"{'ignore_index' if name == 'target' else ignore_index})"
             )
     for rank, other in enumerate(everyone):
         if other.checksum != everyone[0].checksum:

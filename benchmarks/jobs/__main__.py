@@ -1,0 +1,80 @@
+"""Times whole jobs without softlane and with it, in turns, and draws the chart."""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks.heads import peak_bytes
+from benchmarks.jobs import Pair, general, language
+from benchmarks.timing import median_seconds
+
+JOBS: dict[str, Callable[[bool], Pair]] = {
+    "Sinkhorn, 2000 points": general.transport,
+    "Generation, small Qwen3": partial(language.generation, "qwen3"),
+    "Generation, SmolLM2-135M": partial(language.generation, "pretrained"),
+    "Fine-tuning, small Llama": partial(language.fine_tuning, "llama"),
+    "Fine-tuning, SmolLM2-135M": partial(language.fine_tuning, "pretrained"),
+    "TRL SFT, small Llama": partial(language.trl_training, "SFT", "llama"),
+    "TRL SFT, SmolLM2-135M": partial(language.trl_training, "SFT", "pretrained"),
+    "TRL DPO, small Llama": partial(language.trl_training, "DPO", "llama"),
+    "TRL distillation, small Llama": partial(language.distillation, "llama"),
+    "TRL distillation, loss alone": partial(language.distillation, "llama", with_models=False),
+    "Two-tower recommender": general.recommender,
+    "Segmentation, 150 classes": general.segmentation,
+    "ResNet-18": general.resnet,
+}
+
+
+def peak_of(call: Callable[[], object]) -> int:
+    """Returns the most memory that the process holds during a call."""
+    # This makes Linux start the peak afresh.
+    Path("/proc/self/clear_refs").write_text("5")
+    call()
+    return peak_bytes()
+
+
+def draw(ratios: dict[str, float], path: Path) -> None:
+    """Writes a chart with a bar for each job."""
+    names = sorted(ratios, key=ratios.__getitem__)
+    figure = Figure(figsize=(8, 1 + 0.3 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(names, [ratios[name] - 1 for name in names], left=1)
+    axes.bar_label(bars, [f"{ratios[name]:.2f}x" for name in names], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.set_xlim(0.9, 1.3 * max(ratios.values()))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_xlabel(f"Speed of the whole job with softlane, on {torch.get_num_threads()} CPU threads")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    """Prints a row for each job."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the names of the jobs to run")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--small", action="store_true", help="only to see that each job runs")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    flags = parser.parse_args()
+    ratios = {}
+    for name in (name for name in JOBS if flags.only in name):
+        torch.manual_seed(0)
+        calls = dict(enumerate(JOBS[name](flags.small)))
+        before, after = median_seconds(calls, flags.rounds, 1).values()
+        ratios[name] = before / after
+        peaks = " -> ".join(f"{peak_of(call) / 1e9:.2f}" for call in calls.values())
+        times = f"{before * 1e3:7.0f} -> {after * 1e3:5.0f} ms"
+        print(f"{name:32} {times} {ratios[name]:6.2f}x   peak {peaks} GB", flush=True)
+        del calls
+    flags.output.mkdir(parents=True, exist_ok=True)
+    (flags.output / "jobs.json").write_text(json.dumps(ratios, indent=1))
+    draw(ratios, flags.output / "jobs.png")
+
+
+if __name__ == "__main__":
+    main()

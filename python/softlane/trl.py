@@ -1,0 +1,209 @@
+"""Makes TRL's trainers take their values for each token from softlane's fused heads.
+
+All of them get those from two autograd Functions, and compute their own losses and metrics from
+there. `enable()` replaces the two. They are private to TRL, so it first holds each to softlane's.
+"""
+
+import functools
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor
+
+from softlane._distillation import DistillationConfig
+from softlane._loss import LossConfig
+from softlane.torch import CallCounts, gather_logprobs, head
+from softlane.torch._arguments import is_supported
+from softlane.torch.head._checks import autocast_type
+from softlane.torch.head._distillation import distill_head
+
+__all__ = ["call_counts", "disable", "enable"]
+
+_TESTED_WITH = "1.20"
+_counts = {"softlane": 0, "pytorch": 0}
+_warned: set[str] = set()
+_devices: set[str] = set()
+
+
+class _LeftToTrl(Exception):
+    """Says why softlane does not take a call."""
+
+
+def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+    if hidden.device.type not in _devices:
+        raise _LeftToTrl(f"its tensors are on {hidden.device.type}; see enable(cuda=True)")
+    if not (is_supported(hidden) and is_supported(weight)) or hasattr(weight, "ds_id"):
+        raise _LeftToTrl("its output layer's weight is quantized or sharded")
+    # TRL computes in the dtype of the hidden states.
+    return tuple(
+        x if x is None or autocast_type(x) == autocast_type(hidden) else x.to(hidden.dtype)
+        for x in (hidden, weight, bias)
+    )
+
+
+def _log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,  # noqa: ARG001 - softlane has a memory budget instead
+    final_logit_softcapping: float | None,
+    logit_scale: float,
+    outputs: tuple[str, ...],
+    support_ids: Tensor | None,
+    score_ids: Tensor | None,
+) -> tuple[Any, ...]:
+    layer = _layer(hidden, weight, bias)
+    if support_ids is not None or "log_sum_sq_probs" in outputs:
+        raise _LeftToTrl("it asks for a sampler's support or for squared probabilities")
+    # A scale before the cap is another cap and another temperature.
+    cap = None if final_logit_softcapping is None else final_logit_softcapping / logit_scale
+    config = LossConfig(-100, "none", 0.0, -1, cap, temperature / logit_scale, 0.0)
+    op = "token_logprobs_and_means" if "mean_logits" in outputs else "token_logprobs"
+    logprob, entropy, correct, *means = head.Call(op, config, None, None).run(
+        *layer, targets, None, None
+    )
+    scores = None
+    if score_ids is not None:
+        options = {"softcap": cap, "linear_weight": layer[1], "linear_bias": layer[2]}
+        scores = gather_logprobs(layer[0], score_ids, temperature=config.temperature, **options)
+    return (
+        logprob,
+        entropy if "entropy" in outputs else None,
+        None,
+        means[0] if means else None,
+        correct if "is_top1" in outputs else None,
+        scores,
+    )
+
+
+def _divergence(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    student_bias: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    beta: float,
+    temperature: float,
+    student_logit_scale: float,
+    student_final_logit_softcapping: float | None,
+    teacher_logit_scale: float,
+    teacher_final_logit_softcapping: float | None,
+) -> tuple[Any, ...]:
+    student = _layer(student_hidden, student_weight, student_bias)
+    teacher = _layer(teacher_hidden, teacher_weight, teacher_bias)
+    caps = student_final_logit_softcapping, teacher_final_logit_softcapping
+    scales = student_logit_scale, teacher_logit_scale
+    config = DistillationConfig(beta, temperature, *caps, "none", *scales)
+    return distill_head((*student, *teacher), None, config, None, None, None)
+
+
+class _StandIn:
+    """Takes the place of one of TRL's autograd Functions."""
+
+    def __init__(self, module: str, name: str, own: Callable[..., Any], trial: Any) -> None:
+        self.module, self.name, self.own = importlib.import_module(module), name, own
+        self.stock = getattr(self.module, name)
+        self.signature = inspect.signature(self.stock.forward)
+        if list(self.signature.parameters)[1:] != list(inspect.signature(own).parameters):
+            raise TypeError(f"{name} has other arguments")
+        results = []
+        for function in (self.stock.apply, own):
+            hidden = trial[0].clone().requires_grad_()
+            found = function(hidden, *trial[1:])
+            results.append([*found, *torch.autograd.grad(found[0].square().sum(), hidden)])
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4, msg=f"{name} has other results")
+
+    def apply(self, *arguments: Any) -> Any:
+        """Returns what TRL's Function would."""
+        given = self.signature.bind(None, *arguments)
+        given.apply_defaults()
+        try:
+            results = self.own(*given.args[1:])
+        except _LeftToTrl as reason:
+            _counts["pytorch"] += 1
+            if str(reason) not in _warned:
+                _warned.add(str(reason))
+                warnings.warn(f"softlane leaves a step to TRL, as {reason}", stacklevel=1)
+            return self.stock.apply(*arguments)
+        _counts["softlane"] += 1
+        return results
+
+
+@functools.cache
+def _stand_ins() -> list[_StandIn]:
+    def layer(start: float) -> list[Tensor]:
+        values = torch.arange(start, start + 76, dtype=torch.float32, device="cpu").square().sin()
+        return [values[:20].view(5, 4), values[20:64].view(11, 4), values[64:75]]
+
+    labels, outputs = torch.arange(5, device="cpu"), ("entropy", "mean_logits", "is_top1")
+    scoring = *layer(0), labels, 0.7, 8, 3.0, 1.5, outputs, None, None
+    distilling = *layer(0), *layer(80), 0.3, 0.7, 1.5, 3.0, 0.5, 2.0
+    module = "trl.trainer.distillation_trainer"
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            return [
+                _StandIn("trl.trainer.utils", "_ChunkedLogProbFunction", _log_probs, scoring),
+                _StandIn(module, "ChunkedDivergenceFunction", _divergence, distilling),
+            ]
+    except Exception as error:
+        raise RuntimeError(
+            f"enable: TRL {trl.__version__} differs from {_TESTED_WITH}, which softlane was tested "
+            f"with ({error}); install that version, or go without softlane.trl"
+        ) from error
+
+
+def _take(devices: set[str]) -> None:
+    """Puts the stand-ins in place for these devices. With none, TRL has its own Functions."""
+    before = set(_devices)
+    _devices.clear()
+    _devices.update(devices)
+    try:
+        for stand_in in _stand_ins() if devices or before else ():
+            setattr(stand_in.module, stand_in.name, stand_in if devices else stand_in.stock)
+    except RuntimeError:
+        _devices.clear()
+        raise
+
+
+class _Enabled:
+    def __init__(self, devices: set[str]) -> None:
+        self.before = set(_devices)
+        _take(devices)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        _take(self.before)
+
+
+def enable(*, cuda: bool = False) -> _Enabled:
+    """Makes TRL's SFT, DPO, KTO, GRPO, RLOO and distillation trainers use softlane.
+
+    It holds until `disable()`, or to the end of a `with` block.
+
+    Args:
+        cuda: Whether to take CUDA tensors too. Those kernels have not yet run on a GPU.
+
+    Raises:
+        RuntimeError: This version of TRL computes something else. It is left as it was.
+    """
+    return _Enabled({"cpu", "cuda"} if cuda else {"cpu"})
+
+
+def disable() -> None:
+    """Gives TRL its own functions back."""
+    _take(set())
+
+
+def call_counts() -> CallCounts:
+    """Returns how many calls softlane has taken under `enable()`, and how many it left to TRL."""
+    return CallCounts(**_counts)

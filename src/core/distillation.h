@@ -1,0 +1,294 @@
+// The distillation loss of one row, for both back ends.
+//
+// Each class adds p log(p / q) + q - p, which is never negative, so nothing cancels between classes
+// and an error in a normaliser counts only squared. These terms need both normalisers, so a row
+// takes several passes, all but the first from the cache. A back end supplies a `Pair` for them:
+//
+//   V                  its vector type. Lanes outside the row hold -inf on both sides.
+//   maxima()           the largest logit of each side, as Sums<2>
+//   sum<N>(f)          the totals of `f(student, teacher, terms)`, which fills N terms
+//   sum_and_keep<N>(f) the same, where `f` also returns a value that store() may want
+//   store(g, f)        the gradient is `g(student, kept)`. `f(student, teacher)` gives `kept` anew.
+#pragma once
+
+#include <cmath>
+
+#include "core/load_step.h"
+#include "core/log1p.h"
+
+namespace softlane::core {
+
+enum class DistillationStage : std::uint8_t { kWhole, kNormalizers, kDivergences, kFinish };
+
+struct DistillationSettings {
+  DistillationStage stage;
+  double beta;
+  Scaling student;
+  Scaling teacher;
+  /// How many summaries the stage goes on from.
+  std::int64_t shards;
+};
+
+template <int N>
+struct Sums {
+  double of[N];
+};
+
+/// What turns the logits x of one side into probabilities.
+struct Normalizer {
+  double max;
+  /// The sum of exp(x - max), and that of exp(x - max) (max - x), which gives the entropy.
+  double sum;
+  double gap;
+};
+
+/// For some of a row's classes, or for all.
+struct DistillationSummary {
+  Normalizer student;
+  Normalizer teacher;
+  /// KL(s || m) and KL(t || m). The mixture m is s in the forward KL, and t in the reverse one.
+  double of_student;
+  double of_teacher;
+};
+
+SOFTLANE_INLINE Normalizer merged(const Normalizer& a, const Normalizer& b) {
+  const Normalizer top = a.max < b.max ? b : a;
+  const Normalizer other = a.max < b.max ? a : b;
+  if (other.sum == 0) return top;
+  const double drop = top.max - other.max;
+  const double factor = ::exp(-drop);
+  return {top.max, top.sum + factor * other.sum,
+          top.gap + (factor > 0 ? factor * (other.gap + drop * other.sum) : 0)};
+}
+
+/// Whether there are probabilities: no logit is NaN or +inf, and not all are -inf.
+SOFTLANE_INLINE bool is_sound(const Normalizer& n) { return is_finite(n.max) && n.sum > 0; }
+
+/// One side's exponentials, ready for a loop.
+template <class V>
+struct Side {
+  using Real = RealOf<V>;
+
+  SOFTLANE_INLINE explicit Side(double max) {
+    const Shift<V> shift = shift_for(V(static_cast<Real>(max)));
+    const DoubleWord<V> own_peak = peak_of(shift);
+    offset = first_lane(shift.offset);
+    top = first_lane(shift.top);
+    rounder = first_lane(shift.rounder);
+    floor = first_lane(shift.floor);
+    peak = double{first_lane(own_peak.hi)} + first_lane(own_peak.lo);
+  }
+
+  SOFTLANE_INLINE V term(const V& x) const { return term_of(x, V(rounder), V(floor)); }
+
+  Real offset;
+  Real top;
+  Real rounder;
+  Real floor;
+  double peak;
+};
+
+/// The terms of some classes, where both normalisers are known.
+template <class V>
+class Divergence {
+  using Real = RealOf<V>;
+  using C = Constants<Real>;
+
+ public:
+  SOFTLANE_INLINE Divergence(const DistillationSummary& row, double beta)
+      : student_(row.student.max),
+        teacher_(row.teacher.max),
+        student_share_(static_cast<Real>(1 / (student_.peak * row.student.sum))),
+        teacher_share_(static_cast<Real>(1 / (teacher_.peak * row.teacher.sum))),
+        lead_(split<Real>(two_sum(double{teacher_.top}, -double{student_.top}) +
+                          ::log(row.teacher.sum / row.student.sum))),
+        // A beta that is too small for the type must not pass for the forward KL.
+        beta_(static_cast<Real>(beta > 0 && beta < 1e-30 ? 1e-30 : beta)),
+        rest_(static_cast<Real>(1 - beta)) {}
+
+  SOFTLANE_INLINE V student_probability(const V& logits) const {
+    return student_.term(logits - V(student_.offset)) * V(student_share_);
+  }
+
+  /// Fills in the student's and the teacher's terms. Returns s log(s / m), or in the forward KL
+  /// the whole gradient, s - t.
+  SOFTLANE_INLINE V operator()(const V& student, const V& teacher, V (&terms)[2]) const {
+    const V s = student - V(student_.offset);
+    const V t = teacher - V(teacher_.offset);
+    // d = log t - log s, from the exact difference of the logits.
+    const DoubleWord<V> exact = two_sum(t, -s);
+    const V d =
+        (exact.hi - V(lead_.hi)) + (select(is_finite(exact.hi), exact.lo, V(0)) - V(lead_.lo));
+    const auto student_leads = less(d, V(0));
+    const auto by_leader = [&](Real of_student, Real of_teacher) SOFTLANE_INLINE_LAMBDA {
+      return select(student_leads, V(of_student), V(of_teacher));
+    };
+    // The larger of the two probabilities. The smaller is that times Ratio::value.
+    const V larger =
+        term_of(select(student_leads, s, t), by_leader(student_.rounder, teacher_.rounder),
+                by_leader(student_.floor, teacher_.floor)) *
+        by_leader(student_share_, teacher_share_);
+    const auto times_larger = [&](const V& x) SOFTLANE_INLINE_LAMBDA {
+      return zero_where(equal(larger, V(0)), larger * x);
+    };
+    const V distance = magnitude(d);
+    const Ratio ratio = ratio_for(distance);
+
+    if (beta_ == 0 || rest_ == 0) {
+      // Where the smaller is p, and where the larger is.
+      const V from_smaller = select(ratio.is_near, -mul_add(distance, ratio.less_one, ratio.tail),
+                                    -mul_add(ratio.distance, ratio.value, ratio.less_one));
+      const V from_larger = select(ratio.is_near, ratio.tail, distance + ratio.less_one);
+      if (beta_ == 0) {
+        terms[0] = V(0);
+        terms[1] = times_larger(select(student_leads, from_smaller, from_larger));
+        return times_larger(select(student_leads, -ratio.less_one, ratio.less_one));
+      }
+      terms[0] = times_larger(select(student_leads, from_larger, from_smaller));
+      terms[1] = V(0);
+      return times_larger(select(student_leads, distance, -ratio.distance * ratio.value));
+    }
+
+    // m = larger (1 + y) = larger 2^k (1 + f)
+    const V own = by_leader(rest_, beta_);
+    const V other = by_leader(beta_, rest_);
+    const V y = other * ratio.less_one;
+    const V mixture = mul_add(other, ratio.value, own);
+    const V biased(C::kRounder + C::kBias);
+    const V k = exponent_to_low_bits(mixture * V(C::kSqrt2)) - biased;
+    const auto is_close = equal(k, V(0));
+    const V f = select(is_close, y, mul_add(mixture, low_bits_to_exponent(biased - k), V(-1)));
+    const V correction = log1p_parts(f).correction;
+    const V log_mixture = mul_add(k, V(C::kLn2Hi), f + mul_add(k, V(C::kLn2Lo), correction));
+    const V of_larger = select(is_close, -correction, y - log_mixture);
+    // log(smaller / m)
+    const V x = -(ratio.distance + log_mixture);
+    const V of_smaller =
+        select(less(magnitude(x), V(kNear)), ratio.value * (x * x * C::exp_tail(-x)),
+               mul_add(ratio.value, x, -own * ratio.less_one));
+    terms[0] = times_larger(select(student_leads, of_larger, of_smaller));
+    terms[1] = times_larger(select(student_leads, of_smaller, of_larger));
+    return times_larger(select(student_leads, -log_mixture, ratio.value * x));
+  }
+
+ private:
+  /// Below this, exp(x) - 1 - x comes straight from the polynomial.
+  static constexpr Real kNear = 0.34;
+
+  struct Ratio {
+    /// It is finite: see `value`.
+    V distance;
+    /// exp(-distance), which is 0 where the distance has been cut short.
+    V value;
+    V less_one;
+    /// less_one + distance, where is_near.
+    V tail;
+    typename V::Mask is_near;
+  };
+
+  SOFTLANE_INLINE static Ratio ratio_for(const V& distance) {
+    const Shift<V> shift = no_shift<V>();
+    const V x = maximum(shift.floor, -distance);
+    const auto [n, coarse, power] = reduce_argument(x, shift.rounder);
+    const V r = mul_add(n, V(-C::kLn2Lo), coarse);
+    const V tail = r * r * C::exp_tail(r);
+    return {-x, times_one_plus(power, r + tail), mul_add(power, r + tail, power - V(1)), tail,
+            less(distance, V(kNear))};
+  }
+
+  Side<V> student_;
+  Side<V> teacher_;
+  Real student_share_;
+  Real teacher_share_;
+  /// The teacher's logsumexp less the student's.
+  DoubleWord<Real> lead_;
+  Real beta_;
+  Real rest_;
+};
+
+template <class Pair>
+SOFTLANE_INLINE void find_normalizers(Pair& pair, DistillationSummary& row) {
+  using V = typename Pair::V;
+  const Sums<2> maxima = pair.maxima();
+  const Side<V> student(maxima.of[0]);
+  const Side<V> teacher(maxima.of[1]);
+  const Sums<3> sums =
+      pair.template sum<3>([=](const V& s, const V& t, V(&terms)[3]) SOFTLANE_INLINE_LAMBDA {
+        const V x = maximum(V(student.floor), s - V(student.offset));
+        terms[0] = student.term(x);
+        terms[1] = teacher.term(t - V(teacher.offset));
+        terms[2] = zero_where(equal(terms[0], V(0)), terms[0] * (V(student.top) - x));
+      });
+  row.student = {maxima.of[0], sums.of[0] / student.peak, sums.of[2] / student.peak};
+  row.teacher = {maxima.of[1], sums.of[1] / teacher.peak, 0};
+}
+
+struct DistilledRow {
+  /// Of the classes that the Pair holds.
+  DistillationSummary summary;
+  /// Of all classes, in the stages that know them.
+  double loss;
+  double entropy;
+};
+
+/// Takes a row through a stage. `summary_of(shard)` returns one from the stage before. If
+/// `has_gradient`, it stores the gradient of `upstream` times the loss.
+template <class Pair, class SummaryOf>
+SOFTLANE_INLINE DistilledRow distill(Pair& pair, const DistillationSettings& settings,
+                                     SummaryOf&& summary_of, bool has_gradient, double upstream) {
+  using V = typename Pair::V;
+  using Real = RealOf<V>;
+  using enum DistillationStage;
+  const DistillationStage stage = settings.stage;
+  DistillationSummary row{};
+  if (stage == kWhole || stage == kNormalizers) {
+    find_normalizers(pair, row);
+    if (stage == kNormalizers) return {row, 0, 0};
+  } else {
+    row = summary_of(0);
+    for (std::int64_t shard = 1; shard < settings.shards; ++shard) {
+      const DistillationSummary other = summary_of(shard);
+      // From kDivergences on, each summary has the normalisers of all classes.
+      if (stage == kDivergences) {
+        row.student = merged(row.student, other.student);
+        row.teacher = merged(row.teacher, other.teacher);
+      }
+      row.of_student += other.of_student;
+      row.of_teacher += other.of_teacher;
+    }
+  }
+
+  const double beta = settings.beta;
+  const Divergence<V> divergence(row, beta);
+  if (stage != kFinish) {
+    const Sums<2> sums = pair.template sum_and_keep<2>(divergence);
+    row.of_student = sums.of[0];
+    row.of_teacher = sums.of[1];
+  }
+  const double unless_unsound =
+      is_sound(row.student) && is_sound(row.teacher) ? 0 : not_a_number<double>();
+  const double student_weight = beta == 1 ? 1 : 1 - beta;
+  if (has_gradient) {
+    const Scaler<Real> scaler(settings.student);
+    const auto factor =
+        static_cast<Real>(upstream * student_weight * settings.student.scale + unless_unsound);
+    const auto mean = static_cast<Real>(row.of_student);
+    pair.store(
+        [=](const V& student, V slope) SOFTLANE_INLINE_LAMBDA {
+          if (beta != 0) {
+            const V s = divergence.student_probability(student);
+            slope = slope - zero_where(equal(s, V(0)), s * V(mean));
+          }
+          return (scaler.is_capped() ? scaler.through_cap(slope, student) : slope) * V(factor);
+        },
+        [=](const V& student, const V& teacher) SOFTLANE_INLINE_LAMBDA {
+          V terms[2];
+          return divergence(student, teacher, terms);
+        });
+  }
+  const double loss = student_weight * row.of_student + (beta == 0 ? 1 : beta) * row.of_teacher;
+  const double entropy = ::log(row.student.sum) + row.student.gap / row.student.sum;
+  return {row, loss + unless_unsound, (entropy < 0 ? 0 : entropy) + unless_unsound};
+}
+
+}  // namespace softlane::core

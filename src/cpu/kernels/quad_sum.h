@@ -1,0 +1,64 @@
+// The sum of a whole row's terms, for the kernels that take one row at a time.
+#pragma once
+
+#include "core/double_word.h"
+#include "cpu/simd/memory.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+
+/// It may miss a NaN.
+template <class Real>
+SOFTLANE_INLINE Real largest_lane(const Vec<Real>& lanes) {
+  Real largest = lanes.lane(0);
+  for (int i = 1; i < Vec<Real>::kSize; ++i)
+    largest = lanes.lane(i) > largest ? lanes.lane(i) : largest;
+  return largest;
+}
+
+/// A compensated (Kahan) sum of Quads, which adds their registers in pairs.
+template <class Real>
+class QuadSum {
+  using V = Vec<Real>;
+
+ public:
+  SOFTLANE_INLINE void add(const Quad<Real>& terms) {
+    add(V(terms.part[0] + terms.part[1]));
+    add(V(terms.part[2] + terms.part[3]));
+  }
+
+  SOFTLANE_INLINE void add(const V& terms) {
+    const core::DoubleWord<V> next = core::fast_two_sum(sum_.hi, terms);
+    sum_ = {next.hi, sum_.lo + next.lo};
+  }
+
+  SOFTLANE_INLINE core::DoubleWord<double> total() const {
+    if constexpr (std::is_same_v<Real, float>) {
+      const auto half = [](const V& x, int i) SOFTLANE_INLINE_LAMBDA {
+        const auto* const floats = reinterpret_cast<const float*>(x.part) + i * kLanes<double>;
+        return __builtin_convertvector(core::load_unaligned<simd::HalfF32>(floats), simd::F64);
+      };
+      const simd::F64 lanes =
+          (half(sum_.hi, 0) + half(sum_.hi, 1)) + (half(sum_.lo, 0) + half(sum_.lo, 1));
+      double total = 0;
+#pragma GCC unroll 4
+      for (int i = 0; i < kLanes<double>; i += 2) total += lanes[i] + lanes[i + 1];
+      return core::double_word(total);
+    } else {
+      core::DoubleWord<double> total = core::double_word(0.0);
+      for (int i = 0; i < V::kSize; ++i)
+        total = total + core::DoubleWord<double>{sum_.hi.lane(i), sum_.lo.lane(i)};
+      return core::normalized(total);
+    }
+  }
+
+  /// The nearest double. The terms may have been infinite.
+  SOFTLANE_INLINE double rounded_total() const {
+    const double largest = largest_lane(sum_.hi);
+    return largest == core::infinity<double>() ? largest : total().hi;
+  }
+
+ private:
+  core::DoubleWord<V> sum_{V(0), V(0)};
+};
+
+}  // namespace softlane::cpu::SOFTLANE_ISA

@@ -1,0 +1,150 @@
+"""Patched models in Hugging Face's Trainer, and TRL's trainers under softlane.trl.enable()."""
+
+import importlib
+import warnings
+
+import numpy as np
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("st", "trl")]
+WORDS = ["<pad>", "<eos>", *(f"w{i}" for i in range(40))]
+SETTINGS = {
+    "max_steps": 5, "logging_steps": 1, "per_device_train_batch_size": 4, "learning_rate": 0.05,
+    "optim": "sgd", "report_to": [], "save_strategy": "no", "use_cpu": True, "bf16": False,
+    "disable_tqdm": True,
+}  # fmt: skip
+
+
+def tiny_model(transformers, seed=0, kind="llama", **options):
+    transformers.set_seed(seed)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=len(WORDS), hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+        num_attention_heads=2, num_key_value_heads=2, head_dim=8, initializer_range=0.3,
+        pad_token_id=0, bos_token_id=None, eos_token_id=1, **options,
+    )  # fmt: skip
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def outcome_of(trainer):
+    """What it has logged, but for times, and its weights."""
+    trainer.train()
+    logs = [
+        {k: v for k, v in entry.items() if not any(w in k for w in ("time", "second"))}
+        for entry in trainer.state.log_history
+    ]
+    return logs, trainer.model.state_dict()
+
+
+def assert_same(torch, found, expected):
+    assert len(expected[0]) > 5
+    for own, stock in zip(found[0], expected[0], strict=True):
+        assert own == pytest.approx(stock, rel=1e-4, abs=1e-4, nan_ok=True)
+    torch.testing.assert_close(found[1], expected[1], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_patched_model_goes_through_all_of_trainer(torch, transformers, tmp_path, smoothing):
+    module = importlib.import_module("softlane.transformers")
+    data = [{"input_ids": x, "labels": x.where(x > 9, -100)} for x in torch.randint(42, (16, 6))]
+    options = {"label_smoothing_factor": smoothing, "gradient_accumulation_steps": 2, **SETTINGS}
+    results = []
+    for prepare in (lambda model: model, module.patch):
+        arguments = transformers.TrainingArguments(tmp_path, **options)
+        trainer = transformers.Trainer(
+            prepare(tiny_model(transformers)), arguments, None, data, data
+        )
+        before = module.call_counts()
+        outcome, loss = outcome_of(trainer), trainer.evaluate()["eval_loss"]
+        counts = np.subtract(module.call_counts(), before).tolist()
+        trainer.compute_metrics = lambda found: {"mean": found.predictions.mean()}
+        with warnings.catch_warnings(record=True) as given:
+            warnings.simplefilter("always")
+            mean, logits = trainer.evaluate()["eval_mean"], trainer.predict(data).predictions
+        results.append((outcome, (loss, mean, logits)))
+    assert_same(torch, results[1][0], results[0][0])
+    torch.testing.assert_close(results[1][1], results[0][1], rtol=0, atol=1e-4)
+    assert counts == [12, 0]
+    assert ["needs its logits" in str(w.message) for w in given].count(True) == 1
+
+
+def test_a_loss_function_of_the_users_gets_logits_and_a_warning(torch, transformers, tmp_path):
+    model = importlib.import_module("softlane.transformers").patch(tiny_model(transformers))
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(tmp_path, **SETTINGS),
+        compute_loss_func=lambda outputs, _labels, **_: outputs.logits.sum(),
+    )
+    tokens = torch.randint(42, (2, 6))
+    with pytest.warns(UserWarning, match="compute_loss_func takes the logits"):
+        loss = trainer.compute_loss(model, {"input_ids": tokens, "labels": tokens})
+    torch.testing.assert_close(loss, model(tokens).logits.sum())
+
+
+def trl_trainer(trl, transformers, name, folder, **model_options):
+    tokenizers, datasets = map(importlib.import_module, ("tokenizers", "datasets"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<eos>"
+    )
+    draw = np.random.default_rng(0)
+
+    def texts():
+        return [" ".join(["", *draw.choice(WORDS[2:], draw.integers(2, 6))]) for _ in range(20)]
+
+    columns = {
+        "SFT": {"completion": texts()},
+        "DPO": {"chosen": texts(), "rejected": texts()},
+        "KTO": {"completion": texts(), "label": [True, False] * 10},
+    }.get(name, {})
+    settings, others = dict(SETTINGS), {}
+    if name in ("DPO", "KTO", "Distillation"):
+        role = "teacher_model" if name == "Distillation" else "ref_model"
+        others[role] = tiny_model(transformers, 1, **model_options)
+    if name in ("GRPO", "RLOO", "Distillation"):
+        settings["max_completion_length"] = 4
+    if name in ("GRPO", "RLOO"):
+        settings["num_generations"] = 2
+        others["reward_funcs"] = lambda completions, **_: [c.count("1") / 2 for c in completions]
+    return getattr(trl, f"{name}Trainer")(
+        model=tiny_model(transformers, **model_options),
+        args=getattr(trl, f"{name}Config")(str(folder), **settings),
+        train_dataset=datasets.Dataset.from_dict({"prompt": texts(), **columns}),
+        processing_class=tokenizer,
+        **others,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in ("SFT", "DPO", "KTO", "GRPO", "RLOO", "Distillation")),
+        ("DPO", {"kind": "gemma2", "final_logit_softcapping": 2.0}),
+    ],
+)
+def test_trls_trainers_follow_their_stock_runs(torch, transformers, trl, tmp_path, name, options):
+    module = importlib.import_module("softlane.trl")
+    expected = outcome_of(trl_trainer(trl, transformers, name, tmp_path, **options))
+    before = module.call_counts()
+    with module.enable():
+        found = outcome_of(trl_trainer(trl, transformers, name, tmp_path, **options))
+    assert_same(torch, found, expected)
+    used, left = np.subtract(module.call_counts(), before)
+    assert (used >= 5, left) == (True, 0)
+    assert trl.trainer.utils._ChunkedLogProbFunction is trl.kernels.ChunkedLogProbFunction
+
+
+def test_a_trl_that_computes_something_else_is_refused(trl, monkeypatch):
+    module = importlib.import_module("softlane.trl")
+    utilities = importlib.import_module("trl.trainer.utils")
+
+    class Changed(trl.kernels.ChunkedLogProbFunction):
+        @classmethod
+        def apply(cls, hidden, *others):
+            return trl.kernels.ChunkedLogProbFunction.apply(2 * hidden, *others)
+
+    module._stand_ins.cache_clear()
+    monkeypatch.setattr(utilities, "_ChunkedLogProbFunction", Changed)
+    with pytest.raises(RuntimeError, match=r"differs from 1\.20.*other results"):
+        module.enable()
+    assert utilities._ChunkedLogProbFunction is Changed
