@@ -67,7 +67,7 @@ def bare_products(tokens: int, features: int, classes: int) -> Callable[[], Any]
 
 def weigh(*sizes: int) -> int:
     """Returns how far a call raises the peak memory, less the gradients that it returns."""
-    calls_for: Any = linear_calls if len(sizes) == 3 else lambda *own: loss_calls(*own, 0.5)
+    calls_for: Any = linear_calls if len(sizes) == 3 else lambda r, c: loss_calls(r, c, 0.5)
     calls_for(*[64] * len(sizes))["softlane"]()
     call = calls_for(*sizes)["softlane"]
     before = peak_bytes()
@@ -79,7 +79,7 @@ def main() -> None:
     """Prints a row for each case."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logits", type=int, nargs=2, default=[512, 151936], metavar="N")
-    parser.add_argument("--head", type=int, nargs=3, default=[512, 576, 49152], metavar="N")
+    parser.add_argument("--head", type=int, nargs=3, default=[2048, 576, 49152], metavar="N")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--no-memory", action="store_true")

@@ -70,7 +70,9 @@ def llama_sampler(path: str, logits: Any, options: dict[str, Any]) -> Callable[[
             room[:] = row
             candidates = _Candidates(room.ctypes.data, classes, -1, False)
             library.llama_sampler_apply(chain, ctypes.byref(candidates))
-            tokens.append(ctypes.c_int32.from_address(candidates.data + 12 * candidates.selected).value)
+            tokens.append(
+                ctypes.c_int32.from_address(candidates.data + 12 * candidates.selected).value
+            )
         return torch.tensor(tokens)
 
     return draw
@@ -148,7 +150,9 @@ def main() -> None:
             seconds = median_seconds(calls, flags.rounds, 1)
             worst = max(seconds, key=seconds.__getitem__)
             ratio = seconds[worst] / seconds["ordinary"]
-            print(f"1 x {classes}, {name}: the slowest row is {worst}, at {ratio:.1f} times the time")
+            print(
+                f"1 x {classes}, {name}: the slowest row is {worst}, at {ratio:.1f} times the time"
+            )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ class Progress:
         """Takes the prompts, and after them each step's tokens."""
         self.step += 1
         self.tokens_per_second = self.step * len(tokens) / (time.perf_counter() - self.start)
-        line = f"{self.title}: step {self.step} of {self.steps}, {self.tokens_per_second:.0f} tokens/s"
+        line = (
+            f"{self.title}: step {self.step} of {self.steps}, {self.tokens_per_second:.0f} tokens/s"
+        )
         print(line, end="   \r", file=sys.stderr)
 
     def end(self) -> None:
@@ -50,7 +52,9 @@ def main() -> None:
         torch.manual_seed(0)
         progress = Progress(title, flags.steps)
         tokens = model.generate(**prompts, **options, max_new_tokens=flags.steps, streamer=progress)
-        print(f"{title}, {progress.tokens_per_second:.0f} tokens/s: {tokenizer.decode(tokens[0])!r}")
+        print(
+            f"{title}, {progress.tokens_per_second:.0f} tokens/s: {tokenizer.decode(tokens[0])!r}"
+        )
 
 
 if __name__ == "__main__":

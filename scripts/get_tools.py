@@ -103,6 +103,12 @@ TOOLS = {
             {"lib": "scipy_openblas32/lib", "lib/libopenblas.so.0": "**/libscipy_openblas.so"},
         ),
     ),
+    "pkg-config": Tool(
+        "pkg-config, to test the package for C",
+        lambda: shutil.which("pkg-config"),
+        "pkg-config",
+        conda=Source("pkg-config", _programs("pkg-config")),
+    ),
     "nvcc": Tool("NVIDIA's CUDA toolkit, 12.0 or later", lambda: shutil.which("nvcc")),
     "boost-context": Tool(
         "Boost.Context, to run the CUDA kernels on the host",

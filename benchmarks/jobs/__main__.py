@@ -49,7 +49,9 @@ def draw(ratios: dict[str, float], path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xlim(0.9, 1.3 * max(ratios.values()))
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel(f"Speed of the whole job with softlane, on {torch.get_num_threads()} CPU threads")
+    axes.set_xlabel(
+        f"Speed of the whole job with softlane, on {torch.get_num_threads()} CPU threads"
+    )
     figure.savefig(path, dpi=110)
 
 

@@ -79,7 +79,7 @@ def trl_training(name: str, kind: str, is_small: bool) -> Pair:
     columns = {"prompt": texts(16), "chosen": texts(111), "rejected": texts(111)}
     settings = getattr(trl, f"{name}Config")(
         tempfile.gettempdir(), per_device_train_batch_size=2 if is_dpo else 4, use_cpu=True,
-        bf16=False, gradient_checkpointing=False, report_to=[],
+        bf16=False, activation_checkpointing=False, report_to=[],
     )  # fmt: skip
     trainer = getattr(trl, f"{name}Trainer")(
         model=model_of(kind, is_small),
@@ -94,7 +94,7 @@ def trl_training(name: str, kind: str, is_small: bool) -> Pair:
 
 
 def distillation(kind: str, is_small: bool, with_models: bool = True) -> Pair:
-    """A step on the loss of TRL's distillation trainer, or that loss and its backward pass alone."""
+    """A step on the loss of TRL's distillation trainer, or that loss and its gradients alone."""
     student, teacher = model_of(kind, is_small).train(), model_of(kind, is_small).eval()
     tokens = torch.randint(student.config.vocab_size, (4, 8 if is_small else 128))
     module = trl.trainer.distillation_trainer
@@ -112,4 +112,6 @@ def distillation(kind: str, is_small: bool, with_models: bool = True) -> Pair:
         return under(softlane.trl.enable, training_step(student, lambda: loss(*states())))
     own, theirs = states()
     learners = own.detach().requires_grad_(), student.lm_head.weight
-    return under(softlane.trl.enable, lambda: torch.autograd.grad(loss(learners[0], theirs), learners))
+    return under(
+        softlane.trl.enable, lambda: torch.autograd.grad(loss(learners[0], theirs), learners)
+    )

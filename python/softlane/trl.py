@@ -19,7 +19,8 @@ from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
 from softlane.torch import CallCounts, gather_logprobs, head
 from softlane.torch._arguments import is_supported
-from softlane.torch.head._checks import autocast_type
+from softlane.torch.head._checks import autocast_type, learners
+from softlane.torch.head._chunks import default_budget
 from softlane.torch.head._distillation import distill_head
 
 __all__ = ["call_counts", "disable", "enable"]
@@ -66,9 +67,14 @@ def _log_probs(
     cap = None if final_logit_softcapping is None else final_logit_softcapping / logit_scale
     config = LossConfig(-100, "none", 0.0, -1, cap, temperature / logit_scale, 0.0)
     op = "token_logprobs_and_means" if "mean_logits" in outputs else "token_logprobs"
-    logprob, entropy, correct, *means = head.Call(op, config, None, None).run(
-        *layer, targets, None, None
-    )
+    source = layer
+    size = len(hidden) * len(weight) * hidden.itemsize
+    is_one_chunk = size <= default_budget(hidden.device) and autocast_type(hidden).itemsize > 2
+    if is_one_chunk and any(learners(layer)):
+        # Keeping them spares the backward pass one of four matrix products.
+        source = torch.nn.functional.linear(*layer), None, None
+    call = head.Call(op, config, None, None)
+    logprob, entropy, correct, *means = call.run(*source, targets, None, None)
     scores = None
     if score_ids is not None:
         options = {"softcap": cap, "linear_weight": layer[1], "linear_bias": layer[2]}

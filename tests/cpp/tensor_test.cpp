@@ -4,7 +4,7 @@
 #include <cmath>
 #include <sstream>
 
-#include "arrays/formulas.h"
+#include "core/random.h"
 #include "softlane/softlane.h"
 #include "support/array.h"
 
@@ -23,9 +23,9 @@ Tensor matrix(std::vector<float> values, const Dims& shape, bool requires_grad =
 }
 
 TEST(Tensors, PhiloxGivesThePublishedAnswers) {
-  const auto zero = arrays::philox({0, 0}, 0);
+  const auto zero = core::philox({0, 0}, 0);
   EXPECT_EQ(std::pair(zero.low, zero.high), std::pair(0xe169c58d6627e8d5UL, 0x9b00dbd8bc57ac4cUL));
-  const auto pi = arrays::philox({0x85a308d3243f6a88, 0x0370734413198a2e}, 0x299f31d0a4093822);
+  const auto pi = core::philox({0x85a308d3243f6a88, 0x0370734413198a2e}, 0x299f31d0a4093822);
   EXPECT_EQ(std::pair(pi.low, pi.high), std::pair(0x94fdccebd16cfe09UL, 0x24126ea15001e420UL));
 }
 

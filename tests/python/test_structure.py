@@ -91,7 +91,7 @@ def cpp_names():
         text = re.sub(r"(?ms)^ private:.*?^};", "", text)
         names = re.findall(r"\b(?:class|struct|concept|using) (\w\w+)", text)
         names += re.findall(DECLARATION, text)
-        names += re.findall(r"\bk[A-Z]\w+", text)
+        names += re.findall(r"\bk[A-Z]\w+|\bSOFTLANE_\w+", text)
         yield from (f"<softlane/{header.name}> {name}" for name in names)
 
 

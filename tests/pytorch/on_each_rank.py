@@ -140,9 +140,13 @@ def check_distillation(names, reduction, bounds):
             x, w, hidden, weight[own], linear_bias=b, memory_budget=BUDGET, **options, **shared
         ),
         lambda *layer: reference.distillation(
-            linear(*layer)[:, :CLASSES], linear(hidden.double(), weight[:CLASSES].double()), **options
+            linear(*layer)[:, :CLASSES],
+            linear(hidden.double(), weight[:CLASSES].double()),
+            **options,
         ),
-        inputs, [None, 0, 0], f"distillation, {options}",
+        inputs,
+        [None, 0, 0],
+        f"distillation, {options}",
     )
     index = reference.index_for(TOKENS, CLASSES)
     seen = {name: options[name] for name in ("softcap", "temperature") if name in options}
@@ -152,13 +156,17 @@ def check_distillation(names, reduction, bounds):
             x, index, linear_weight=w, linear_bias=b, memory_budget=BUDGET, **seen, **shared
         ),
         lambda *layer: reference.gather_logprobs(linear(*layer)[:, :CLASSES], index, **seen),
-        inputs, [None, 0, 0], f"gather, {seen}",
+        inputs,
+        [None, 0, 0],
+        f"gather, {seen}",
     )
     check(
         own,
         lambda x: st.gather_logprobs(x, index, **seen, **shared),
         lambda x: reference.gather_logprobs(x[:, :CLASSES], index, **seen),
-        [linear(*inputs)], [1], f"gather of logits, {seen}",
+        [linear(*inputs)],
+        [1],
+        f"gather of logits, {seen}",
     )
 
 

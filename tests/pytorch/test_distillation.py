@@ -33,14 +33,22 @@ def test_each_pair_of_options(st, torch, reference, place, reduction, beta):
         for inputs, found, expected in [
             (
                 [linear(*student)],
-                lambda x: st.distillation_loss(x.to(place), linear(*teacher).to(place), **own).cpu(),
+                lambda x: st.distillation_loss(
+                    x.to(place), linear(*teacher).to(place), **own
+                ).cpu(),
                 lambda x: reference.distillation(x, linear(*teacher), **options),
             ),
             (
                 student,
                 lambda x, w, b: st.linear_distillation_loss(
-                    x.to(place), w.to(place), hidden, weight, linear_bias=b.to(place),
-                    teacher_bias=bias, memory_budget=BUDGET, **own,
+                    x.to(place),
+                    w.to(place),
+                    hidden,
+                    weight,
+                    linear_bias=b.to(place),
+                    teacher_bias=bias,
+                    memory_budget=BUDGET,
+                    **own,
                 ).cpu(),
                 lambda *layer: reference.distillation(linear(*layer), linear(*teacher), **options),
             ),
@@ -159,12 +167,28 @@ def test_bad_arguments(st, torch):
         (lambda: st.distillation_loss(x, x.to("meta")), RuntimeError, "teacher is on meta"),
         (lambda: st.distillation_loss(x, x, beta=2), ValueError, "beta is 2"),
         (lambda: sl.distillation_loss(x, x, teacher_softcap=0), ValueError, "teacher_softcap is 0"),
-        (lambda: sl.distillation_loss(x, x, sample_weight=w), ValueError, "sample_weight has shape"),
+        (
+            lambda: sl.distillation_loss(x, x, sample_weight=w),
+            ValueError,
+            "sample_weight has shape",
+        ),
         (lambda: sl.distillation_loss(x[:, :0], x[:, :0]), ValueError, "at least one class"),
-        (lambda: st.linear_distillation_loss(x, w, x, w[1:]), ValueError, "teacher_weight has shape"),
-        (lambda: st.linear_distillation_loss(x, w, x[1:], w), ValueError, "teacher_input has shape"),
+        (
+            lambda: st.linear_distillation_loss(x, w, x, w[1:]),
+            ValueError,
+            "teacher_weight has shape",
+        ),
+        (
+            lambda: st.linear_distillation_loss(x, w, x[1:], w),
+            ValueError,
+            "teacher_input has shape",
+        ),
         (lambda: st.linear_distillation_loss(x, w, x, w, reduction="max"), ValueError, "reduction"),
-        (lambda: st.gather_logprobs(x, index + 8), IndexError, r"index\[0, 0\] is 8, but there are 8"),
+        (
+            lambda: st.gather_logprobs(x, index + 8),
+            IndexError,
+            r"index\[0, 0\] is 8, but there are 8",
+        ),
         (lambda: st.gather_logprobs(x, index - 2), IndexError, r"index\[0, 0\] is -2"),
         (lambda: st.gather_logprobs(x, index[1:]), ValueError, "index has shape"),
         (lambda: st.gather_logprobs(x, x), TypeError, "index has dtype"),

@@ -173,6 +173,8 @@ def test_the_samples_of_linear_cross_entropy(torch, st, op_infos, place):
                 for got, wanted in zip([found, *own], [exact, *theirs], strict=True):
                     size = float(wanted.detach().nan_to_num().abs().max()) if wanted.numel() else 0
                     margin = 30 * EPSILON[name] * max(size, 1) / (10 if name == "bfloat16" else 1)
-                    torch.testing.assert_close(got.double(), wanted, rtol=0, atol=margin, equal_nan=True)
+                    torch.testing.assert_close(
+                        got.double(), wanted, rtol=0, atol=margin, equal_nan=True
+                    )
                 checked += 1
     assert checked > 100 or not hasattr(torch.nn.functional, "linear_cross_entropy")

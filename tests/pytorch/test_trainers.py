@@ -106,8 +106,10 @@ def trl_trainer(trl, transformers, name, folder, **model_options):
     if name in ("GRPO", "RLOO"):
         settings["num_generations"] = 2
         others["reward_funcs"] = lambda completions, **_: [c.count("1") / 2 for c in completions]
+    # RLOO loads its reference model from where the model came from.
+    tiny_model(transformers, **model_options).save_pretrained(folder / "model")
     return getattr(trl, f"{name}Trainer")(
-        model=tiny_model(transformers, **model_options),
+        model=transformers.AutoModelForCausalLM.from_pretrained(folder / "model"),
         args=getattr(trl, f"{name}Config")(str(folder), **settings),
         train_dataset=datasets.Dataset.from_dict({"prompt": texts(), **columns}),
         processing_class=tokenizer,

@@ -13,6 +13,8 @@ STEPS = 12
 SEEDS = int(os.environ.get("SOFTLANE_CHAINS", "900"))
 # What only one of the two refuses: see the differences in docs/tensors.md.
 ONLY_PYTORCH = re.compile("the written-to tensor refer to a single|which is output 0 of Logsumexp")
+# For these, PyTorch saves an input or a result that softlane's gradient does without.
+SAVES_MORE = re.compile(r"\b(pow|clamp|mse_loss|gather|topk|std|nll_loss)\(|\*\*")
 ONLY_SOFTLANE = re.compile("that NllLossBackward0 needs has been modified")
 
 
@@ -66,7 +68,8 @@ def run_chain(seed, torch, device, program):
         program.append(f"(t[{i}] * ({weights})).sum().backward(retain_graph=True)")
         got = evaluate(program[-1], sl, device, own)
         wanted = evaluate(program[-1], torch, "cpu", theirs)
-        if ONLY_SOFTLANE.search(str(got)) or ONLY_PYTORCH.search(str(wanted)):
+        saves_more = "modified by an inplace" in str(wanted) and SAVES_MORE.search("".join(program))
+        if saves_more or ONLY_SOFTLANE.search(str(got)) or ONLY_PYTORCH.search(str(wanted)):
             return
         assert (got is None) == (wanted is None), (got, wanted)
         if wanted is not None:

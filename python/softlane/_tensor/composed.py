@@ -186,9 +186,9 @@ def std(
     """Returns the standard deviation. The count loses `correction`: 1, or 0 without `unbiased`."""
     if not checked("std", "input", input).dtype.is_floating_point:
         raise DTypeError(f"std: input has dtype {input.dtype}, but must be floating")
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
     dims: Any = dim
+    if isinstance(dim, bool):
+        dims, unbiased = None, dim
     deviation = input.double() - input.double().mean(dims, True)
     squares = (deviation * deviation).sum(dims, keepdim)
     count = input.numel() // max(squares.numel(), 1)

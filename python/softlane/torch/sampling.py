@@ -20,7 +20,9 @@ from softlane.torch.functional import log_softmax
 _FILTERS = "Tensor?[] by_row, float temperature, int top_k, float top_p, float min_p"
 
 
-def _joined(by_row: Any, numbers: Any) -> list[Any]:
+def _joined(by_row: Any, numbers: Any) -> Any:
+    if not by_row:
+        return numbers
     return [n if t is None else t for t, n in zip(by_row, numbers, strict=True)]
 
 
@@ -64,6 +66,12 @@ def best_logprobs(x: Tensor, k: int, by_row: Any, *numbers: Any) -> tuple[Tensor
 
 def _call(op: str, kernel: Any, logits: Any, *first: Any, **options: Any) -> Any:
     """Calls the kernel, or its operator if something traces or watches."""
+    # One step of decoding takes ten microseconds, so its usual form skips the general checks.
+    is_usual = (
+        type(logits) is Tensor and logits.dtype in FLOATS and not torch.compiler.is_compiling()
+    )
+    if is_usual and {*map(type, options.values())} <= {int, float} and is_direct(logits):
+        return kernel(logits, *first, (), *options.values())
     check_tensors(op, logits=logits)
     check_floating(op, logits=logits)
     by_row, numbers = [], []
@@ -108,7 +116,9 @@ def sample(
         device = logits.device if generator is None else generator.device
         source = {} if generator is None else {"generator": generator}
         seed = torch.randint(2**63 - 1, (), device=device, **source)
-        seed = seed if device.type == logits.device.type else seed.item()
+        # A number is the quicker way, unless reading it would wait for a GPU or break a trace.
+        is_number = not torch.compiler.is_compiling() and seed.is_cpu and is_direct(seed)
+        seed = seed.item() if is_number or device.type != logits.device.type else seed
     elif generator is not None:
         raise TypeError("sample: seed and generator are both given, but only one may be")
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}

@@ -28,7 +28,7 @@ class _Probe:
     def loss_function(
         self, logits: Tensor, labels: Any, *_arguments: Any, **options: Any
     ) -> Tensor:
-        given = options.get("shift_labels") if labels is None else labels
+        given: Any = options.get("shift_labels") if labels is None else labels
         self.seen.append((logits.as_subclass(Tensor), given))
         return given.new_zeros((), dtype=torch.float32)
 

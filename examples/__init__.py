@@ -1,0 +1,1 @@
+"""Programs that show how to use softlane. The benchmarks import one of them."""
