@@ -79,3 +79,17 @@ def test_the_distillation_loss_has_a_gradient(device):
     (8 * loss).backward()
     assert loss.item() == pytest.approx(math.log(8) / 2)
     assert student.grad.tolist()[0] == pytest.approx([-3, -2, 5])
+
+
+def test_a_row_that_cannot_be_sampled_is_reported(device):
+    logits = sl.tensor([[0, -math.inf], [math.nan, 0]], device=device)
+
+    def draw():
+        tokens = sl.sample(logits).token
+        sl.cuda.check_errors()
+        return tokens
+
+    with pytest.raises(ValueError, match=r"sample: .*row 1"):
+        draw()
+    logits[1, 0] = -math.inf
+    assert draw().tolist() == [0, 1]

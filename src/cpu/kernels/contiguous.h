@@ -1,4 +1,5 @@
-// The geometry in which a vector holds neighbouring classes of one row.
+// The usual geometry, for rows whose classes are adjacent in memory: a vector holds neighbouring
+// classes of one row. This file prepares each tile of rows, and sweep.h has the inner loop.
 #pragma once
 
 #include "cpu/kernels/fold.h"

@@ -1,8 +1,8 @@
-// The geometry for ops with so little arithmetic that the caches set their pace: the backward
-// passes, on rows whose classes are adjacent in memory.
+// The backward passes of softmax and log-softmax, for rows whose classes are adjacent in memory.
 //
-// A group of rows is reduced and then stored at once, while its inputs are still in L1. It has at
-// most one row for each lane of a register, so that the steps in between cost little.
+// They have so little arithmetic that the caches set their pace. So a small group of rows is
+// reduced and then stored at once, while its inputs are still in L1. A group has at most one row
+// for each lane of a register, so one vector holds all of its per-row values.
 #pragma once
 
 #include "cpu/kernels/fold.h"

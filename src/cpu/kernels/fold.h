@@ -1,4 +1,5 @@
-// Reduces the lanes of many vectors at once, leaving one result per lane.
+// Horizontal reductions for many rows at once. Each vector holds one row's partial results, and
+// they are folded together so that each lane of the result holds one row's total.
 #pragma once
 
 #include "cpu/kernels/tile.h"

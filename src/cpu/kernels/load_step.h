@@ -1,4 +1,5 @@
-// The load step (core/load_step.h), on scratch memory that is padded to whole quads.
+// Applies a scale, a soft cap, a mask or a bias to logits (see core/load_step.h). It works on a
+// copy in scratch memory, which is padded to a whole number of four-register steps.
 #pragma once
 
 #include "core/load_step.h"

@@ -1,4 +1,5 @@
-// The per-row arguments and results of a cross-entropy, as walk.h's `Rows`.
+// Reads each row's label and weights for a cross-entropy, and writes its loss and statistics. This
+// is the `Rows` argument of walk.h.
 #pragma once
 
 #include "core/loss_ops.h"

@@ -1,4 +1,4 @@
-// The largest of adjacent elements.
+// Finds the largest of some logits that are adjacent in memory.
 #pragma once
 
 #include "cpu/kernels/row_access.h"

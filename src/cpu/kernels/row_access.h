@@ -1,4 +1,5 @@
-// How vectors lie along a row whose classes are adjacent in memory, and its two ragged ends.
+// Loads and stores along a row whose classes are adjacent in memory. The first and the last vector
+// of a row may be only partly inside it, and are masked.
 #pragma once
 
 #include "cpu/kernels/sums.h"

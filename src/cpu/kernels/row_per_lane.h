@@ -1,8 +1,9 @@
-// The geometry in which each lane holds a different row: short rows, and rows that interleave in
-// memory. No lane idles and nothing is reduced horizontally.
+// The geometry for short rows and for rows that interleave in memory, as in NCHW. Each lane of a
+// vector holds a different row, so no lane idles and nothing is reduced horizontally.
 //
-// A band of tiles is loaded into a panel, class by class. The steps work there, in the compute
-// type, so they need no tails and no variant per dtype or layout.
+// Several tiles of rows are first copied, class by class, into a scratch buffer called a panel. The
+// steps then work on that copy in the compute type, so they need no special case for the end of a
+// row, a dtype or a layout.
 #pragma once
 
 #include "cpu/kernels/load_step.h"

@@ -1,9 +1,9 @@
 // The geometry for a few rows that interleave in memory, as in softmax over dim 1 of (B, C, 5).
 //
-// Those rows and their classes are one unbroken run, a slab, and vectors take it as it lies. After
-// a period of `accumulators` classes the pattern repeats, so each lane of a column of vectors stays
-// with one accumulator of one row (see Sums). Nothing is transposed, and with many accumulators no
-// lane idles.
+// Those rows and their classes form one unbroken run of memory, called a slab, and vectors load it
+// in that order without a transpose. The pattern of rows in the lanes repeats after `accumulators`
+// classes. So, from one repeat to the next, each lane keeps adding to the same partial sum of the
+// same row (see Sums). With many accumulators no lane idles.
 #pragma once
 
 #include <new>

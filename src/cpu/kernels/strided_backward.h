@@ -1,8 +1,9 @@
-// The geometry for ops with so little arithmetic that copying through a panel would double their
-// time: the backward passes, on rows that interleave in memory.
+// The backward passes of softmax and log-softmax, for rows that interleave in memory.
 //
-// A strip is a long run of adjacent rows. Both steps go through it class by class, in the order of
-// memory, with the sums of all its rows in scratch.
+// They have so little arithmetic that the copy in row_per_lane.h would double their time. So they
+// work straight from memory on a strip, which is a long run of adjacent rows. The reduce step and
+// the store step each go through it class by class, with the sums of all its rows in scratch
+// memory.
 #pragma once
 
 #include <new>

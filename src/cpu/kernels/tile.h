@@ -1,4 +1,5 @@
-// The units of a walk, and what its steps are given.
+// The pieces that a walk cuts its work into, tiles of rows and blocks of classes, and the arguments
+// that its steps receive.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// What a row op sees of one pack, and the sums that it adds to (see core/row_op.h).
+// Presents one 128-bit pack of elements to a row op, and holds the sums that the op adds to. These
+// are the GPU's forms of AccessorModel and SumsModel in core/row_op.h.
 #pragma once
 
 #include "core/row_op.h"

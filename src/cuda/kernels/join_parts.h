@@ -1,4 +1,5 @@
-// The kernel that runs between the two walks over split rows.
+// When a few very long rows are split over several blocks, this kernel merges the parts'
+// statistics. It runs between the walk that reduces and the walk that stores.
 #pragma once
 
 #include "cuda/kernels/team.h"

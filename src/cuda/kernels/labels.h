@@ -1,4 +1,4 @@
-// A row's label, and the report of a bad one.
+// Reads a row's label, and records a label that is out of range for the host to raise later.
 #pragma once
 
 #include "cuda/kernels/elements.h"

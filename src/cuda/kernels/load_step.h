@@ -1,5 +1,5 @@
-// The load step (core/load_step.h): a soft cap, a scale and an addend, for a slice that has
-// arrived.
+// Applies a scale, a soft cap, a mask or a bias (see core/load_step.h) to the part of a row that
+// has just been loaded onto the chip.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// The per-row arguments and results of the ops, as walk.h's `RowValues`.
+// Reads each op's per-row arguments, such as a label, and writes its per-row results. These are the
+// `RowValues` of walk.h.
 #pragma once
 
 #include "core/loss_ops.h"

@@ -1,4 +1,5 @@
-// The threads that share a row, and how they combine what each has found.
+// A team is the threads that share one row: part of a warp, a block, or a cluster of blocks. This
+// file has their reductions and broadcasts.
 #pragma once
 
 #include <cstring>
