@@ -34,7 +34,8 @@ Index read_index(nb::handle value) {
     return Slice{start, stop, step};
   }
   if (PySequence_Check(value.ptr()) != 0 && !PyUnicode_Check(value.ptr())) {
-    return nb::cast<Tensor>(nb::module_::import_("softlane._tensor.creation").attr("index_tensor")(value));
+    return nb::cast<Tensor>(
+        nb::module_::import_("softlane._tensor.creation").attr("index_tensor")(value));
   }
   if (PyIndex_Check(value.ptr()) == 0) {
     fail<IndexError>("index", "an index is of type ", name_of_type(value),

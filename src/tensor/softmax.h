@@ -9,11 +9,11 @@
 namespace softlane::detail {
 
 /// `mask` need not be defined.
-Tensor scaled_softmax(const Tensor& x, const Dims& dim, std::optional<DType> dtype, double scale,
-                      const Tensor& mask, bool causal);
+Tensor scaled_softmax(const Tensor& logits, const Dims& dim, std::optional<DType> dtype,
+                      double scale, const Tensor& mask, bool causal);
 
 /// `bias` need not be defined.
-Tensor scaled_logsumexp(const Tensor& x, const Dims& dim, bool keepdim, double scale,
+Tensor scaled_logsumexp(const Tensor& logits, const Dims& dim, bool keepdim, double scale,
                         const Tensor& bias);
 
 struct TokenLogprobs {

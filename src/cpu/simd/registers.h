@@ -49,9 +49,12 @@ using HalfF32 [[gnu::vector_size(kRegisterBytes / 2)]] = float;
 using Halves [[gnu::vector_size(kRegisterBytes / 2)]] = std::uint16_t;
 
 // An instruction set that has these overloads them. The kernels name them whether it does or not.
-void look_up() = delete;
-void fraction_of() = delete;
-void times_power_of_floor() = delete;
+template <class T>
+T look_up(T, T) = delete;
+template <class T>
+T fraction_of(T) = delete;
+template <class T>
+T times_power_of_floor(T, T) = delete;
 
 /// The bits of x, with its bfloat16 rounding (see core::to_bfloat16) in the upper halves. A NaN
 /// must not have a payload that the addition can carry out of.

@@ -117,7 +117,7 @@ void check_distillation(const Case& c, Random& random) {
   }
   const DType wide = c.dtype == DType::kFloat64 ? c.dtype : DType::kFloat32;
   const Array student(c.dtype, c.shape, c.input, s);
-  const Array teacher(c.dtype, c.shape, *c.others, t);
+  const Array teacher(c.dtype, c.shape, c.others.value_or(c.input), t);
   const Array sample_weight(DType::kFloat32, rows, {}, weights);
   const Array upstream(DType::kFloat32, {}, {}, {3});
   s = student.values();
@@ -130,7 +130,7 @@ void check_distillation(const Case& c, Random& random) {
   const bool is_reduced = options.reduction != ops::Reduction::kNone;
   const Array loss(wide, is_reduced ? Dims() : Dims(rows));
   const Array entropy(wide, rows);
-  const Array apart_grad(c.dtype, c.shape, *c.others);
+  const Array apart_grad(c.dtype, c.shape, c.others.value_or(c.input));
   const Array& grad = c.in_place ? student : apart_grad;
   const ops::DistillationResults results{&loss.view(), &grad.view(), &entropy.view()};
   if (c.seed % 3 == 2) {
