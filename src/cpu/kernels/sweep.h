@@ -255,6 +255,7 @@ void run_sweep(const Op& op, Sweep<Op>& sweep) {
   const Tile stored = sweep.store != nullptr ? sweep.store->tile : Tile();
   const int classes = sweep.classes;
   const int lanes = reduced.rows > stored.rows ? reduced.rows : stored.rows;
+  if (lanes == 0) return;
   const auto changes = [](const Tile& tile) { return tile.live ^ (tile.live >> 1U); };
   // Bit i is set if a run ends with lane i.
   std::uint64_t ends = changes(reduced) | changes(stored) | changes(sweep.next);
