@@ -11,8 +11,10 @@ inline Dims without_last(const Dims& dims) {
 
 /// The first class of each row.
 inline View rows_of(const View& view) {
-  return {view.data(), view.dtype(), without_last(view.shape()), without_last(view.strides()),
-          view.device()};
+  // A shard without classes still has rows, but may have no address.
+  static constexpr double kNeverRead = 0;
+  return {view.data() != nullptr ? view.data() : &kNeverRead, view.dtype(),
+          without_last(view.shape()), without_last(view.strides()), view.device()};
 }
 
 /// For a view of the batch shape, with or without a last dim.

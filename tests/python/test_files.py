@@ -67,7 +67,7 @@ def test_a_named_pipe_is_written_to(write, tmp_path):
             ValueError,
             "key '__metadata__', which safetensors reserves",
         ),
-        ({3: sl.ones(1)}, TypeError, "has the key 3, but its keys must be strings"),
+        ({(3,): sl.ones(1)}, TypeError, "has the key (3,), but needs strings or numbers"),
         ({"epoch": object()}, TypeError, "obj['epoch'] is of type object"),
     ],
 )

@@ -1,5 +1,6 @@
 """The loss heads of language models: logits that come in chunks, or are split over processes."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +99,9 @@ class Call:
         if is_fused and group is None and not any(learns) and self._is_small(layer, given):
             logits = torch.nn.functional.linear(*layer).view(*shape, len(weight))
             config = self.config._replace(dim=-1)
-            return (loss_alone(logits, labels, *weights, x.dtype, *config),)
+            # The route below raises it again, in the words of this op.
+            with contextlib.suppress(IndexError, ValueError):
+                return (loss_alone(logits, labels, *weights, x.dtype, *config),)
         arguments = (
             *layer, labels, *weights, op, x.dtype if weight is None else _checks.autocast_type(x),
             self.memory_budget or _chunks.default_budget(x.device),
