@@ -240,7 +240,13 @@ def adopt(result: Any, like: Any) -> Any:
         adopted = like.__array_namespace__().from_dlpack(result)
         # JAX can show the host as several devices, which are all the same to DLPack.
         device = getattr(like, "device", None)
-        return adopted if getattr(adopted, "device", None) == device else adopted.to_device(device)
+        if getattr(adopted, "device", None) == device:
+            return adopted
+        if is_on_gpu:
+            return adopted.to_device(device)
+        # With to_device, a thread of JAX's would drop the result, for which it needs the GIL. That
+        # hangs a process that has begun to exit. JAX drops a NumPy array on a thread of Python's.
+        return like.__array_namespace__().asarray(np.asarray(adopted), device=device)
     for kind in type(like).__mro__:
         library = sys.modules.get(kind.__module__.partition(".")[0])
         if library is not None and hasattr(library, "from_dlpack"):
