@@ -94,7 +94,9 @@ def loop_faults_of(kernel: Kernel) -> Iterator[str]:
     lengths = defaultdict(list)
     for kind, length in kernel.main_loops():
         lengths[kind].append(length)
+    # Softmax takes a mask and the losses a cap. A logsumexp takes neither.
     needed = {"mask" if "Softmax" in kernel.name else "cap"}
+    needed -= {"cap"} if "LogSumExp" in kernel.name else set()
     needed |= set() if "Backward" in kernel.name else {"sum"}
     needed |= {"store"} if kernel.count(r"\bSTG\S*\.128") else set()
     for kind in sorted(needed - set(lengths)):
