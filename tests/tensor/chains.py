@@ -86,7 +86,7 @@ class Draw(random.Random):
             f"lib.where({mask}, {name}, {self.partner(pool, x)})",
             f"{name}.masked_fill({mask}, {self.number()})",
             f"{name}.gather({dim}, lib.tensor({places}).to(device))" if x.numel() else twin,
-            f"lib.tensor({name}.allclose({self.choice([name, twin])}, atol=1.3))",
+            f"lib.tensor({name}.allclose({self.choice([name, twin])}, atol=1.3), device=device)",
             f"({name}.double().clamp(-9, 9) + {apart}).topk(1, {dim}, {keep})[0]",
             f"({twin}.double() + {apart}).topk({self.randint(1, 3)}, {dim}, {keep})[1]"
             if x.ndim else twin,

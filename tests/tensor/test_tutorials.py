@@ -89,7 +89,7 @@ def test_a_row_that_cannot_be_sampled_is_reported(device):
         sl.cuda.check_errors()
         return tokens
 
-    with pytest.raises(ValueError, match=r"sample: .*row 1"):
+    with pytest.raises(ValueError, match=r"sample.*: logits has NaN.* in row 1"):
         draw()
     logits[1, 0] = -math.inf
     assert draw().tolist() == [0, 1]
