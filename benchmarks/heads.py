@@ -128,10 +128,10 @@ def fine_tune(name: str, is_patched: bool) -> dict[str, Any]:
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Peak memory cannot be reset, so each measurement has a process."""
-    module = Path(function.__code__.co_filename).stem
-    call = f"{module}.{function.__name__}(*{arguments!r})"
-    code = f"import json; from benchmarks import {module}; print(json.dumps({call}))"
-    return json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    file = Path(function.__code__.co_filename).relative_to(Path(__file__).parents[1])
+    module = ".".join(file.with_suffix("").parts)
+    code = f"import json, {module} as m; print(json.dumps(m.{function.__name__}(*{arguments!r})))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", code]).splitlines()[-1])
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.heads import peak_bytes
+from benchmarks.heads import in_new_process, peak_bytes
 from benchmarks.jobs import Pair, general, language
 from benchmarks.timing import median_seconds
 
@@ -30,12 +30,14 @@ JOBS: dict[str, Callable[[bool], Pair]] = {
 }
 
 
-def peak_of(call: Callable[[], object]) -> int:
-    """Returns the most memory that the process holds during a call."""
-    # This makes Linux start the peak afresh.
-    Path("/proc/self/clear_refs").write_text("5")
-    call()
-    return peak_bytes()
+def measure(name: str, is_small: bool, rounds: int) -> tuple[float, float, int, int]:
+    """Returns a job's seconds without softlane and with it, and then its peak bytes likewise."""
+    torch.manual_seed(0)
+    stock, own = JOBS[name](is_small)
+    # A process's peak only rises, so the side that needs less goes first.
+    own_peak = (own(), own(), peak_bytes())[-1]
+    before, after = median_seconds({"stock": stock, "own": own}, rounds, 1).values()
+    return before, after, peak_bytes(), own_peak
 
 
 def draw(ratios: dict[str, float], path: Path) -> None:
@@ -65,14 +67,13 @@ def main() -> None:
     flags = parser.parse_args()
     ratios = {}
     for name in (name for name in JOBS if flags.only in name):
-        torch.manual_seed(0)
-        calls = dict(enumerate(JOBS[name](flags.small)))
-        before, after = median_seconds(calls, flags.rounds, 1).values()
-        ratios[name] = before / after
-        peaks = " -> ".join(f"{peak_of(call) / 1e9:.2f}" for call in calls.values())
-        times = f"{before * 1e3:7.0f} -> {after * 1e3:5.0f} ms"
-        print(f"{name:32} {times} {ratios[name]:6.2f}x   peak {peaks} GB", flush=True)
-        del calls
+        arguments = name, flags.small, flags.rounds
+        # Each has a process, as the heap that one job leaves behind makes the next one faster.
+        found = measure(*arguments) if flags.small else in_new_process(measure, *arguments)
+        ratios[name] = found[0] / found[1]
+        times = f"{found[0] * 1e3:7.0f} -> {found[1] * 1e3:5.0f} ms"
+        peaks = f"{found[2] / 1e9:.2f} -> {found[3] / 1e9:.2f} GB"
+        print(f"{name:32} {times} {ratios[name]:6.2f}x   peak {peaks}", flush=True)
     flags.output.mkdir(parents=True, exist_ok=True)
     (flags.output / "jobs.json").write_text(json.dumps(ratios, indent=1))
     draw(ratios, flags.output / "jobs.png")
