@@ -25,6 +25,8 @@ def test_gradients_generators_and_compile(st, torch, place):
     found, expected = st.top_logprobs(x, 4, temperature=0.5), (x / 0.5).log_softmax(-1).topk(4)
     torch.testing.assert_close(tuple(found), tuple(expected))
     torch.testing.assert_close(*(torch.autograd.grad(y.values.sum(), x) for y in (found, expected)))
+    plain = st.top_logprobs(x.detach().float(), 4, temperature=0.5)
+    torch.testing.assert_close(tuple(plain), (expected.values.float(), expected.indices))
     kept = st.filter_logits(x, top_k=4, temperature=0.5)
     (grad,) = torch.autograd.grad(kept.sum(), x)
     torch.testing.assert_close(grad, torch.zeros_like(x).scatter(-1, expected.indices, 2))
