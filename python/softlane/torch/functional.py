@@ -17,6 +17,7 @@ from softlane.torch import _autograd, _compat, head
 from softlane.torch._arguments import (
     FLOATS,
     FLOATS_TEXT,
+    check_floating,
     check_tensors,
     compute_type,
     is_pytorchs_loss,
@@ -30,9 +31,9 @@ def _is_dim(dim: object, x: Tensor) -> bool:
     return type(dim) is int and -max(x.ndim, 1) <= dim < max(x.ndim, 1)
 
 
-def _check_floating(op: str, what: str, dtype: torch.dtype | None) -> None:
+def _check_dtype(op: str, dtype: torch.dtype | None) -> None:
     if dtype is not None and dtype not in FLOATS:
-        raise TypeError(f"{op}: {what} {dtype}, but must be {FLOATS_TEXT}")
+        raise TypeError(f"{op}: dtype is {dtype}, but must be {FLOATS_TEXT}")
 
 
 def _plain_softmax(name: str, x: Tensor, dim: int | None, stacklevel: Any, dtype: Any) -> Tensor:
@@ -74,8 +75,8 @@ def softmax(
     check_tensors("softmax", input=input, mask=mask)
     if not isinstance(_stacklevel, int):
         dtype, _stacklevel = _stacklevel, 3
-    _check_floating("softmax", "input has dtype", input.dtype)
-    _check_floating("softmax", "dtype is", dtype)
+    check_floating("softmax", input=input)
+    _check_dtype("softmax", dtype)
     if dim is None:
         dim = -1 if causal else implicit_dim("softmax", input.ndim, _stacklevel - 1)
     dtype = dtype or result_type(input)
@@ -107,7 +108,7 @@ def logsumexp(
     dims: list[Any] = list(dim) if isinstance(dim, list | tuple) else [dim]
     if scale is not None or bias is not None:
         check_tensors("logsumexp", input=input, bias=bias)
-        _check_floating("logsumexp", "input has dtype", input.dtype)
+        check_floating("logsumexp", input=input)
         if out is not None:
             raise TypeError("logsumexp: out is given, but must be None with a scale or a bias")
         return _autograd.logsumexp.checked(input, bias, dims, keepdim, result_type(input), scale)
@@ -156,7 +157,7 @@ def cross_entropy(
         dim: The dim of the classes. The default is 1, or 0 for 1-D logits.
     """
     op = "cross_entropy"
-    _check_floating(op, "dtype is", dtype)
+    _check_dtype(op, dtype)
     if size_average is not None or reduce is not None:
         reduction = _compat.legacy_reduction(size_average, reduce)
     config = ignore_index, reduction, label_smoothing, dim, softcap, temperature, z_loss
@@ -184,7 +185,7 @@ def cross_entropy(
     else:
         check_tensors(op, input=input, target=target, weight=weight, sample_weight=sample_weight)
         check_tensors(op, target=target)  # It may not be None.
-        _check_floating(op, "input has dtype", input.dtype)
+        check_floating(op, input=input)
         own, run = result_type(input, on_cpu_too=True), _autograd.loss.checked
     if dtype is None:
         dtype = torch.promote_types(own, target.dtype) if target.is_floating_point() else own
