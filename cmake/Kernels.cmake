@@ -22,9 +22,13 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     list(APPEND SOFTLANE_FLAGS_avx2 -mmove-max=256 -mstore-max=256)
     list(APPEND SOFTLANE_FLAGS_avx512 -mmove-max=512 -mstore-max=512)
   endif()
-  # Ordering the instructions with an eye on the registers saves spills, and 2 to 6% of the time.
   foreach(isa avx2 avx512)
-    list(APPEND SOFTLANE_FLAGS_${isa} -fschedule-insns -fsched-pressure)
+    # A string instruction takes longer to start than a struct of vectors takes to copy.
+    foreach(kind memcpy memset)
+      list(APPEND SOFTLANE_FLAGS_${isa} -m${kind}-strategy=vector_loop:4096:noalign,libcall:-1:noalign)
+    endforeach()
+    # Ordering the instructions with an eye on the registers saves spills, and 2 to 6% of the time.
+    list(APPEND SOFTLANE_FLAGS_${isa} -fschedule-insns -fsched-pressure -fno-schedule-insns2)
   endforeach()
 endif()
 
@@ -57,7 +61,14 @@ function(softlane_add_kernels target isa flags)
   set(sources loss_kernels.cpp softmax_kernels.cpp transfer.cpp loss_rows.cpp load_step.cpp
     selection.cpp distillation.cpp kernel_set.cpp)
   list(TRANSFORM sources PREPEND ${softlane_SOURCE_DIR}/src/cpu/kernels/)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # These analyses take a sixth of the time to compile, and find nothing in vector code.
+    list(APPEND flags -fno-tree-vrp -fno-tree-pta)
+  endif()
   softlane_add_for_isa(${target} ${isa} "${flags}" ${sources})
+  softlane_batch(${target}_${isa} 0)
+  list(SUBLIST sources 0 2 large)
+  set_source_files_properties(${large} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
 set(SOFTLANE_KERNEL_OPTIMIZATION -O2 CACHE STRING

@@ -12,6 +12,8 @@ import numpy as np
 mp.mp.dps = 60
 Real = type[np.float32] | type[np.float64]
 Function = Callable[[Any], Any]
+# From a maximum of this size on, a row of floats has it subtracted.
+EXACT_FROM = 192
 
 HEADER = """\
 // Written by scripts/derive_constants.py. Edit that script, not this file.
@@ -100,21 +102,30 @@ def describe_table(size: int) -> str:
     gains = np.outer(entries / steps, (1 + r + r * r * (tail[0] + tail[1] * r)) / np.exp(r))
     gain, error = (gains.max() + gains.min()) / 2, np.ptp(gains) / (gains.max() + gains.min())
 
-    ln2_hi = float(np.float32(float(mp.ln2)))
-    # Each entry's bits, less what shifting its index into the exponent field will add to them.
-    words = (
-        entries.view(np.uint32) - (127 << 23) - np.arange(size, dtype=np.uint32) * (2**23 // size)
-    )
-    listed = ", ".join(f"0x{word:08x}" for word in words)
+    # A whole number of steps times `factor` is exact, and `factor * cofactor` is nearest to ln 2.
+    most_steps = (EXACT_FROM / float(mp.ln2) + 128) * size
+    factors = np.arange(1, 2**24 / most_steps, 2)
+    cofactors = (float(mp.ln2) / factors).astype(np.float32)
+    misses = np.abs(factors * cofactors / float(mp.ln2) - 1)
+    pair = np.argmin(misses)
+
+    def listed(values: Any) -> str:
+        # Each entry's bits, less what shifting its index into the exponent field will add to them.
+        indices = np.arange(size, dtype=np.uint32) * (2**23 // size)
+        words = values.astype(np.float32).view(np.uint32) - (127 << 23) - indices
+        return ", ".join(f"0x{word:08x}" for word in words)
+
     return (
         f"template <>\nstruct ExpTable<{size}> {{\n"
         f"  /// The bits of kGain 2^(j / {size}), less (127 + j / {size}) << 23.\n"
-        f"  static constexpr std::uint32_t kEntries[] = {{{listed}}};\n"
+        f"  static constexpr std::uint32_t kEntries[] = {{{listed(entries)}}};\n"
         f"  static constexpr float kGainHi = {literal(gain)};\n"
         f"  static constexpr float kGainLo = {literal(gain - float(np.float32(gain)))};\n"
-        f"  /// ln 2, for fused multiply-adds\n"
-        f"  static constexpr float kLn2Hi = {literal(ln2_hi)};\n"
-        f"  static constexpr float kLn2Lo = {literal(mp.ln2 - ln2_hi)};\n\n"
+        f"  /// The same with a gain of 1.\n"
+        f"  static constexpr std::uint32_t kPlainEntries[] = {{{listed(steps)}}};\n"
+        f"  /// Their product is ln 2, to a relative {misses[pair]:.1e}. The first has few bits.\n"
+        f"  static constexpr float kLn2Factor = {literal(factors[pair])};\n"
+        f"  static constexpr float kLn2Cofactor = {literal(cofactors[pair])};\n\n"
         f"  /// exp(x) = 1 + x + x^2 exp_tail(x) for |x| <= ln(2) / {2 * size}. With the entries' "
         f"roundings, that is\n  /// to {error * 2**24:.3f} u.\n{polynomial('exp_tail', tail)}}};\n"
     )
@@ -199,7 +210,9 @@ def describe(
 def main() -> None:
     """Prints the header."""
     print(HEADER)
-    print(describe(np.float32, "float", exp_terms=5, log_terms=3, exact_from=256, tanh_terms=7))
+    print(
+        describe(np.float32, "float", exp_terms=5, log_terms=3, exact_from=EXACT_FROM, tanh_terms=7)
+    )
     print(describe(np.float64, "double", exp_terms=10, log_terms=7, exact_from=2048))
     print(describe_table(8), describe_table(16), describe_coarse(), sep="\n")
     print("}  // namespace softlane::core")

@@ -21,7 +21,7 @@ struct Constants<float> {
   /// adding it rounds to an integer
   static constexpr float kRounder = 0x1.8p+23F;
   /// from this |max| up, x - max is exact
-  static constexpr float kExactFrom = 0x1p+8F;
+  static constexpr float kExactFrom = 0x1.8p+7F;
   /// 1 / ln 2
   static constexpr float kLog2E = 0x1.715476p+0F;
   /// the first 15 bits of ln 2
@@ -121,9 +121,12 @@ struct ExpTable<8> {
                                                0x0004e5be, 0x0006b7da, 0x000a26de, 0x000f5829};
   static constexpr float kGainHi = 0x1.16747cp+0F;
   static constexpr float kGainLo = 0x1.3f7614p-26F;
-  /// ln 2, for fused multiply-adds
-  static constexpr float kLn2Hi = 0x1.62e43p-1F;
-  static constexpr float kLn2Lo = -0x1.05c61p-29F;
+  /// The same with a gain of 1.
+  static constexpr std::uint32_t kPlainEntries[] = {0x00000000, 0xfffb95c2, 0xfff837f0, 0xfff5fed7,
+                                                    0xfff504f3, 0xfff5672a, 0xfff744fd, 0xfffac0c7};
+  /// Their product is ln 2, to a relative 1.9e-11. The first has few bits.
+  static constexpr float kLn2Factor = 0x1.426p+11F;
+  static constexpr float kLn2Cofactor = 0x1.19d24ap-12F;
 
   /// exp(x) = 1 + x + x^2 exp_tail(x) for |x| <= ln(2) / 16. With the entries' roundings, that is
   /// to 0.365 u.
@@ -144,9 +147,14 @@ struct ExpTable<16> {
                                                0xfffe3ca4, 0x0000137e, 0x000259dd, 0x000514b1};
   static constexpr float kGainHi = 0x1.084922p+0F;
   static constexpr float kGainLo = -0x1.59701ap-27F;
-  /// ln 2, for fused multiply-adds
-  static constexpr float kLn2Hi = 0x1.62e43p-1F;
-  static constexpr float kLn2Lo = -0x1.05c61p-29F;
+  /// The same with a gain of 1.
+  static constexpr std::uint32_t kPlainEntries[] = {0x00000000, 0xfffdaac3, 0xfffb95c2, 0xfff9c3d3,
+                                                    0xfff837f0, 0xfff6f532, 0xfff5fed7, 0xfff5583f,
+                                                    0xfff504f3, 0xfff508a4, 0xfff5672a, 0xfff6248c,
+                                                    0xfff744fd, 0xfff8ccdf, 0xfffac0c7, 0xfffd257d};
+  /// Their product is ln 2, to a relative 1.9e-11. The first has few bits.
+  static constexpr float kLn2Factor = 0x1.426p+11F;
+  static constexpr float kLn2Cofactor = 0x1.19d24ap-12F;
 
   /// exp(x) = 1 + x + x^2 exp_tail(x) for |x| <= ln(2) / 32. With the entries' roundings, that is
   /// to 0.279 u.

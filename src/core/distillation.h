@@ -79,7 +79,7 @@ struct Side {
     peak = double{first_lane(own_peak.hi)} + first_lane(own_peak.lo);
   }
 
-  SOFTLANE_INLINE V term(const V& x) const { return term_of(x, V(rounder), V(floor)); }
+  SOFTLANE_INLINE V term(const V& x) const { return term_of(x, rounder, floor); }
 
   Real offset;
   Real top;

@@ -107,21 +107,23 @@ template <class V>
 concept HasExpTable = V::kTableSize >
 0;
 
-/// scaled_exp() times the table's kGain, to within 1.5 u. A table lookup takes the place of three
-/// terms of the polynomial. The gain makes the entries nearly exact, and cancels in every ratio of
-/// terms. Denormal numbers must count as zero.
-template <HasExpTable V>
-SOFTLANE_INLINE V table_exp(const V& logits, const V& rounder, const V& floor) {
+/// scaled_exp() times the gain of `entries`. A table lookup takes the place of three terms of the
+/// polynomial. Denormal numbers must count as zero. R is V, or a float where all lanes have the
+/// same shift, which then goes into the table and costs nothing in a loop.
+template <HasExpTable V, class R>
+SOFTLANE_INLINE V table_exp(const V& logits, const R& rounder, const R& floor,
+                            const std::uint32_t* entries) {
   using C = Constants<float>;
   using Table = ExpTable<V::kTableSize>;
-  const V x = maximum(floor, logits);
-  // With this, n is rounded to a multiple of 1 / kTableSize.
-  const V fine_rounder = rounder - V(C::kRounder - C::kRounder / V::kTableSize);
-  const V exponent = mul_add(x, V(C::kLog2E), fine_rounder);
-  const V n = exponent - fine_rounder;
-  const V r = mul_add(n, V(-Table::kLn2Lo), mul_add(n, V(-Table::kLn2Hi), x));
-  return times_one_plus(table_power(exponent, Table::kEntries),
-                        mul_add(Table::exp_tail(r), r * r, r));
+  // Adding this rounds n to a multiple of 1 / kTableSize.
+  constexpr float kFineRounder = C::kRounder / V::kTableSize;
+  const V x = maximum(V(floor), logits);
+  const V exponent = mul_add(x, V(C::kLog2E), V(kFineRounder));
+  const V power = table_power(exponent, entries, rounder);
+  // n times the first factor of ln 2 is exact, so one more step gives x - n ln 2.
+  const V multiple = mul_add(exponent, V(Table::kLn2Factor), V(-kFineRounder * Table::kLn2Factor));
+  const V r = mul_add(multiple, V(-Table::kLn2Cofactor), x);
+  return times_one_plus(power, mul_add(Table::exp_tail(r), r * r, r));
 }
 
 /// exp(x) 2^-N to within 9e-5, which is under a fifth of the last place of a float16.
@@ -142,16 +144,16 @@ SOFTLANE_INLINE V coarse_exp(const V& x, const V& rounder, const V& floor) {
 /// The precision of an op's exponentials. The second is for results in half precision.
 enum class ExpPrecision { kFine, kCoarse };
 
-/// The term of a row's sum for x. It is exp(x) 2^-N, times a constant near 1 that peak_of() has
-/// too.
-template <ExpPrecision kPrecision = ExpPrecision::kFine, class V>
-SOFTLANE_INLINE V term_of(const V& x, const V& rounder, const V& floor) {
+/// The term of a row's sum for x. It is exp(x) 2^-N, to within 1.5 u, times a gain near 1. The gain
+/// makes a table's entries nearly exact, and cancels in every ratio, as peak_of() has it too.
+template <ExpPrecision kPrecision = ExpPrecision::kFine, class V, class R>
+SOFTLANE_INLINE V term_of(const V& x, const R& rounder, const R& floor) {
   if constexpr (kPrecision == ExpPrecision::kCoarse) {
-    return coarse_exp(x, rounder, floor);
+    return coarse_exp(x, V(rounder), V(floor));
   } else if constexpr (HasExpTable<V>) {
-    return table_exp(x, rounder, floor);
+    return table_exp(x, rounder, floor, ExpTable<V::kTableSize>::kEntries);
   } else {
-    return scaled_exp(x, rounder, floor);
+    return scaled_exp(x, V(rounder), V(floor));
   }
 }
 
@@ -168,7 +170,11 @@ SOFTLANE_INLINE auto offset_logits(const At& at, const Shift<R>& shift) {
 /// The shifted exponentials of offset_logits().
 template <ExpPrecision kPrecision = ExpPrecision::kFine, class At, class R, class V>
 SOFTLANE_INLINE V shifted_exp(const At& at, const Shift<R>& shift, const V& x) {
-  return term_of<kPrecision>(x, at.row(shift.rounder), at.row(shift.floor));
+  if constexpr (requires { at.row_number(shift.floor); }) {
+    return term_of<kPrecision>(x, at.row_number(shift.rounder), at.row_number(shift.floor));
+  } else {
+    return term_of<kPrecision>(x, at.row(shift.rounder), at.row(shift.floor));
+  }
 }
 
 /// The shifted exponential of one logit per row.
@@ -222,11 +228,17 @@ SOFTLANE_INLINE V below_ceiling(const V& x) {
   return minimum(V((C::kBias + 1) * (C::kLn2Hi + C::kLn2Lo)), x);
 }
 
-/// exp(x) for a log-probability. It is not finite from 0.7 of the largest number on.
+/// exp(x) for a log-probability, to within 2.2 u, and exactly 1 for 0. It is not finite from 0.7 of
+/// the largest number on.
 template <class V>
 SOFTLANE_INLINE V plain_exp(const V& x) {
   const Shift<V> shift = no_shift<V>();
-  return scaled_exp(below_ceiling(x), shift.rounder, shift.floor);
+  if constexpr (HasExpTable<V>) {
+    return table_exp(below_ceiling(x), first_lane(shift.rounder), first_lane(shift.floor),
+                     ExpTable<V::kTableSize>::kPlainEntries);
+  } else {
+    return scaled_exp(below_ceiling(x), shift.rounder, shift.floor);
+  }
 }
 
 /// exp(x - max) for x <= max, with no error from the subtraction. Equal infinities give 1.

@@ -100,11 +100,11 @@ struct LossGradient {
     return extra + in.entropy_grad * R(settings.scale) * (log_sum.hi - in.entropy);
   }
 
-  SOFTLANE_PER_ROW GradientRow gradient_row(const LossInputs<R>& in, const Shift<R>& shift,
-                                            const DoubleWord<R>& peak, const DoubleWord<R>& rest,
-                                            const DoubleWord<R>& target_mass) const {
+  SOFTLANE_PER_ROW void set_gradient(GradientRow& row, const LossInputs<R>& in,
+                                     const Shift<R>& shift, const DoubleWord<R>& peak,
+                                     const DoubleWord<R>& rest,
+                                     const DoubleWord<R>& target_mass) const {
     const DoubleWord<R> sum = rest + R(1);
-    GradientRow row;
     DoubleWord<R> upstream = in.upstream;
     if (settings.scale != 1) upstream = upstream * double_word(R(settings.scale));
     DoubleWord<R> all_mass = upstream * total_mass(target_mass);
@@ -135,7 +135,6 @@ struct LossGradient {
       row.label_block = in.label_block;
       row.label_index = in.label_index;
     }
-    return row;
   }
 
   /// Hides the label from the blocks that do not hold it.
@@ -315,24 +314,29 @@ struct CrossEntropy : LossGradient<R, kLabels> {
       const R shrunk = rounded(loss_from(scaled(quarter_gap, scale), scaled(mass, scale)));
       loss.lo = select(is_finite(loss.hi), loss.lo, shrunk);
     }
-    R entropy(0);
-    R is_argmax(0);
+    Row row;
+    row.loss = loss;
+    row.statistics = {stats.max, rest};
+    row.log_sum = log_sum.hi;
+    row.entropy = row.is_argmax = row.mass = R(0);
     if constexpr (!kDense) {
       if (settings.entropy) {
-        entropy = entropy_of(stats.entropy, rest, log_sum);
+        row.entropy = entropy_of(stats.entropy, rest, log_sum);
         const R is_first = select(equal(stats.entropy.earlier_maxima, R(0)), R(1), R(0));
-        is_argmax = select(equal(in.label_logit, stats.max), is_first, R(0));
+        row.is_argmax = select(equal(in.label_logit, stats.max), is_first, R(0));
+      }
+      if (settings.is_shard) {
+        // A shard that is all -inf does not make its row NaN.
+        row.statistics.rest = stats.rest;
+        row.mass = (mass * in.sample_weight).hi;
       }
     }
-    typename Base::GradientRow gradient{};
     if (settings.has_gradient) {
-      gradient = this->gradient_row(in, shift_for(stats.max), stats.peak, rest, target.mass);
+      this->set_gradient(row, in, shift_for(stats.max), stats.peak, rest, target.mass);
+    } else {
+      static_cast<typename Base::GradientRow&>(row) = {};
     }
-    if (!kDense && settings.is_shard) {
-      // A shard that is all -inf does not make its row NaN.
-      return {gradient, loss, stats, log_sum.hi, entropy, is_argmax, (mass * in.sample_weight).hi};
-    }
-    return {gradient, loss, {stats.max, rest}, log_sum.hi, entropy, is_argmax, R(0)};
+    return row;
   }
 
   SOFTLANE_PER_ROW Row rescale_for_block(Row row, const R& row_max, const R& block_max,
@@ -383,13 +387,16 @@ struct CrossEntropyBackward : LossGradient<R, kLabels> {
     const Shift<R> shift = shift_for(in.saved.max);
     const DoubleWord<R> target_mass = this->settings.log_probs ? double_word(R(1)) : stats;
     const DoubleWord<R> peak = peak_of(shift);
-    R per_gap(0);
+    Row row;
+    this->set_gradient(row, in, shift, peak, checked_rest(in.saved),
+                       kDense ? target_mass : in.label_weight);
+    row.per_gap = R(0);
     if (this->settings.entropy) {
-      per_gap = in.entropy_grad * R(this->settings.scale) / (peak.hi * (in.saved.rest.hi + R(1)));
+      row.per_gap =
+          in.entropy_grad * R(this->settings.scale) / (peak.hi * (in.saved.rest.hi + R(1)));
     }
-    return {this->gradient_row(in, shift, peak, checked_rest(in.saved),
-                               kDense ? target_mass : in.label_weight),
-            per_gap, shift};
+    row.shift = shift;
+    return row;
   }
 
   SOFTLANE_PER_ROW Row rescale_for_block(Row row, const R& /*row_max*/, const R& /*block_max*/,

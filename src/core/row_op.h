@@ -90,6 +90,8 @@ struct AccessorModel {
   V input(int i) const;
   /// A per-row value, lined up with those elements.
   V row(const V& value) const;
+  /// The same as one number. Only an accessor whose elements are all of one row may have it.
+  RealOf<V> row_number(const V& value) const;
   /// Saves values for the store step, where kept() returns them.
   void keep(const V& values) const;
   V kept() const;
@@ -194,19 +196,6 @@ SOFTLANE_INLINE void add_totals(const Op& op, Totals<V, kSums>& totals,
   for_each_sum(op,
                [&](int i) SOFTLANE_INLINE_LAMBDA { totals.sum[i] = totals.sum[i] + other.sum[i]; });
   if constexpr (Op::kTraits.counts) totals.count = totals.count + other.count;
-}
-
-/// Calls `loop(op)`. Most calls have no options, and get a copy of the loop that is free of them.
-template <class Op, class Loop>
-SOFTLANE_INLINE void specialize(const Op& op, Loop&& loop) {
-  if constexpr (HasPlainForm<Op>) {
-    if (op.is_plain()) {
-      Op plain = op;
-      plain.make_plain();
-      return loop(plain);
-    }
-  }
-  loop(op);
 }
 
 template <class At, class V>

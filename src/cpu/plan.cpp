@@ -289,11 +289,7 @@ void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const
   const std::int64_t from =
       machine.has_slow_misses ? tuning::kSlowPrefetchFromBytes : tuning::kPrefetchFromBytes;
   const bool is_large = problem.rows * problem.classes >= from / size;
-  // Where memory sets the pace, one more stream through the first cache only gets in its way.
-  const bool waits_for_memory =
-      size > 2 && problem.rows * problem.classes >= tuning::kPrefetchFromBytes / size;
-  plan.looks_ahead = traits.shifts && !problem.load.is_active() &&
-                     is_direct(logits, plan.storage) && !waits_for_memory;
+  plan.looks_ahead = traits.shifts && !problem.load.is_active() && is_direct(logits, plan.storage);
   if (!is_large) return;
   plan.prefetch_bytes[0] = plan.prefetch_bytes[1] = tuning::kPrefetchBytes;
   if (traits.shifts) {

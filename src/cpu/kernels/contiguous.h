@@ -63,7 +63,8 @@ class Contiguous {
 
     with_storage<Op>(plan, [&]<class T>(std::type_identity<T>) {
       if (kTraits.shifts && reduce != nullptr) {
-        reduce->shift = core::shift_for(maxima_of<T>(reduce->tile, block, sweep));
+        find_maxima<T>(reduce->tile, block, sweep);
+        set_shift(*reduce);
         look_ahead(*reduce, block, sweep);
       }
       run_sweep<T>(op_, sweep);
@@ -90,19 +91,24 @@ class Contiguous {
   }
 
  private:
-  /// Those that the last sweep has found, or else from a pass of their own.
+  /// In a pass of their own, unless the last sweep has found them.
   template <class T>
-  R maxima_of(const Tile& tile, const Block& block, const Sweep<Op>& sweep) const {
-    if (found_.first_row == tile.first && found_.block == block.index) return found_.max;
+  void find_maxima(const Tile& tile, const Block& block, const Sweep<Op>& sweep) {
+    if (found_.first_row == tile.first && found_.block == block.index) return;
     Vec<Real> maxima[R::kSize];
     for (int lane = 0; lane < tile.rows; ++lane) {
       const int classes = sweep.visible != nullptr ? sweep.visible[lane] : block.classes;
       maxima[lane] = tile.is_live(lane) ? lane_maxima<T>(sweep.reduce_rows.input[0][lane], classes)
                                         : Vec<Real>(0);
     }
-    R max;
-    fold_tile<Real>(maxima, tile.rows, max, JoinByMaximum());
-    return max;
+    fold_tile<Real>(maxima, tile.rows, found_.max, JoinByMaximum());
+  }
+
+  void set_shift(ReduceStep<Op>& reduce) const {
+    for_rows(op_, reduce.tile.rows, reduce.shift,
+             [&](const auto& /*op*/, auto values) SOFTLANE_INLINE_LAMBDA {
+               return core::shift_for(values(kType<Vec<Real>>, found_.max));
+             });
   }
 
   /// Has the sweep find the maxima of what comes next.

@@ -63,12 +63,13 @@ SOFTLANE_INLINE void set_part(DoubleWord<Quad<Real>>& rows, int part,
   set_part(rows.lo, part, value.lo);
 }
 
-/// The same for the `count` rows of a tile. Lanes beyond them hold copies.
+/// The same for the `count` rows of a tile. Lanes beyond them hold copies, but if one register has
+/// room for all, the others are left unset.
 template <class Real, class Item, class Rows, class Join>
 [[gnu::noinline]] void fold_tile(Item* items, int count, Rows& rows, Join join) {
   constexpr int kWidth = kLanes<Real>;
   Item folded{};
-  for (int part = 0; part < 4; ++part) {
+  for (int part = 0; part < (count > kWidth ? 4 : 1); ++part) {
     const int left = count - part * kWidth;
     if (left >= kWidth) {
       folded = fold_all<kWidth>(items + part * kWidth, join);

@@ -1,6 +1,7 @@
 #include "cpu/kernels/loss_rows.h"
 
 #include "core/shards.h"
+#include "cpu/kernels/quad_sum.h"
 #include "cpu/kernels/transfer.h"
 #include "cpu/row_values.h"
 
@@ -202,17 +203,18 @@ void LossRows<Real>::write(DoubleWord<R> loss, const core::MaxRest<R>& statistic
   }
 
   core::LossSum& sum = loss_.share_sums[share];
-  if (std::is_same_v<Real, float> && all_of(core::is_finite(loss.hi))) {
-    // A plain double has bits to spare for a tile's worth of floats.
-    double parts[4] = {};
-    for (int i = 0; i < tile.rows; i += 4) {
-#pragma GCC unroll 4
-      for (int k = 0; k < 4; ++k) parts[k] += double{loss.hi.lane(i + k)} + loss.lo.lane(i + k);
+  if constexpr (std::is_same_v<Real, float>) {
+    if (all_of(core::is_finite(loss.hi))) {
+      // A plain double has bits to spare for a tile's worth of floats.
+      Vec<double> lanes(0);
+      for (int i = 0; i * kLanes<Real> < tile.rows; ++i) {
+        lanes = lanes + (added_halves(Vec<Real>(loss.hi.part[i])) +
+                         added_halves(Vec<Real>(loss.lo.part[i])));
+      }
+      return sum.add(core::double_word(sum_of_lanes(lanes)));
     }
-    sum.add(core::double_word((parts[0] + parts[1]) + (parts[2] + parts[3])));
-  } else {
-    for (int i = 0; i < tile.rows; ++i) sum.add_loss({loss.hi.lane(i), loss.lo.lane(i)});
   }
+  for (int i = 0; i < tile.rows; ++i) sum.add_loss({loss.hi.lane(i), loss.lo.lane(i)});
 }
 
 template class LossRows<float>;

@@ -15,6 +15,22 @@ SOFTLANE_INLINE Real largest_lane(const Vec<Real>& lanes) {
   return largest;
 }
 
+/// The two halves of a register of floats, added as doubles.
+SOFTLANE_INLINE Vec<double> added_halves(const Vec<float>& x) {
+  const auto half = [&](int i) SOFTLANE_INLINE_LAMBDA {
+    const auto* const floats = reinterpret_cast<const float*>(x.part) + i * kLanes<double>;
+    return __builtin_convertvector(core::load_unaligned<simd::HalfF32>(floats), simd::F64);
+  };
+  return Vec<double>(half(0) + half(1));
+}
+
+SOFTLANE_INLINE double sum_of_lanes(const Vec<double>& x) {
+  double total = 0;
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes<double>; i += 2) total += x.part[0][i] + x.part[0][i + 1];
+  return total;
+}
+
 /// A compensated (Kahan) sum of Quads, which adds their registers in pairs.
 template <class Real>
 class QuadSum {
@@ -33,16 +49,7 @@ class QuadSum {
 
   SOFTLANE_INLINE core::DoubleWord<double> total() const {
     if constexpr (std::is_same_v<Real, float>) {
-      const auto half = [](const V& x, int i) SOFTLANE_INLINE_LAMBDA {
-        const auto* const floats = reinterpret_cast<const float*>(x.part) + i * kLanes<double>;
-        return __builtin_convertvector(core::load_unaligned<simd::HalfF32>(floats), simd::F64);
-      };
-      const simd::F64 lanes =
-          (half(sum_.hi, 0) + half(sum_.hi, 1)) + (half(sum_.lo, 0) + half(sum_.lo, 1));
-      double total = 0;
-#pragma GCC unroll 4
-      for (int i = 0; i < kLanes<double>; i += 2) total += lanes[i] + lanes[i + 1];
-      return core::double_word(total);
+      return core::double_word(sum_of_lanes(added_halves(sum_.hi) + added_halves(sum_.lo)));
     } else {
       core::DoubleWord<double> total = core::double_word(0.0);
       for (int i = 0; i < V::kSize; ++i)

@@ -49,6 +49,9 @@ struct ContiguousAccess {
       return V(values.lane(source.lane));
     }
   }
+  SOFTLANE_INLINE Real row_number(const Vec<Real>& values) const {
+    return kIsSpread ? first_lane(values) : values.lane(source.lane);
+  }
   SOFTLANE_INLINE void keep(const V& x) const {
     if constexpr (V::kRegisters == 1) {
       store_first<Real>(reinterpret_cast<std::byte*>(source.kept + first), x, kept_count());

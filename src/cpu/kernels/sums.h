@@ -97,18 +97,25 @@ class DeferredSums : public Sums<Op> {
   V pairs_[2];
 };
 
-/// Most calls have no options and no offset, and get copies of the loops that are free of both. In
-/// float64 the arithmetic takes so long that this would not repay its time to compile.
-template <class Op>
-inline constexpr bool kSpecializes =
-    !kIsMinimal && std::is_same_v<typename RowVector<Op>::Real, float>;
-
-/// Whether those copies serve. `shift` may be null.
+/// Whether the copies of the loops that kSpecializes asks for serve. `shift` may be null.
 template <class Op>
 SOFTLANE_INLINE bool is_plain(const Op& op, const Shift<RowVector<Op>>* shift) {
   if (Op::kTraits.shifts && shift != nullptr && shift->has_offset) return false;
   if constexpr (core::HasPlainForm<Op>) return op.is_plain();
   return true;
+}
+
+/// Calls `loop(op)`, in a copy of its own for an op without options.
+template <class Op, class Loop>
+SOFTLANE_INLINE void specialize(const Op& op, Loop&& loop) {
+  if constexpr (kSpecializes<Op> && core::HasPlainForm<Op>) {
+    if (op.is_plain()) {
+      Op plain = op;
+      plain.make_plain();
+      return loop(plain);
+    }
+  }
+  loop(op);
 }
 
 // Where each lane holds a different row, the functions below take the accumulators one after

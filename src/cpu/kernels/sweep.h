@@ -9,6 +9,7 @@
 
 #include "cpu/kernels/fold.h"
 #include "cpu/kernels/maximum.h"
+#include "cpu/kernels/per_row.h"
 #include "cpu/tuning.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
@@ -117,7 +118,7 @@ template <class T, Steps kSteps, class TileOp>
   const bool reduces =
       kTraits.sums > 0 && (kIsAny ? run.reduce_classes > 0 : kSteps != Steps::kStore);
   const bool looks_ahead = kTraits.shifts && kSteps != Steps::kStore && run.next_classes > 0;
-  const bool streaming = (kIsAny || core::Half<T>)&&stores && plan.streaming;
+  const bool streaming = stores && plan.streaming;
   const std::ptrdiff_t ahead[2] = {plan.prefetch_bytes[0], plan.prefetch_bytes[1]};
   const bool is_large = streaming || ahead[0] != 0;
   const std::ptrdiff_t reduce_end = reduces ? run.reduce_classes & -kStep : 0;
@@ -228,9 +229,7 @@ SOFTLANE_INLINE void sweep_run(const Op& op, const RowRun& run, Sweep<Op>& sweep
   // Softmax's backward passes come here only with strides or dtypes that call for a copy.
   if constexpr (kSpecializes<Op> && !kTraits.no_row_arguments) {
     const int classes = sweep.classes;
-    // Floats that stream to memory wait for it. A quicker loop was measured to wait longer.
-    const bool is_usual = (core::Half<T> || !sweep.plan->streaming) &&
-                          is_plain(op, sweep.reduce != nullptr ? &sweep.reduce->shift : nullptr);
+    const bool is_usual = is_plain(op, sweep.reduce != nullptr ? &sweep.reduce->shift : nullptr);
     const bool reduces =
         run.reduce_classes == classes && (run.next_classes == 0 || run.next_classes >= classes);
     if constexpr (kTraits.sums > 0) {

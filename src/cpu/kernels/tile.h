@@ -116,6 +116,12 @@ SOFTLANE_INLINE OnOneRegister<Op> on_one_register(const Op& op) {
   return core::bits_as<OnOneRegister<Op>>(op);
 }
 
+/// Most calls have no options and no offset, and get copies of the loops that are free of both. In
+/// float64 the arithmetic takes so long that this would not repay its time to compile.
+template <class Op>
+inline constexpr bool kSpecializes =
+    !kIsMinimal && std::is_same_v<typename RowVector<Op>::Real, float>;
+
 /// Calls `f(std::type_identity<T>{})` with the element type of the plan's inner loops.
 template <class Op, class F>
 SOFTLANE_INLINE void with_storage(const Plan& plan, F&& f) {
@@ -126,55 +132,6 @@ SOFTLANE_INLINE void with_storage(const Plan& plan, F&& f) {
                       (kTakesHalves || !core::Half<T>))
           f(type);
       });
-}
-
-/// A struct of per-row values, such as a Row or a Shift, is a series of Quads or of Vecs. This
-/// calls `f(vec, quad)` for each value of two such structs.
-template <class Real, class OfVecs, class OfQuads, class F>
-SOFTLANE_INLINE void for_each_value(OfVecs& vecs, OfQuads& quads, F&& f) {
-  // NOLINTNEXTLINE(bugprone-sizeof-expression): the remainder is the flag that ends a Shift
-  constexpr int kValues = sizeof(OfQuads) / sizeof(Quad<Real>);
-  using Q = std::conditional_t<std::is_const_v<OfQuads>, const Quad<Real>, Quad<Real>>;
-  [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA {
-    (f(reinterpret_cast<Vec<Real>*>(&vecs)[I], reinterpret_cast<Q*>(&quads)[I]), ...);
-  }
-  (std::make_integer_sequence<int, kValues>());
-}
-
-/// The struct of Vecs in which each is `pick(quad)`.
-template <class OfVecs, class Real, class OfQuads, class F>
-SOFTLANE_INLINE OfVecs pick_values(const OfQuads& quads, F&& pick) {
-  OfVecs vecs;
-  for_each_value<Real>(vecs, quads,
-                       [&](Vec<Real>& to, const Quad<Real>& from)
-                           SOFTLANE_INLINE_LAMBDA { to = pick(from); });
-  if constexpr (requires { vecs.shift; }) vecs.shift.has_offset = quads.shift.has_offset;
-  if constexpr (requires { vecs.has_offset; }) vecs.has_offset = quads.has_offset;
-  return vecs;
-}
-
-/// Every lane gets the values of one row.
-template <class OfVecs, class Real, class OfQuads>
-SOFTLANE_INLINE OfVecs values_of_row(const OfQuads& quads, std::ptrdiff_t lane) {
-  return pick_values<OfVecs, Real>(quads, [lane](const Quad<Real>& x) SOFTLANE_INLINE_LAMBDA {
-    return Vec<Real>(x.lane(lane));
-  });
-}
-
-/// The values of one register of rows.
-template <class OfVecs, class Real, class OfQuads>
-SOFTLANE_INLINE OfVecs values_of_register(const OfQuads& quads, int part) {
-  return pick_values<OfVecs, Real>(quads, [part](const Quad<Real>& x) SOFTLANE_INLINE_LAMBDA {
-    return Vec<Real>(x.part[part]);
-  });
-}
-
-template <class Real, class OfVecs, class OfQuads>
-SOFTLANE_INLINE void set_register(OfQuads& quads, int part, OfVecs vecs) {
-  for_each_value<Real>(vecs, quads,
-                       [part](const Vec<Real>& from, Quad<Real>& to)
-                           SOFTLANE_INLINE_LAMBDA { to.part[part] = from.part[0]; });
-  if constexpr (requires { vecs.shift; }) quads.shift.has_offset = vecs.shift.has_offset;
 }
 
 /// What a worker expects to reduce next, and may read already.

@@ -10,8 +10,6 @@
 //   write(tile, row, share)
 #pragma once
 
-#include <new>
-
 #include "core/op_table.h"
 #include "cpu/kernels/contiguous.h"
 #include "cpu/kernels/contiguous_backward.h"
@@ -35,6 +33,7 @@ struct Reduced {
 template <class Op>
 class BlockWalker {
   using R = RowVector<Op>;
+  using V = Vec<typename R::Real>;
   using Row = typename Op::Row;
   static constexpr core::OpTraits kTraits = Op::kTraits;
 
@@ -46,18 +45,15 @@ class BlockWalker {
                                       job.plan.worker_bytes()) {}
 
   /// Reduces a block of `tile`, and stores that block of `previous` unless it is null.
-  typename Op::Stats reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous,
-                            Next next) {
+  void reduce(const Tile& tile, std::int64_t block, const Reduced<Op>* previous, Next next,
+              typename Op::Stats& stats) {
     ReduceStep<Op> step(tile, next);
     run(block, kTraits.sums > 0 ? &step : nullptr, previous, block_maxima_ + kept_index(block));
     if constexpr (kTraits.keeps) {
-      (job_.plan.maxima_bytes > 0 ? block_maxima_[block] : latest_max_) = step.shift.max;
+      copy_rows(step.shift.max, tile.rows,
+                job_.plan.maxima_bytes > 0 ? block_maxima_[block] : latest_max_);
     }
-    if constexpr (kTraits.sums > 0) {
-      return op_.summarize(step.shift, step.totals);
-    } else {
-      return {};
-    }
+    if constexpr (kTraits.sums > 0) summarize(step, stats);
   }
 
   void store(const Reduced<Op>& reduced, std::int64_t block) {
@@ -109,16 +105,20 @@ class BlockWalker {
     step(block, reduce, &store);
   }
 
-  /// Long rows come one or two to a tile, so this goes a register at a time.
+  [[gnu::noinline]] void summarize(const ReduceStep<Op>& step, typename Op::Stats& stats) const {
+    for_rows(op_, step.tile.rows, stats, [&](const auto& op, auto values) SOFTLANE_INLINE_LAMBDA {
+      return op.summarize(values(kType<Shift<V>>, step.shift),
+                          values(kType<Totals<V, kTraits.sums>>, step.totals));
+    });
+  }
+
   void rescale(const Reduced<Op>& reduced, const R& block_max, std::int64_t block, Row& row) const {
-    using Real = typename R::Real;
-    const auto op = on_one_register(op_);
-    for (int i = 0; i * kLanes<Real> < reduced.tile.rows; ++i) {
-      const auto own = values_of_register<typename OnOneRegister<Op>::Row, Real>(reduced.row, i);
-      set_register<Real>(row, i,
-                         op.rescale_for_block(own, Vec<Real>(reduced.max.part[i]),
-                                              Vec<Real>(block_max.part[i]), block));
-    }
+    by_register(
+        op_, reduced.tile.rows, row, [&](const auto& op, auto values) SOFTLANE_INLINE_LAMBDA {
+          return op.rescale_for_block(values(kType<typename OnOneRegister<Op>::Row>, reduced.row),
+                                      values(kType<V>, reduced.max), values(kType<V>, block_max),
+                                      block);
+        });
   }
 
   void step(const Block& block, ReduceStep<Op>* reduce, const StoreStep<Op>* store) {
@@ -147,6 +147,7 @@ class BlockWalker {
 template <class Op, class Rows>
 class Walk {
   using Stats = typename Op::Stats;
+  static constexpr auto kOwnStats = kType<typename OnOneRegister<Op>::Stats>;
 
  public:
   Walk(const Job& job, const Op& op)
@@ -172,24 +173,21 @@ class Walk {
     return !is_in_place || plan_.workers == 1 || (index + 1) % plan_.tiles_per_share != 0;
   }
 
-  /// Long rows come one or two to a tile, so this goes a register at a time.
   [[gnu::noinline]] void merge(const Tile& tile, Stats& stats, const Stats& next) const {
-    using Real = typename RowVector<Op>::Real;
-    using Own = typename OnOneRegister<Op>::Stats;
-    for (int i = 0; i * kLanes<Real> < tile.rows; ++i) {
-      set_register<Real>(stats, i,
-                         on_one_register(op_).merge(values_of_register<Own, Real>(stats, i),
-                                                    values_of_register<Own, Real>(next, i)));
-    }
+    by_register(op_, tile.rows, stats, [&](const auto& op, auto values) SOFTLANE_INLINE_LAMBDA {
+      return op.merge(values(kOwnStats, stats), values(kOwnStats, next));
+    });
   }
 
   template <class Inputs>
   [[gnu::noinline]] void finish(const Tile& tile, const Stats& stats, const Inputs& inputs,
                                 Reduced<Op>& reduced) const {
+    using OwnInputs = typename core::InputsOf<OnOneRegister<Op>>::Type;
     reduced.tile = tile;
-    if constexpr (Op::kTraits.keeps) reduced.max = stats.max;
-    // In place: a Row is many cache lines.
-    new (&reduced.row) typename Op::Row(op_.finish(stats, inputs));
+    if constexpr (Op::kTraits.keeps) copy_rows(stats.max, tile.rows, reduced.max);
+    for_rows(op_, tile.rows, reduced.row, [&](const auto& op, auto values) SOFTLANE_INLINE_LAMBDA {
+      return op.finish(values(kOwnStats, stats), values(kType<OwnInputs>, inputs));
+    });
   }
 
   /// One worker takes whole tiles. Each is stored while the next is reduced.
@@ -203,12 +201,12 @@ class Walk {
       Tile tile = tile_from(job_, index * plan_.tile_rows);
       const auto& inputs = rows.read(tile);
       const Next after = may_read_after(index, rows) ? Next::kTile : Next::kUnknown;
-      const auto reduce = [&](std::int64_t block) SOFTLANE_INLINE_LAMBDA {
-        return walker.reduce(tile, block, pending, block + 1 < plan_.blocks ? Next::kBlock : after);
-      };
-      Stats stats = reduce(0);
-      for (std::int64_t block = 1; block < plan_.blocks; ++block) {
-        merge(tile, stats, reduce(block));
+      Stats stats;
+      Stats next;
+      for (std::int64_t block = 0; block < plan_.blocks; ++block) {
+        walker.reduce(tile, block, pending, block + 1 < plan_.blocks ? Next::kBlock : after,
+                      block == 0 ? stats : next);
+        if (block > 0 && Op::kTraits.sums > 0) merge(tile, stats, next);
       }
       finish(tile, stats, inputs, reduced);
       rows.write(tile, reduced.row, share);
@@ -243,7 +241,7 @@ class Walk {
       const std::int64_t left = plan_.blocks - first;
       const std::int64_t count = left < tuning::kSharedBlocks ? left : tuning::kSharedBlocks;
       split_blocks(first, count, [&](BlockWalker<Op>& walker, std::int64_t block, Next next) {
-        parts[block - first] = walker.reduce(tile, block, nullptr, next);
+        walker.reduce(tile, block, nullptr, next, parts[block - first]);
       });
       if (first == 0) stats = parts[0];
       for (std::int64_t i = first == 0 ? 1 : 0; i < count; ++i) merge(tile, stats, parts[i]);

@@ -59,7 +59,7 @@ struct Registers {
   friend SOFTLANE_INLINE V operator/(const V& a, const V& b) { return V(a.part[I] / b.part[I]...); }
   friend SOFTLANE_INLINE V operator-(const V& a) { return V(-a.part[I]...); }
 
-  friend SOFTLANE_INLINE T first_lane(const V& a) { return a.lane(0); }
+  friend SOFTLANE_INLINE T first_lane(const V& a) { return a.part[0][0]; }
 
   /// a * b + c, rounded once.
   friend SOFTLANE_INLINE V fused_mul_add(const V& a, const V& b, const V& c) {
@@ -135,13 +135,19 @@ struct Registers {
     return V(from_bits(to_bits(a.part[I]) >> kFractionBits | rounder)...);
   }
 
-  /// The low bits of a are a biased exponent, and below that an index into core::ExpTable's
-  /// entries.
-  friend SOFTLANE_INLINE V table_power(const V& a, const std::uint32_t* entries) {
+  /// The low bits of a are an exponent, and below that an index into core::ExpTable's entries. The
+  /// low bits of `bias`, a V or one number, are added to that exponent.
+  template <class Bias>
+  friend SOFTLANE_INLINE V table_power(const V& a, const std::uint32_t* entries, const Bias& bias) {
     constexpr unsigned kShift = kFractionBits - std::countr_zero(unsigned{kTableSize});
+    const V biases = low_bits_to_exponent(V(bias));
     const auto table = core::load_unaligned<Bits>(entries);
-    return V(
-        from_bits(simd::look_up(table, to_bits(a.part[I])) + (to_bits(a.part[I]) << kShift))...);
+    const auto entry = [&](int i) SOFTLANE_INLINE_LAMBDA {
+      const Bits added = to_bits(biases.part[i]);
+      return std::is_same_v<Bias, T> ? simd::look_up(table + added, to_bits(a.part[i]))
+                                     : simd::look_up(table, to_bits(a.part[i])) + added;
+    };
+    return V(from_bits(entry(I) + (to_bits(a.part[I]) << kShift))...);
   }
   friend SOFTLANE_INLINE V fraction_of(const V& a) { return V(simd::fraction_of(a.part[I])...); }
   friend SOFTLANE_INLINE V times_power_of_floor(const V& a, const V& b) {

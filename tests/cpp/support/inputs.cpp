@@ -14,6 +14,8 @@ Values draw_row(const Case& c, std::int64_t row, Random& random) {
   const double most = largest(c.dtype);
   // Scales the distances at which exponentials vanish, and the size that counts as huge.
   const double reach = c.dtype == DType::kFloat64 ? 8 : 1;
+  // From a maximum of this size on, the kernels subtract it.
+  const double limit = c.dtype == DType::kFloat64 ? 2048 : 192;
   const double level = 3 * random.normal();
   const double drop = random.uniform() * random.uniform() * 40;
   const double sign = row % 2 == 0 ? 1 : -1;
@@ -38,9 +40,9 @@ Values draw_row(const Case& c, std::int64_t row, Random& random) {
         case Logits::kOneDominant:
           return i == special ? level : level - 2 * drop + (row % 2 == 0 ? 0 : noise);
         case Logits::kOffset:
-          return sign * 230 * reach + 3 * noise;
+          return sign * 0.9 * limit + 3 * noise;
         case Logits::kAroundExactLimit:
-          return sign * 256 * reach + 12 * (ramp - 0.6) + noise;
+          return sign * limit + 12 * (ramp - 0.6) + noise;
         case Logits::kHugeOffset:
           return sign * 2e4 + 3 * noise;
         case Logits::kExtreme:
