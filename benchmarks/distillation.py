@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import softlane.torch as st
-from benchmarks.heads import Calls, compare, in_new_process, peak_bytes
+from benchmarks.heads import Calls, added_bytes, bare_products, compare, in_new_process
 
 
 def usual_loss(student: Any, teacher: Any, beta: float) -> Any:
@@ -54,25 +54,10 @@ def linear_calls(tokens: int, features: int, classes: int) -> Calls:
     }
 
 
-def bare_products(tokens: int, features: int, classes: int) -> Callable[[], Any]:
-    """The linear form's four products, each in one piece and into memory that is there already."""
-    hidden, weight = torch.randn(tokens, features), torch.randn(classes, features)
-    logits, of_hidden, of_weight = torch.zeros(tokens, classes), hidden.clone(), weight.clone()
-    return lambda: (
-        [torch.mm(hidden, weight.T, out=logits) for _ in "st"],
-        torch.mm(logits, weight, out=of_hidden),
-        torch.mm(logits.T, hidden, out=of_weight),
-    )
-
-
 def weigh(*sizes: int) -> int:
-    """Returns how far a call raises the peak memory, less the gradients that it returns."""
+    """Returns `added_bytes` for the linear form, or with two sizes for Jensen-Shannon on logits."""
     calls_for: Any = linear_calls if len(sizes) == 3 else lambda r, c: loss_calls(r, c, 0.5)
-    calls_for(*[64] * len(sizes))["softlane"]()
-    call = calls_for(*sizes)["softlane"]
-    before = peak_bytes()
-    gradients = call()
-    return peak_bytes() - before - sum(gradient.nbytes for gradient in gradients)
+    return added_bytes(calls_for, "softlane", *sizes)
 
 
 def main() -> None:
@@ -89,7 +74,7 @@ def main() -> None:
     for name, beta in (("KL", 0), ("Jensen-Shannon", 0.5)):
         calls = loss_calls(rows, classes, beta, not flags.no_compile)
         compare(f"{name} {flags.logits}", calls, flags.rounds)
-    products = bare_products(*flags.head)
+    products = bare_products(flags.head[0], flags.head[1], flags.head[2], models=2)
     compare(f"linear KL {flags.head}", linear_calls(*flags.head), flags.rounds, products=products)
     longer = [10 * flags.head[0], *flags.head[1:]]
     for sizes in [] if flags.no_memory else [flags.logits, flags.head, longer]:

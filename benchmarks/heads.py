@@ -43,12 +43,12 @@ def head_calls(tokens: int, features: int, classes: int) -> Calls:
     return calls
 
 
-def bare_products(tokens: int, features: int, classes: int) -> Callable[[], Any]:
-    """The head's three products, each in one piece and into memory that is there already."""
+def bare_products(tokens: int, features: int, classes: int, models: int = 1) -> Callable[[], Any]:
+    """Each model's logits and one's two gradients, in one piece and into memory that is there."""
     hidden, weight = torch.randn(tokens, features), torch.randn(classes, features)
     logits, of_hidden, of_weight = torch.zeros(tokens, classes), hidden.clone(), weight.clone()
     return lambda: (
-        torch.mm(hidden, weight.T, out=logits),
+        [torch.mm(hidden, weight.T, out=logits) for _ in range(models)],
         torch.mm(logits, weight, out=of_hidden),
         torch.mm(logits.T, hidden, out=of_weight),
     )
@@ -95,13 +95,18 @@ def peak_bytes() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
-def weigh_head(name: str, *sizes: int) -> int:
+def added_bytes(calls_for: Callable[..., Calls], name: str, *sizes: int) -> int:
     """Returns how far a call raises the peak memory, less the gradients that it returns."""
-    head_calls(64, 64, 64)[name]()
-    call = head_calls(*sizes)[name]
+    calls_for(*[64] * len(sizes))[name]()
+    call = calls_for(*sizes)[name]
     before = peak_bytes()
     gradients = call()
     return peak_bytes() - before - sum(gradient.nbytes for gradient in gradients)
+
+
+def weigh_head(name: str, *sizes: int) -> int:
+    """Returns `added_bytes` for one of the `head_calls`."""
+    return added_bytes(head_calls, name, *sizes)
 
 
 def fine_tune(name: str, is_patched: bool) -> dict[str, Any]:

@@ -29,6 +29,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     endforeach()
     # Ordering the instructions with an eye on the registers saves spills, and 2 to 6% of the time.
     list(APPEND SOFTLANE_FLAGS_${isa} -fschedule-insns -fsched-pressure -fno-schedule-insns2)
+    # Across branches, it would also run the prefetches that a plan has turned off.
+    list(APPEND SOFTLANE_FLAGS_${isa} -fno-sched-interblock)
   endforeach()
 endif()
 

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# The functions rule it out first, as `isinstance` takes a tenth of a small call to say no.
+from numpy import ndarray
+
 from softlane import _native
 from softlane._loss import LossConfig, TokenLogprobs
 from softlane._native import Tensor
@@ -46,7 +49,7 @@ def softmax(
         causal: Whether row i of each matrix in the last two dims sees only its first i + 1 entries.
     """
     is_plain = scale is None and mask is None and causal is False
-    if isinstance(x, Tensor) and out is None:
+    if out is None and type(x) is not ndarray and isinstance(x, Tensor):
         dim = _class_dims("softmax", dim, axis)
         if is_plain:
             return x.softmax(dim, dtype)
@@ -68,7 +71,7 @@ def log_softmax(
 
     A dominant entry keeps its small result: logits (30, 0) give (-9.36e-14, -30).
     """
-    if isinstance(x, Tensor) and out is None:
+    if out is None and type(x) is not ndarray and isinstance(x, Tensor):
         return x.log_softmax(_class_dims("log_softmax", dim, axis), dtype)
     return _native.log_softmax(x, dim, axis, dtype, out)
 
@@ -92,7 +95,7 @@ def logsumexp(
         scale: Any finite number.
         bias: Broadcasts to `x`.
     """
-    if isinstance(x, Tensor):
+    if type(x) is not ndarray and isinstance(x, Tensor):
         dim = _class_dims("logsumexp", dim, axis)
         return _native.tensor_logsumexp(x, dim, bool(keepdim), scale, _beside(x, bias))
     return _native.logsumexp(x, dim, axis, bool(keepdim), scale, bias)
@@ -177,7 +180,7 @@ def cross_entropy(
         dim = _class_dims("cross_entropy", dim, axis, None)
     # The fields of a LossConfig, which is slow to make for a small call.
     config = ignore_index, reduction, label_smoothing, dim, softcap, temperature, z_loss
-    if isinstance(logits, Tensor):
+    if type(logits) is not ndarray and isinstance(logits, Tensor):
         labels = _beside(logits, target)
         return _native.tensor_cross_entropy(logits, labels, weight, sample_weight, config, dtype)
     return _native.cross_entropy(

@@ -9,11 +9,6 @@
 namespace softlane::cpu {
 namespace {
 
-double value_or(const core::Line& line, std::int64_t row, double otherwise) {
-  if (line.data != nullptr) read_doubles(line, row, 1, &otherwise);
-  return otherwise;
-}
-
 [[gnu::noinline]] void distill_rows(const core::DistillationProblem& problem, const WholeRows& rows,
                                     const KernelSet& kernels) {
   core::DoubleWord<double> divisor = core::double_word(1.0);

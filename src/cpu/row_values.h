@@ -10,7 +10,14 @@ namespace softlane::cpu {
 /// Elements [first, first + count) of a floating line.
 void read_doubles(const core::Line& line, std::int64_t first, int count, double* to);
 
-/// The same for an integer line. Values above the largest int64 come out as that.
+/// Element `index` of a floating line, or `otherwise` if the line has no data.
+inline double value_or(const core::Line& line, std::int64_t index, double otherwise) {
+  if (line.data != nullptr) read_doubles(line, index, 1, &otherwise);
+  return otherwise;
+}
+
+/// Elements [first, first + count) of an integer line. Values above the largest int64 come out as
+/// that.
 void read_labels(const core::Line& line, std::int64_t first, int count, std::int64_t* to);
 
 /// Element `index` of an integer line. A uint64 keeps its bits.

@@ -17,9 +17,7 @@ using core::SelectionKind;
 using core::SelectionProblem;
 
 double option_of(const core::RowOption<double>& option, std::int64_t row) {
-  double value = option.number;
-  if (option.line.data != nullptr) read_doubles(option.line, row, 1, &value);
-  return value;
+  return value_or(option.line, row, option.number);
 }
 
 std::int64_t option_of(const core::RowOption<std::int64_t>& option, std::int64_t row) {

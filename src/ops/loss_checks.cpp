@@ -1,4 +1,6 @@
 // The checks of a cross-entropy's arguments, and the shapes and dtypes of its results.
+#include <algorithm>
+#include <array>
 #include <bit>
 
 #include "core/shards.h"
@@ -134,6 +136,9 @@ void check_row_results(std::string_view op, const LossResults& results, const Di
     fail<TypeError>(op, "correct has dtype ", correct.view->dtype(), ", but must be bool");
   }
   check_shape(op, loss, is_reduced ? Dims() : batch, is_reduced ? "as the loss is reduced" : kWhy);
+  const auto is_given = [](const Named& result) { return result.view != nullptr; };
+  if (std::ranges::none_of(std::array{logprob, entropy, correct, statistics, summary}, is_given))
+    return;
   for (const Named& result : {logprob, entropy, correct}) check_shape(op, result, batch, kWhy);
   if (statistics.view != nullptr) {
     check_shape(op, statistics, with_values(batch, 2), "two values for each row");

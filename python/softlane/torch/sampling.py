@@ -153,21 +153,6 @@ def filter_logits(
 
 def top_logprobs(logits: Tensor, k: int, *, temperature: Any = 1.0) -> TopLogprobs:
     """Returns the `k` largest log-probabilities of each row and their classes, best first."""
-    # The kernel takes a dozen microseconds on one row, so the usual call goes straight to it.
-    if (
-        type(logits) is Tensor
-        and type(k) is int
-        and type(temperature) is float
-        and not (logits.requires_grad or torch.compiler.is_compiling())
-        and logits.dtype is torch.float32
-        and (shape := logits.shape)
-        and 0 <= k <= shape[-1]
-        and is_direct(logits)
-    ):
-        values = logits.new_empty((*shape[:-1], k))
-        indices = torch.empty_like(values, dtype=torch.int64)
-        _native.torch_top_logprobs(logits, values, indices, temperature)
-        return TopLogprobs(values, indices)
     indices, values = _call("top_logprobs", best_logprobs, logits, k, temperature=temperature)
     if logits.requires_grad and torch.is_grad_enabled():
         values = log_softmax(_tempered(logits, temperature), -1).gather(-1, indices)

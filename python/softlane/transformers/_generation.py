@@ -101,7 +101,7 @@ def members_for(base: Any) -> dict[str, Any]:
 
     @functools.wraps(base._sample)
     def fused(self: Any, input_ids: Tensor, *arguments: Any, **options: Any) -> Any:
-        config = options.get("generation_config")
+        config: Any = options.get("generation_config")
         if config is not None and not config.do_sample:
             return base._sample(self, input_ids, *arguments, **options)
         reason = None
@@ -109,8 +109,8 @@ def members_for(base: Any) -> dict[str, Any]:
             reason = "it has a decoding loop of its own"
         elif not is_supported(input_ids.new_empty(0, dtype=torch.float32)):
             reason = f"softlane cannot use {input_ids.device}"
-        if reason is not None or config is None:
-            count_unfused(self, "sampling", str(reason))
+        if reason is not None:
+            count_unfused(self, "sampling", reason)
             return base._sample(self, input_ids, *arguments, **options)
         shows_scores = bool(config.return_dict_in_generate and config.output_scores)
         processors = _with_fused_filters(options["logits_processor"], shows_scores)

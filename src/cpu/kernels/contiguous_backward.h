@@ -44,7 +44,7 @@ class Group {
       const Block block(index, classes_);
       DoubleWord<V> sums[V::kSize];
       for (int lane = 0; lane < rows; ++lane) sums[lane] = sum(source(first, lane, block), block);
-      const auto own = summarize(fold_register<V::kSize>(sums, rows, JoinBySum()));
+      const auto own = summarize(fold_up_to<V::kSize>(sums, rows, JoinBySum()));
       stats = index == 0 ? own : op_.merge(stats, own);
     }
     const Row row = op_.finish(stats, {});

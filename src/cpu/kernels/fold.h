@@ -50,6 +50,13 @@ SOFTLANE_INLINE Item fold_all(const Item* items, Join join) {
   }
 }
 
+/// Folds up to a register's worth of items, in the quicker way if they are that many.
+template <int kWidth, class Item, class Join>
+SOFTLANE_INLINE Item fold_up_to(Item* items, int count, Join join) {
+  return count >= kWidth ? fold_all<kWidth>(items, join)
+                         : fold_register<kWidth>(items, count, join);
+}
+
 /// Sets one register of a tile's per-row values.
 template <class Real>
 SOFTLANE_INLINE void set_part(Quad<Real>& rows, int part, const Vec<Real>& value) {
@@ -71,11 +78,7 @@ template <class Real, class Item, class Rows, class Join>
   Item folded{};
   for (int part = 0; part < (count > kWidth ? 4 : 1); ++part) {
     const int left = count - part * kWidth;
-    if (left >= kWidth) {
-      folded = fold_all<kWidth>(items + part * kWidth, join);
-    } else if (left > 0) {
-      folded = fold_register<kWidth>(items + part * kWidth, left, join);
-    }
+    if (left > 0) folded = fold_up_to<kWidth>(items + part * kWidth, left, join);
     set_part(rows, part, folded);
   }
 }

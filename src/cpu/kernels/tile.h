@@ -33,6 +33,7 @@ struct Tile {
 
   template <class R>
   SOFTLANE_INLINE typename R::Mask live_lanes() const {
+    if (live == all()) return less(R::iota(), R(static_cast<typename R::Real>(rows)));
     typename R::Real flags[R::kSize];
     for (int i = 0; i < R::kSize; ++i) flags[i] = is_live(i) ? 1 : 0;
     return less(R(0), load<typename R::Real, R>(flags));
