@@ -294,9 +294,14 @@ void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const
   plan.prefetch_bytes[0] = plan.prefetch_bytes[1] = tuning::kPrefetchBytes;
   if (traits.shifts) {
     // The search for the maximum is too quick to hide a wait, so its tile must already be there.
-    const std::ptrdiff_t tile_bytes = plan.blocks > 1 ? kBlockClasses * logits.classes.stride()
-                                                      : plan.tile_rows * logits.rows.stride();
-    plan.prefetch_bytes[0] = plan.looks_ahead ? 2 * tile_bytes : tile_bytes;
+    const auto bytes_to_next = [&](const Matrix& input) {
+      return plan.blocks > 1 ? kBlockClasses * input.classes.stride()
+                             : plan.tile_rows * input.rows.stride();
+    };
+    plan.prefetch_bytes[0] = (plan.looks_ahead ? 2 : 1) * bytes_to_next(logits);
+    // So is the copy of a second input.
+    if (traits.inputs > 1 && plan.buffers > 0)
+      plan.prefetch_bytes[1] = bytes_to_next(problem.inputs[1]);
   }
 }
 

@@ -10,17 +10,7 @@ from softlane import _native
 from softlane._native import Tensor
 from softlane._tensor import kinds
 from softlane._tensor.creation import arange, empty
-from softlane._tensor.kinds import DTYPES, DTypeError, ShapeError
-
-
-def checked(op: str, name: str, x: Any) -> Tensor:
-    """Returns `x`, which must be a tensor."""
-    if not isinstance(x, Tensor):
-        raise TypeError(
-            f"{op}: {name} is of type {type(x).__name__}, but must be a Tensor; convert it with "
-            "softlane.tensor()"
-        )
-    return x
+from softlane._tensor.kinds import DTYPES, DTypeError, ShapeError, checked
 
 
 def wrap_dim(op: str, dim: int, ndim: int) -> int:

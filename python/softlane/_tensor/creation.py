@@ -73,10 +73,7 @@ def _like(create: Any) -> _Imitator:
     def imitate(
         input: Tensor, *, dtype: _DType = None, device: _Device = None, requires_grad: bool = False
     ) -> Tensor:
-        if not isinstance(input, Tensor):
-            raise TypeError(
-                f"{name}: input is of type {type(input).__name__}, but must be a Tensor"
-            )
+        kinds.checked(name, "input", input)
         place = input.device if device is None else device
         result: Tensor = create(
             input.shape, dtype=dtype or input.dtype, device=place, requires_grad=requires_grad

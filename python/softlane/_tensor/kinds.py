@@ -163,3 +163,13 @@ def as_number(value: object) -> bool | int | float | None:
     if isinstance(value, np.floating):
         return float(value)
     return value.item() if isinstance(value, np.integer | np.bool_) else None
+
+
+def checked(op: str, name: str, x: Any) -> _native.Tensor:
+    """Returns `x`, which must be a tensor."""
+    if not isinstance(x, _native.Tensor):
+        raise TypeError(
+            f"{op}: {name} is of type {type(x).__name__}, but must be a Tensor; convert it with "
+            "softlane.tensor()"
+        )
+    return x

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from softlane._native import Tensor
-from softlane._tensor.composed import checked
+from softlane._tensor.kinds import checked
 
 
 def _function(name: str) -> Callable[..., Any]:

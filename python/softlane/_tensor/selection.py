@@ -6,9 +6,9 @@ import sys
 from softlane._native import Tensor
 from softlane._sampling import sample, top_logprobs
 from softlane._tensor import kinds
-from softlane._tensor.composed import checked, gather, stack, where, wrap_dim
+from softlane._tensor.composed import gather, stack, where, wrap_dim
 from softlane._tensor.creation import rand, randint, zeros
-from softlane._tensor.kinds import DTYPES, DeviceLike, DTypeError, ShapeError
+from softlane._tensor.kinds import DTYPES, DeviceLike, DTypeError, ShapeError, checked
 
 
 def topk(

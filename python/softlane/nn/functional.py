@@ -7,8 +7,9 @@ from softlane._implicit import implicit_dim
 from softlane._loss import LossConfig
 from softlane._native import Tensor
 from softlane._tensor import kinds, math
-from softlane._tensor.composed import check_indices, checked, gather, where
+from softlane._tensor.composed import check_indices, gather, where
 from softlane._tensor.creation import arange, rand
+from softlane._tensor.kinds import checked
 from softlane._tensor.math import sigmoid, tanh
 from softlane._types import Reduction
 

@@ -44,7 +44,16 @@ class Contiguous {
       sweep.visible = visible;
     }
     const bool is_capped = load.scaling.is_capped();
-    for (int i = 0; i < kTraits.inputs; ++i) {
+    const std::byte* origins[kTraits.inputs][R::kSize];
+    // From the last, as the load step of the logits may need the factors.
+    for (int i = kTraits.inputs - 1; i >= 0; --i) {
+      sweep.origins[i] = (kTraits.sums > 0 ? sweep.reduce_rows : sweep.store_rows).input[i];
+      if (plan.buffers > 0 && plan.prefetch_bytes[0] != 0 &&
+          (reduce != nullptr || kTraits.sums == 0)) {
+        locate(job_.problem.inputs[i], kTraits.sums > 0 ? reduce->tile : store->tile, block,
+               origins[i]);
+        sweep.origins[i] = origins[i];
+      }
       if (reduce != nullptr) {
         fetch(i, reduce->tile, block, i, sweep.reduce_rows.input[i], sweep.visible);
       }
@@ -184,7 +193,7 @@ class Contiguous {
                              const std::byte** rows, const int* visible) const {
     const core::Matrix& matrix = job_.problem.inputs[input];
     const bool changes = input == 0 && job_.problem.load.changes_values();
-    if (changes || stages(matrix))
+    if (changes || stages(matrix) || kTraits.addend == core::Addend::kFactor)
       return stage(matrix, changes, tile, block, buffer, rows, visible);
     locate(matrix, tile, block, rows);
   }
@@ -200,11 +209,14 @@ class Contiguous {
                 block.first, classes, line);
       if (!changes) continue;
       const core::LoadStep& load = job_.problem.load;
-      // A mask has been read before, to find the classes that are visible.
-      if (!kMasks && addend_of(lane) != nullptr) {
+      const Real* addend = addend_of(lane);
+      if constexpr (kTraits.addend == core::Addend::kFactor) {
+        addend = line_in(1, lane);
+      } else if (!kMasks && addend != nullptr) {
+        // A mask has been read before, to find the classes that are visible.
         read_addend(load.addend, tile.first + lane, block.first, classes, addend_of(lane));
       }
-      load_line(load.scaling, kTraits.addend, addend_of(lane), classes, line);
+      load_line(load.scaling, kTraits.addend, addend, classes, line);
     }
   }
 

@@ -129,6 +129,8 @@ void load_panel(const core::LoadStep& load_step, core::Addend kind, const Block&
   if (addend.data == nullptr) {
     load_line<Real>(load_step.scaling, kind, nullptr, count, logits.data);
     if (load_step.scaling.is_capped()) std::memcpy(scratch.data, logits.data, count * sizeof(Real));
+  } else if (kind == core::Addend::kFactor) {
+    load_line(load_step.scaling, kind, scratch.data, count, logits.data);
   } else if (!addend.rows.is_uniform() || addend.rows.stride() != 0) {
     addend.dtype == DType::kBool ? read_boolean_panel(addend, block, scratch)
                                  : read_panel(addend, block, scratch);

@@ -23,6 +23,7 @@ void load_line(const core::Scaling& scaling, core::Addend kind, const Real* adde
                Real* logits);
 
 /// The same for a panel. `scratch` is another. It takes the addend, or a copy of capped logits.
+/// Factors are an input of their op, and are there already.
 template <class Real>
 void load_panel(const core::LoadStep& load, core::Addend kind, const Block& block,
                 const Panel<Real>& logits, const Panel<Real>& scratch);

@@ -139,7 +139,8 @@ class RowPerLane {
       ahead_[i] = {problem.inputs[i], block, tile.first, band_rows_, band_rows_};
     }
     if (kTraits.has_load_step && problem.load.is_active()) {
-      load_panel(problem.load, kTraits.addend, block, panel(0, tile), panel(kTraits.inputs, tile));
+      const int spare = kTraits.addend == core::Addend::kFactor ? 1 : kTraits.inputs;
+      load_panel(problem.load, kTraits.addend, block, panel(0, tile), panel(spare, tile));
     }
     if (problem.output.data != nullptr && !job_.plan.streaming) {
       ahead_[kTraits.inputs] = {problem.output, block, tile.first, 0, band_rows_};

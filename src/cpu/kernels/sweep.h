@@ -73,6 +73,8 @@ struct Sweep {
   /// The two steps may keep their values in the same place. The store step then uses them up as the
   /// reduce step replaces them.
   RowPointers<Real> reduce_rows;
+  /// For each input, the rows that prefetches count from: those in memory, and not their copies.
+  const std::byte* const* origins[2];
   /// The results: each row's partial sums.
   LaneSums<Op> sums[core::array_size(Op::kTraits.sums)];
   Vec<Real> counts[kRows];
@@ -141,6 +143,8 @@ template <class T, Steps kSteps, class TileOp>
     RowSource<Real> current = source(sweep.reduce_rows);
     RowSource<Real> previous = source(sweep.store_rows);
     std::byte* const output = sweep.output[lane];
+    const std::byte* const origin[2] = {sweep.origins[0][lane],
+                                        sweep.origins[kTraits.inputs - 1][lane]};
     // With nothing to look at, the search goes over this row, and its result is dropped.
     const std::byte* const next = looks_ahead ? sweep.next_rows[lane] : current.input[0];
 
@@ -196,9 +200,8 @@ template <class T, Steps kSteps, class TileOp>
       }
       if (kIsAny ? c < next_end : kTraits.shifts && reduces) running.add(next + c * sizeof(T));
       if (is_large && (kTraits.sums == 0 || reduces)) {
-        const RowSource<Real>& read = kTraits.sums > 0 ? current : previous;
-        prefetch<kStepBytes, kFirstInput>(read.input[0], c * sizeof(T) + ahead[0]);
-        if (kTraits.inputs > 1) prefetch<kStepBytes>(read.input[1], c * sizeof(T) + ahead[1]);
+        prefetch<kStepBytes, kFirstInput>(origin[0], c * sizeof(T) + ahead[0]);
+        if (kTraits.inputs > 1) prefetch<kStepBytes>(origin[1], c * sizeof(T) + ahead[1]);
       }
     }
     if constexpr (!kIsAny && requires { row.label_gradient; }) {
@@ -210,8 +213,7 @@ template <class T, Steps kSteps, class TileOp>
     if (reduce_end > 0) sums.catch_up();
     if (has_tail) {
       accumulate_tail<T, true>(op, shift, current, run.reduce_classes, sums);
-      if (is_large)
-        prefetch<kStepBytes, kFirstInput>(current.input[0], reduce_end * sizeof(T) + ahead[0]);
+      if (is_large) prefetch<kStepBytes, kFirstInput>(origin[0], reduce_end * sizeof(T) + ahead[0]);
     }
     if (looks_ahead) {
       sweep.next_maxima[lane] =

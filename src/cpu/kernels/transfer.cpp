@@ -201,6 +201,9 @@ struct Mover {
       }
     }
     for (int c = 0; row < patch.rows && c < patch.classes; ++c) {
+      for (int i = 0; kRead && patch.row_stride == kSize && i < patch.rows * kSize; i += 128) {
+        prefetch<128>(patch.data, (c + tuning::kPrefetchClasses) * patch.class_stride + i);
+      }
       run(patch.data + c * patch.class_stride + row * patch.row_stride, patch.row_stride,
           patch.rows - row, panel + c * patch.pitch + row);
     }
