@@ -30,6 +30,7 @@ def test_the_default_threads_follow_affinity(run_python):
     assert run_python(f"import os; os.sched_setaffinity(0, [{cpu}]); {PRINT_THREADS}") == "1"
 
 
+@pytest.mark.slow
 def test_show_config_names_the_choices(run_python):
     code = "import softlane as sl; sl.set_num_threads(3); sl.show_config()"
     words = " ".join(run_python(code, SOFTLANE_ISA="portable", SOFTLANE_CACHE_MB="7").split())
