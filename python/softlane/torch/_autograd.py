@@ -144,8 +144,9 @@ def _loss_backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor 
         grad = saved[4].new_zeros(())
     grads = grad, others[1] if len(others) > 1 else None
     needed, direct = ctx.needs_input_grad[:4], is_direct(*grads, *saved)
+    unused = [None] * (len(config) + 4)
     if is_one_kernel() and not any(needed[1:]):
-        return (_operators if direct else ops).loss_backward(*saved, *grads, *config), *[None] * 11
+        return (_operators if direct else ops).loss_backward(*saved, *grads, *config), *unused
 
     def by_reference(*tensors: Any) -> list[Tensor | None]:
         op = _reference.loss if saved[5] is None else _reference.token_logprobs
@@ -154,9 +155,9 @@ def _loss_backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor 
         return _reference.gradients(function, tensors[:4], needed, upstream)
 
     if not direct or any(needed[1:]):
-        return *by_reference(*saved[:4], *grads), *[None] * 8
+        return *by_reference(*saved[:4], *grads), *unused[3:]
     kernel = functools.partial(_operators.loss_backward, *saved, *grads, *config)
-    return _Differentiable.apply(kernel, by_reference, *saved[:4], *grads), *[None] * 11
+    return _Differentiable.apply(kernel, by_reference, *saved[:4], *grads), *unused
 
 
 def _save_distillation(ctx: Any, inputs: Any, output: Any) -> None:
