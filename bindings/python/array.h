@@ -21,6 +21,7 @@ namespace nb = nanobind;
 void import_numpy();
 
 void define_array_functions(nb::module_& module);
+void define_capsules(nb::module_& module);
 void define_distillation_functions(nb::module_& module);
 void define_sampling_functions(nb::module_& module);
 
@@ -47,7 +48,8 @@ std::optional<MutableView> view_of(std::string_view op, std::string_view name,
 std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes,
                                            const void* input);
 
-/// An object with DLPack's two methods, for a view whose memory `owner` keeps alive.
+/// An object with DLPack's two methods, for a view whose memory `owner` keeps alive. Its
+/// capsules go through finish_capsule before another library gets them.
 nb::object export_view(const MutableView& view, nb::handle owner, bool is_read_only = false);
 
 /// A view, and what keeps its memory alive.

@@ -48,6 +48,7 @@ void define_module(nb::module_& module) {
   nb::register_exception_translator(translate_error);
 
   define_array_functions(module);
+  define_capsules(module);
   define_distillation_functions(module);
   define_sampling_functions(module);
 

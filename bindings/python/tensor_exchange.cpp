@@ -63,25 +63,11 @@ nb::object export_tensor(const Tensor& x, std::uintptr_t stream) {
   return export_view(x.data(), owner, x.state().storage->is_read_only);
 }
 
-/// Sets DLPack's flag for a copy, which only a versioned capsule has.
-void mark_as_copy(const nb::capsule& capsule) {
-  struct Versioned {
-    std::uint32_t version[2];
-    void* context;
-    void (*deleter)(Versioned*);
-    std::uint64_t flags;
-  };
-  constexpr std::uint64_t kIsCopied = 2;
-  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") == 0) return;
-  static_cast<Versioned*>(capsule.data())->flags |= kIsCopied;
-}
-
 }  // namespace
 
 void define_tensor_exchange(nb::module_& module) {
   module.def("import_tensor", import_tensor);
   module.def("export_tensor", export_tensor);
-  module.def("mark_as_copy", mark_as_copy);
   // NumPy has no bfloat16 that DLPack knows, so that travels as float16.
   module.def("swap_half_type", [](const Tensor& x) {
     const DType other = x.dtype() == DType::kFloat16 ? DType::kBFloat16 : DType::kFloat16;

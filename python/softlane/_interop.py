@@ -142,8 +142,8 @@ def allocate_like(op: str, like: Any, shape: list[int], strides: list[int], dtyp
         raise MemoryError(f"{op}: could not allocate the result ({error})") from error
 
 
-class GpuArray:
-    """A result on a GPU, on its way to another library."""
+class Export:
+    """A result on its way to another library."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -154,7 +154,7 @@ class GpuArray:
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> object:
         # No stream needs to wait: the result is complete, or on the default stream as a tensor is.
-        return self._array.__dlpack__(**options)
+        return _native.finish_capsule(self._array.__dlpack__(**options), False)
 
 
 def as_numpy(op: str, name: str, value: Any) -> npt.NDArray[Any]:
@@ -233,25 +233,17 @@ def finish_out(out: Any, written: npt.NDArray[Any] | None) -> None:
 
 def adopt(result: Any, like: Any) -> Any:
     """Returns the DLPack array `result` as an array of the library that `like` belongs to."""
-    is_on_gpu = result.__dlpack_device__()[0] in _CUDA_DEVICES
-    if is_on_gpu:
-        result = GpuArray(result)
+    result = Export(result)
     if hasattr(like, "__array_namespace__"):
         adopted = like.__array_namespace__().from_dlpack(result)
         # JAX can show the host as several devices, which are all the same to DLPack.
         device = getattr(like, "device", None)
-        if getattr(adopted, "device", None) == device:
-            return adopted
-        if is_on_gpu:
-            return adopted.to_device(device)
-        # With to_device, a thread of JAX's would drop the result, for which it needs the GIL. That
-        # hangs a process that has begun to exit. JAX drops a NumPy array on a thread of Python's.
-        return like.__array_namespace__().asarray(np.asarray(adopted), device=device)
+        return adopted if getattr(adopted, "device", None) == device else adopted.to_device(device)
     for kind in type(like).__mro__:
         library = sys.modules.get(kind.__module__.partition(".")[0])
         if library is not None and hasattr(library, "from_dlpack"):
             return library.from_dlpack(result)
-    return result if is_on_gpu else np.from_dlpack(result)
+    return result if result.__dlpack_device__()[0] in _CUDA_DEVICES else np.from_dlpack(result)
 
 
 def dtype_name(dtype: Any) -> str:

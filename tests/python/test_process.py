@@ -223,6 +223,46 @@ def test_the_interpreter_exits_while_a_daemon_thread_computes(run_python, call):
     assert [run_python(code) for _ in range(3)] == ["True"] * 3
 
 
+@pytest.mark.usefixtures("jnp")
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "kept = work(sl.softmax(x))",
+        "work(sl.softmax(x))",
+        "kept = work(jnp.from_dlpack(sl.ones(512, 512)))",
+        "kept = sl.softmax(jax.device_put(x, jax.devices()[1]))",
+    ],
+)
+@pytest.mark.slow
+def test_the_interpreter_exits_while_jax_holds_an_array(run_python, statement):
+    code = f"""
+        import softlane as sl, jax, jax.numpy as jnp
+        work = jax.jit(lambda a: jax.lax.fori_loop(0, 100, lambda _, b: jnp.tanh(b @ a), a))
+        x = jnp.ones((512, 512))
+        work(x).block_until_ready()
+        {statement}
+        print("done")
+    """
+    assert run_python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2") == "done"
+
+
+@pytest.mark.usefixtures("jnp")
+@pytest.mark.slow
+def test_an_array_that_a_thread_of_jax_drops_is_freed(run_python):
+    code = """
+        import tracemalloc, softlane as sl, jax, jax.numpy as jnp
+        work = jax.jit(lambda a: jax.lax.fori_loop(0, 10, lambda _, b: jnp.tanh(b @ a), a))
+        x = jnp.ones((512, 512))
+        work(x).block_until_ready()
+        tracemalloc.start()
+        for _ in range(20):
+            work(sl.softmax(x)).block_until_ready()
+        kept = sl.softmax(x)
+        print(tracemalloc.get_traced_memory()[0] >> 20)
+    """
+    assert 1 <= int(run_python(code, JAX_PLATFORMS="cpu")) <= 4
+
+
 def test_empty_cache_gives_freed_results_back(run_python):
     code = f"""{MEMORY_PROBE}
         x = np.broadcast_to(np.zeros(1024, np.float32), (9000, 1024))

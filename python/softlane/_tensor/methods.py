@@ -126,9 +126,7 @@ def _dlpack(
     consumer = stream if stream is not None and stream > 1 else 0
     source = self.detach().cpu() if is_moved else self.detach().clone() if copy else self
     capsule = _native.export_tensor(source, consumer).__dlpack__(max_version=max_version)
-    if source is not self:
-        _native.mark_as_copy(capsule)
-    return capsule
+    return _native.finish_capsule(capsule, source is not self)
 
 
 def to_bytes(x: Tensor) -> bytes:

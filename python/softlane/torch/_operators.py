@@ -56,7 +56,8 @@ def result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
 def cached_like(x: Tensor, dtype: torch.dtype | None, is_contiguous: bool) -> Tensor:
     """Returns a CPU tensor from softlane's cache, whose pages need not be faulted in."""
     # As a capsule, which spares PyTorch a dozen questions about its owner.
-    return torch.from_dlpack(_native.torch_cached_like(x, dtype, is_contiguous).__dlpack__())
+    capsule = _native.torch_cached_like(x, dtype, is_contiguous).__dlpack__()
+    return torch.from_dlpack(_native.finish_capsule(capsule, False))
 
 
 @operator(
