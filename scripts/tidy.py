@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-GCC_ONLY = ("-mmove-max", "-mstore-max", "-mno-avx256", "-fno-tree-ter", "-fsched", "-Wno-maybe")
+GCC_ONLY = ("-mmove-max", "-mstore-max", "-mno-avx256", "-fno-tree-", "-fsched", "-Wno-maybe")
 # The kernels are one source. One file includes all of the SIMD layer, so it stands for the rest
 # on all instruction sets but one.
 MAIN_ISA = "-DSOFTLANE_ISA=portable"
 PER_ISA_FILE = "transfer.cpp"
+# The build compiles that file in a batch with others, so its flags are taken from this one.
+FLAGS_FILE = "softmax_kernels.cpp"
 OTHER_ELEMENTS = {"-DSOFTLANE_ELEMENT=double", "-DSOFTLANE_ELEMENT=Float16"}
 COMPILER = os.environ.get("CXX", "c++")
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
@@ -42,12 +44,13 @@ def commands(build: Path) -> list[list[str]]:
         is_repeat = "emulated" in entry["command"] and "tests" not in source.parts
         is_per_isa = any(flag.startswith("-DSOFTLANE_ISA=") for flag in flags)
         is_other_isa = is_per_isa and main_isa not in flags
-        if not is_own or is_repeat or (is_other_isa and source.name != PER_ISA_FILE):
+        if not is_own or is_repeat or (is_other_isa and source.name != FLAGS_FILE):
             continue
-        runs.append([str(source), "--", *flags])
-        if source.name == PER_ISA_FILE and not is_other_isa and shutil.which(CROSS_COMPILER):
+        per_isa_file = str(source.with_name(PER_ISA_FILE))
+        runs.append([per_isa_file if is_other_isa else str(source), "--", *flags])
+        if source.name == FLAGS_FILE and not is_other_isa and shutil.which(CROSS_COMPILER):
             others = [flag for flag in flags if not flag.startswith("-DSOFTLANE_ISA")]
-            runs.append([str(source), "--", *others, *NEON])
+            runs.append([per_isa_file, "--", *others, *NEON])
     return runs
 
 

@@ -88,7 +88,7 @@ SOFTLANE_INLINE void by_register(const Op& op, int rows, Result& result, Formula
 struct AllRegisters {
   template <class Own, class OfQuads>
   SOFTLANE_INLINE const OfQuads& operator()(Own /*type*/, const OfQuads& quads) const {
-    return quads;
+    return quads;  // NOLINT(bugprone-return-const-ref-from-parameter): formulas pass no temporary
   }
 };
 

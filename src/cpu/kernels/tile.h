@@ -141,7 +141,10 @@ enum class Next { kUnknown, kBlock, kTile };
 /// The reduce step on one block of a tile. The geometry fills in `shift` and `totals`.
 template <class Op>
 struct ReduceStep {
-  SOFTLANE_INLINE ReduceStep(const Tile& rows, Next after) : tile(rows), next(after) {}
+  SOFTLANE_INLINE ReduceStep(const Tile& rows, Next after) : tile(rows), next(after) {
+    // An op without exponentials never sets its shift, which is copied all the same.
+    shift.has_offset = false;
+  }
 
   const Tile& tile;
   Next next;
