@@ -25,7 +25,7 @@ struct DistillationOptions {
 };
 
 /// The last dim of a summary, whose layout is private.
-inline constexpr std::int64_t kDistillationSummaryValues = 8;
+inline constexpr std::int64_t kDistillationSummaryValues = 10;
 
 /// Where the results go. Those that are null are not computed.
 struct DistillationResults {

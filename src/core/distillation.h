@@ -49,6 +49,9 @@ struct DistillationSummary {
   /// KL(s || m) and KL(t || m). The mixture m is s in the forward KL, and t in the reverse one.
   double of_student;
   double of_teacher;
+  /// The sums of s and of the slopes (see ClassTerms), without the student's dominant class.
+  double rest;
+  double rest_slope;
 };
 
 SOFTLANE_INLINE Normalizer merged(const Normalizer& a, const Normalizer& b) {
@@ -88,6 +91,24 @@ struct Side {
   double peak;
 };
 
+template <class V>
+struct ClassTerms {
+  V of_student;
+  V of_teacher;
+  /// The student's probability, s.
+  V probability;
+  /// s log(s / m), or in the forward KL the whole gradient, s - t.
+  V slope;
+};
+
+/// A class is dominant if the student gives it well over half of the probability. Its gradient is
+/// a difference that cancels as the student grows confident. A row's gradients add up to 0, so it
+/// is found from those of the other classes instead. This returns a logit that only it reaches.
+SOFTLANE_INLINE double dominant_from(const Normalizer& student) {
+  // With such a sum, the second logit is over 0.1 below the first.
+  return student.sum < 1.9 ? student.max - 0.05 : infinity<double>();
+}
+
 /// The terms of some classes, where both normalisers are known.
 template <class V>
 class Divergence {
@@ -110,9 +131,8 @@ class Divergence {
     return student_.term(logits - V(student_.offset)) * V(student_share_);
   }
 
-  /// Fills in the student's and the teacher's terms. Returns s log(s / m), or in the forward KL
-  /// the whole gradient, s - t.
-  SOFTLANE_INLINE V operator()(const V& student, const V& teacher, V (&terms)[2]) const {
+  template <bool kIsForward>
+  SOFTLANE_INLINE ClassTerms<V> terms_of(const V& student, const V& teacher) const {
     const V s = student - V(student_.offset);
     const V t = teacher - V(teacher_.offset);
     // d = log t - log s, from the exact difference of the logits.
@@ -133,20 +153,19 @@ class Divergence {
     };
     const V distance = magnitude(d);
     const Ratio ratio = ratio_for(distance);
+    const V probability = times_larger(select(student_leads, V(1), ratio.value));
 
-    if (beta_ == 0 || rest_ == 0) {
+    if (kIsForward || rest_ == 0) {
       // Where the smaller is p, and where the larger is.
       const V from_smaller = select(ratio.is_near, -mul_add(distance, ratio.less_one, ratio.tail),
                                     -mul_add(ratio.distance, ratio.value, ratio.less_one));
       const V from_larger = select(ratio.is_near, ratio.tail, distance + ratio.less_one);
-      if (beta_ == 0) {
-        terms[0] = V(0);
-        terms[1] = times_larger(select(student_leads, from_smaller, from_larger));
-        return times_larger(select(student_leads, -ratio.less_one, ratio.less_one));
+      if constexpr (kIsForward) {
+        return {V(0), times_larger(select(student_leads, from_smaller, from_larger)), probability,
+                times_larger(select(student_leads, -ratio.less_one, ratio.less_one))};
       }
-      terms[0] = times_larger(select(student_leads, from_larger, from_smaller));
-      terms[1] = V(0);
-      return times_larger(select(student_leads, distance, -ratio.distance * ratio.value));
+      return {times_larger(select(student_leads, from_larger, from_smaller)), V(0), probability,
+              times_larger(select(student_leads, distance, -ratio.distance * ratio.value))};
     }
 
     // m = larger (1 + y) = larger 2^k (1 + f)
@@ -166,9 +185,9 @@ class Divergence {
     const V of_smaller =
         select(less(magnitude(x), V(kNear)), ratio.value * (x * x * C::exp_tail(-x)),
                mul_add(ratio.value, x, -own * ratio.less_one));
-    terms[0] = times_larger(select(student_leads, of_larger, of_smaller));
-    terms[1] = times_larger(select(student_leads, of_smaller, of_larger));
-    return times_larger(select(student_leads, -log_mixture, ratio.value * x));
+    return {times_larger(select(student_leads, of_larger, of_smaller)),
+            times_larger(select(student_leads, of_smaller, of_larger)), probability,
+            times_larger(select(student_leads, -log_mixture, ratio.value * x))};
   }
 
  private:
@@ -223,6 +242,32 @@ SOFTLANE_INLINE void find_normalizers(Pair& pair, DistillationSummary& row) {
   row.teacher = {maxima.of[1], sums.of[1] / teacher.peak, 0};
 }
 
+/// The forward KL needs only the first two sums.
+template <bool kIsForward, class Pair, class V>
+SOFTLANE_INLINE void find_divergences(Pair& pair, const Divergence<V>& divergence,
+                                      DistillationSummary& row) {
+  constexpr int kSums = kIsForward ? 2 : 4;
+  const auto dominant = static_cast<RealOf<V>>(dominant_from(row.student));
+  const Sums<kSums> sums = pair.template sum_and_keep<kSums>(
+      [=](const V& student, const V& teacher, V(&terms)[kSums]) SOFTLANE_INLINE_LAMBDA {
+        const ClassTerms<V> own = divergence.template terms_of<kIsForward>(student, teacher);
+        const auto is_rest = less(student, V(dominant));
+        terms[0] = own.of_teacher;
+        terms[1] = select(is_rest, own.slope, V(0));
+        if constexpr (!kIsForward) {
+          terms[2] = own.of_student;
+          terms[3] = select(is_rest, own.probability, V(0));
+        }
+        return own.slope;
+      });
+  row.of_teacher = sums.of[0];
+  row.rest_slope = sums.of[1];
+  if constexpr (!kIsForward) {
+    row.of_student = sums.of[2];
+    row.rest = sums.of[3];
+  }
+}
+
 struct DistilledRow {
   /// Of the classes that the Pair holds.
   DistillationSummary summary;
@@ -255,16 +300,15 @@ SOFTLANE_INLINE DistilledRow distill(Pair& pair, const DistillationSettings& set
       }
       row.of_student += other.of_student;
       row.of_teacher += other.of_teacher;
+      row.rest += other.rest;
+      row.rest_slope += other.rest_slope;
     }
   }
 
   const double beta = settings.beta;
   const Divergence<V> divergence(row, beta);
-  if (stage != kFinish) {
-    const Sums<2> sums = pair.template sum_and_keep<2>(divergence);
-    row.of_student = sums.of[0];
-    row.of_teacher = sums.of[1];
-  }
+  if (stage != kFinish && beta == 0) find_divergences<true>(pair, divergence, row);
+  if (stage != kFinish && beta != 0) find_divergences<false>(pair, divergence, row);
   const double unless_unsound =
       is_sound(row.student) && is_sound(row.teacher) ? 0 : not_a_number<double>();
   const double student_weight = beta == 1 ? 1 : 1 - beta;
@@ -272,18 +316,27 @@ SOFTLANE_INLINE DistilledRow distill(Pair& pair, const DistillationSettings& set
     const Scaler<Real> scaler(settings.student);
     const auto factor =
         static_cast<Real>(upstream * student_weight * settings.student.scale + unless_unsound);
-    const auto mean = static_cast<Real>(row.of_student);
+    const auto dominant = static_cast<Real>(dominant_from(row.student));
+    const auto rest = static_cast<Real>(row.rest);
+    const auto rest_slope = static_cast<Real>(row.rest_slope);
+    // The two are equal where no class is dominant, but the second shares the slopes' errors.
+    const auto mean = static_cast<Real>(
+        is_finite(dominant) || beta == 0 ? row.of_student : row.rest_slope / row.rest);
     pair.store(
         [=](const V& student, V slope) SOFTLANE_INLINE_LAMBDA {
-          if (beta != 0) {
+          const auto is_rest = less(student, V(dominant));
+          if (beta == 0) {
+            slope = select(is_rest, slope, V(-rest_slope));
+          } else {
             const V s = divergence.student_probability(student);
-            slope = slope - zero_where(equal(s, V(0)), s * V(mean));
+            const V other = zero_where(equal(s, V(0)), select(is_rest, V(mean), V(rest_slope)));
+            slope = mul_add(-s, other, select(is_rest, slope, slope * V(rest)));
           }
           return (scaler.is_capped() ? scaler.through_cap(slope, student) : slope) * V(factor);
         },
         [=](const V& student, const V& teacher) SOFTLANE_INLINE_LAMBDA {
-          V terms[2];
-          return divergence(student, teacher, terms);
+          return beta == 0 ? divergence.template terms_of<true>(student, teacher).slope
+                           : divergence.template terms_of<false>(student, teacher).slope;
         });
   }
   const double loss = student_weight * row.of_student + (beta == 0 ? 1 : beta) * row.of_teacher;

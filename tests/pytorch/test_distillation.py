@@ -57,6 +57,22 @@ def test_each_pair_of_options(st, torch, reference, place, reduction, beta):
             reference.assert_same(reference.outcome(found, inputs), exact, 4e-6, options)
 
 
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+@pytest.mark.parametrize("lead", [8, 14, 20])
+def test_a_confident_students_gradient_does_not_cancel(st, torch, reference, place, beta, lead):
+    student, teacher = torch.randn(ROWS, CLASSES), torch.randn(ROWS, CLASSES)
+    student[:, 7] += lead
+    teacher[::2, 7] += lead + 4
+    options = {"beta": beta, "reduction": "sum"}
+    _, exact = reference.outcome(
+        lambda x: reference.distillation(x, teacher, **options), [student], wide=True
+    )
+    _, found = reference.outcome(
+        lambda x: st.distillation_loss(x.to(place), teacher.to(place), **options).cpu(), [student]
+    )
+    torch.testing.assert_close(found[:, 7].double(), exact[:, 7], rtol=4e-6, atol=0)
+
+
 def test_each_side_has_a_scale_before_its_cap(st, torch, reference):
     (x, w, _), (hidden, weight, _) = layer_of(torch), layer_of(torch)
     caps = {"softcap": 2.0, "teacher_softcap": 5.0}

@@ -122,7 +122,7 @@ struct Distill {
       const auto summary_of = [&](std::int64_t shard) {
         const std::byte* const from = a.summaries + (shard * a.rows + row) * sizeof(Summary);
         const auto at = [&](int i) { return device::load_global<double>(from + 8 * i); };
-        return Summary{{at(0), at(1), at(2)}, {at(3), at(4), at(5)}, at(6), at(7)};
+        return Summary{{at(0), at(1), at(2)}, {at(3), at(4), at(5)}, at(6), at(7), at(8), at(9)};
       };
       const double upstream = value_or(a.grad_output, row, a.scalar_grad_output);
       result =
@@ -144,9 +144,10 @@ struct Distill {
     if (a.summary == nullptr) return;
     const Summary& s = result.summary;
     const double values[] = {s.student.max, s.student.sum, s.student.gap, s.teacher.max,
-                             s.teacher.sum, s.teacher.gap, s.of_student,  s.of_teacher};
+                             s.teacher.sum, s.teacher.gap, s.of_student,  s.of_teacher,
+                             s.rest,        s.rest_slope};
     SOFTLANE_UNROLL
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < 10; ++i)
       device::store_global(a.summary + row * sizeof(s) + 8 * i, values[i]);
   }
 };
