@@ -152,6 +152,8 @@ template <class T, Steps kSteps, class TileOp>
     if (kTraits.shifts && reduces)
       shift = values_of_row<Shift<Vec<Real>>, Real>(sweep.reduce->shift, lane);
     if (!kIsAny) shift.has_offset = false;
+    // Halves that are so large lie far apart, and many of them tie for the maximum.
+    if (sizeof(T) == 2 && shift.has_offset) current.seeks_maximum = false;
     if constexpr (requires { op.has_entropy(); }) {
       if (op.has_entropy() && reduces) {
         const std::int64_t label = sweep.reduce->tile.labels[lane] - sweep.first_class;
