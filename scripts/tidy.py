@@ -11,7 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-GCC_ONLY = ("-mmove-max", "-mstore-max", "-mno-avx256", "-fno-tree-", "-fsched", "-Wno-maybe")
+GCC_ONLY = (
+    "-mmove",
+    "-mstore",
+    "-mmem",
+    "-mno-avx256",
+    "-fno-tree-",
+    "-fsched",
+    "-fno-sched",
+    "-Wno-maybe",
+)
 # The kernels are one source. One file includes all of the SIMD layer, so it stands for the rest
 # on all instruction sets but one.
 MAIN_ISA = "-DSOFTLANE_ISA=portable"
