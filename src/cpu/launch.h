@@ -34,6 +34,10 @@ class Launch {
   /// How many of LossJob::share_sums run() adds to.
   int shares() const { return plan_.shares; }
 
+  ThreadPool& threads() const { return threads_; }
+  /// How many of them run() uses.
+  int workers() const { return plan_.workers; }
+
   /// Does nothing if there are no elements. The caller is in KernelFloatMode.
   void run(const LossJob* loss = nullptr) const;
 

@@ -10,6 +10,7 @@
 #include "cpu/float_mode.h"
 #include "cpu/launch.h"
 #include "cpu/row_values.h"
+#include "cpu/threads.h"
 #include "cpu/tuning.h"
 
 namespace softlane::cpu {
@@ -25,9 +26,9 @@ using core::Problem;
 constexpr int kBatch = 256;
 
 template <class F>
-void for_each_batch(std::int64_t total, F&& f) {
-  for (std::int64_t first = 0; first < total; first += kBatch) {
-    f(first, static_cast<int>(std::min<std::int64_t>(kBatch, total - first)));
+void for_each_batch(std::int64_t begin, std::int64_t end, F&& f) {
+  for (std::int64_t first = begin; first < end; first += kBatch) {
+    f(first, static_cast<int>(std::min<std::int64_t>(kBatch, end - first)));
   }
 }
 
@@ -42,7 +43,7 @@ void copy_weights(const double* from, std::int64_t count, std::int64_t padded, v
 void prepare_class_weights(const Problem& problem, std::int64_t padded, double* table,
                            LossJob& job) {
   const LossProblem& loss = job.problem;
-  for_each_batch(loss.all_classes, [&](std::int64_t first, int count) {
+  for_each_batch(0, loss.all_classes, [&](std::int64_t first, int count) {
     read_doubles(loss.class_weight, first, count, table + first);
   });
   std::transform(table, table + loss.all_classes, table, without_payload);
@@ -86,13 +87,25 @@ void add_weights(const double* a, const double* b, int count, bool is_double, Lo
   }
 }
 
-/// Checks the labels, and sets the job's divisor and `may_skip_rows`. Returns false at a bad label.
-bool survey_rows(const Problem& problem, LossJob& job) {
+/// What the labels and weights of some rows come to.
+struct Survey {
+  std::int64_t ignored = 0;
+  bool has_bad_label = false;
+  LossSum weight;
+};
+
+bool is_weighted_mean(const LossProblem& loss) {
+  return loss.is_mean && (loss.sample_weight.data != nullptr ||
+                          (loss.labels.data != nullptr && loss.class_weight.data != nullptr));
+}
+
+Survey survey_rows(const Problem& problem, const LossJob& job, std::int64_t begin,
+                   std::int64_t end) {
   const LossProblem& loss = job.problem;
   const bool has_labels = loss.labels.data != nullptr;
   const bool by_class = has_labels && loss.class_weight.data != nullptr;
   const bool by_sample = loss.sample_weight.data != nullptr;
-  const bool is_weighted = loss.is_mean && (by_class || by_sample);
+  const bool is_weighted = is_weighted_mean(loss);
   const bool ignores_a_class = job.ignore_index >= 0 && job.ignore_index < loss.all_classes;
   std::array<std::int64_t, kBatch> labels;
   std::array<double, kBatch> of_rows;
@@ -100,7 +113,8 @@ bool survey_rows(const Problem& problem, LossJob& job) {
   std::int64_t ignored = 0;
   bool is_bad = false;
   LossSum sum;
-  for_each_batch(has_labels || is_weighted ? problem.rows : 0, [&](std::int64_t first, int count) {
+  if (!has_labels && !is_weighted) return {};
+  for_each_batch(begin, end, [&](std::int64_t first, int count) {
     if (is_weighted && by_sample) read_doubles(loss.sample_weight, first, count, of_rows.data());
     if (has_labels) read_labels(loss.labels, first, count, labels.data());
     if (has_labels && (ignores_a_class || !are_all_below(labels.data(), count, loss.all_classes))) {
@@ -124,11 +138,33 @@ bool survey_rows(const Problem& problem, LossJob& job) {
     add_weights(by_sample ? of_rows.data() : nullptr, by_class ? of_labels.data() : nullptr, count,
                 problem.is_double, sum);
   });
-  const DoubleWord<double> weight_sum =
-      is_weighted ? sum.total() : double_word(static_cast<double>(problem.rows - ignored));
-  job.divisor = loss.is_mean ? core::mean_divisor(weight_sum, problem.classes) : double_word(1.0);
-  job.may_skip_rows = ignored > 0 || by_sample || job.divisor.hi == 0;
-  return !is_bad;
+  return {ignored, is_bad, sum};
+}
+
+/// The parts depend on the number of rows alone, so the sum's bits do not depend on the threads.
+Survey survey_in_parts(const Problem& problem, const LossJob& job, const Launch& launch) {
+  constexpr int kMostParts = 32;
+  const auto parts = static_cast<int>(
+      std::min<std::int64_t>(problem.rows / tuning::kElementsPerThread, kMostParts));
+  if (parts < 2) return survey_rows(problem, job, 0, problem.rows);
+
+  std::array<Survey, kMostParts> surveys;
+  const int workers = std::clamp(launch.workers(), 1, parts);
+  const auto start = [&](int part) {
+    return part < parts ? problem.rows / parts * part : problem.rows;
+  };
+  parallel_for(launch.threads(), workers, [&](int worker) {
+    for (int part = worker * parts / workers; part < (worker + 1) * parts / workers; ++part) {
+      surveys[part] = survey_rows(problem, job, start(part), start(part + 1));
+    }
+  });
+  Survey all;
+  for (const Survey& part : surveys) {
+    all.ignored += part.ignored;
+    all.has_bad_label = all.has_bad_label || part.has_bad_label;
+    all.weight.add(part.weight);
+  }
+  return all;
 }
 
 /// Rows without classes get what ignored rows get: zeros.
@@ -161,7 +197,14 @@ void fill_empty_rows(const Problem& problem, const LossProblem& loss) {
               share_sums};
   if (padded_classes > 0) prepare_class_weights(problem, padded_classes, weight_table, job);
 
-  if (!survey_rows(problem, job)) return false;
+  const Survey survey = survey_in_parts(problem, job, launch);
+  if (survey.has_bad_label) return false;
+  const DoubleWord<double> weight =
+      is_weighted_mean(loss) ? survey.weight.total()
+                             : double_word(static_cast<double>(problem.rows - survey.ignored));
+  job.divisor = loss.is_mean ? core::mean_divisor(weight, problem.classes) : double_word(1.0);
+  job.may_skip_rows =
+      survey.ignored > 0 || loss.sample_weight.data != nullptr || job.divisor.hi == 0;
 
   launch.run(&job);
   if (problem.classes == 0) fill_empty_rows(problem, loss);

@@ -82,6 +82,33 @@ def test_cross_entropy(torch, x, dense, weighted, smoothing, reduction, ignore_i
     assert_matches(sl.cross_entropy(x, target, weight, **options), expected)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_every_label_counts_when_threads_share_them(torch, weighted):
+    rng = np.random.default_rng(0)
+    x, labels = rng.normal(0, 3, (150_001, 2)), rng.integers(2, size=150_001)
+    labels[100_000:-1:7] = -100
+    weight = rng.random(2) if weighted else None
+    leaf = torch.tensor(x, requires_grad=True)
+    expected = torch.nn.functional.cross_entropy(
+        leaf, torch.tensor(labels), torch.tensor(weight) if weighted else None
+    )
+    expected.backward(torch.tensor(0.3, dtype=torch.float64))
+    before, losses = sl.get_num_threads(), set()
+    try:
+        for threads in (1, 2, 5):
+            sl.set_num_threads(threads)
+            loss, grad = sl.cross_entropy_with_grad(x, labels, weight, grad_output=np.float64(0.3))
+            assert_matches(loss, expected)
+            assert_matches(grad, leaf.grad)
+            losses.add(float(loss))
+    finally:
+        sl.set_num_threads(before)
+    assert len(losses) == 1
+    for row in (0, 75_000, 150_000):
+        with pytest.raises(IndexError, match=rf"target\[{row}\] is 2"):
+            sl.cross_entropy(x, np.where(np.arange(len(x)) == row, 2, labels), weight)
+
+
 def test_the_classes_may_be_any_dim(torch):
     rng = np.random.default_rng(0)
     x, labels, weights = (

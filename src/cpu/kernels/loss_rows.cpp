@@ -21,6 +21,12 @@ SOFTLANE_INLINE DoubleWord<Quad<Real>> split_lanes(const double* values) {
   return {load<Real, Quad<Real>>(hi), load<Real, Quad<Real>>(lo)};
 }
 
+/// A caller's NaN may have any payload: see simd::round_to_upper_half.
+template <class R>
+SOFTLANE_INLINE DoubleWord<R> with_plain_nans(const DoubleWord<R>& x) {
+  return select(equal(x.hi, x.hi), x, core::double_word(core::not_a_number<R>()));
+}
+
 }  // namespace
 
 template <class Real>
@@ -35,16 +41,30 @@ template <class Real>
 LossRows<Real>::LossRows(const Job& job)
     : problem_(job.problem),
       loss_(*job.loss),
-      inverse_divisor_(core::splat<R>(core::split<Real>(
+      upstream_(core::splat<R>(core::split<Real>(
           core::double_word(loss_.problem.is_negated ? -1.0 : 1.0) / loss_.divisor))),
-      inputs_{inverse_divisor_,        core::double_word(R(1)),         R(0), R(0), R(0),
-              core::double_word(R(1)), {R(0), core::double_word(R(0))}, R(0), R(0)} {}
+      inputs_{upstream_,
+              core::double_word(R(1)),
+              R(0),
+              R(0),
+              R(0),
+              core::double_word(R(1)),
+              {R(0), core::double_word(R(0))},
+              R(0),
+              R(0)} {
+  const core::Line& grad_output = loss_.problem.grad_output;
+  if (grad_output.data == nullptr) return;
+  has_row_gradients_ = !grad_output.axis.is_uniform() || grad_output.axis.stride() != 0;
+  if (has_row_gradients_) return;
+  const auto gradient = core::split<Real>(core::double_word(value_or(grad_output, 0, 1)));
+  inputs_.upstream = upstream_ = with_plain_nans(upstream_ * core::splat<R>(gradient));
+}
 
 template <class Real>
 const core::LossInputs<Quad<Real>>& LossRows<Real>::read(Tile& tile) {
   const core::LossProblem& loss = loss_.problem;
   if (loss_.divisor.hi == 0) tile.live = 0;
-  if (loss.sample_weight.data != nullptr || loss.grad_output.data != nullptr) read_weights(tile);
+  if (loss.sample_weight.data != nullptr || has_row_gradients_) read_weights(tile);
   if (loss.labels.data != nullptr) read_label_values(tile);
   counted_ = tile;
   if (!core::is_loss_backward(problem_.op)) {
@@ -64,8 +84,8 @@ template <class Real>
 void LossRows<Real>::read_weights(Tile& tile) {
   const core::LossProblem& loss = loss_.problem;
   double values[R::kSize] = {};
-  DoubleWord<R> upstream = inverse_divisor_;
-  if (loss.grad_output.data != nullptr) {
+  DoubleWord<R> upstream = upstream_;
+  if (has_row_gradients_) {
     read_doubles(loss.grad_output, tile.first, tile.rows, values);
     upstream = upstream * split_lanes<Real>(values);
   }
@@ -77,9 +97,7 @@ void LossRows<Real>::read_weights(Tile& tile) {
     }
     upstream = upstream * inputs_.sample_weight;
   }
-  // A caller's NaN may have any payload: see simd::round_to_upper_half.
-  inputs_.upstream =
-      select(equal(upstream.hi, upstream.hi), upstream, core::double_word(core::not_a_number<R>()));
+  inputs_.upstream = with_plain_nans(upstream);
 }
 
 template <class Real>

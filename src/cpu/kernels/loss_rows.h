@@ -50,7 +50,9 @@ class LossRows {
 
   const core::Problem& problem_;
   const LossJob& loss_;
-  DoubleWord<R> inverse_divisor_;
+  /// The part of LossInputs::upstream that all rows share.
+  DoubleWord<R> upstream_;
+  bool has_row_gradients_ = false;
   core::LossInputs<R> inputs_;
   /// The tile that was read last. The rows that count towards the loss are live.
   Tile counted_;
