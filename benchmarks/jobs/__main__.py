@@ -45,11 +45,12 @@ def draw(ratios: dict[str, float], path: Path) -> None:
     names = sorted(ratios, key=ratios.__getitem__)
     figure = Figure(figsize=(8, 1 + 0.3 * len(names)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(names, [ratios[name] - 1 for name in names], left=1)
-    axes.bar_label(bars, [f"{ratios[name]:.2f}x" for name in names], padding=3)
+    axes.barh(names, [ratios[name] - 1 for name in names], left=1)
+    for row, name in enumerate(names):
+        axes.text(1.02 * max(ratios[name], 1), row, f"{ratios[name]:.2f}x", va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
-    axes.set_xlim(0.9, 1.3 * max(ratios.values()))
+    axes.set_xlim(0.9, 1.4 * max(ratios.values()))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel(
         f"Speed of the whole job with softlane, on {torch.get_num_threads()} CPU threads"
