@@ -193,7 +193,10 @@ struct Mover {
     if constexpr (kVectorized) {
       if (patch.row_stride == kSize && patch.rows > 1) return interleaved(patch, panel);
       if constexpr (core::Half<T>) {
-        if (patch.class_stride == kSize) return converted(patch, panel);
+        // Padded rows of a few classes go faster a class at a time.
+        const bool has_long_runs =
+            patch.classes >= 2 * kPiece<Real> || patch.row_stride == patch.classes * kSize;
+        if (patch.class_stride == kSize && has_long_runs) return converted(patch, panel);
       } else if (patch.class_stride == kSize && patch.classes >= kPiece<Real>) {
         Patch whole = patch;
         row = whole.rows &= -V::kSize;
