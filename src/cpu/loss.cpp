@@ -113,7 +113,6 @@ Survey survey_rows(const Problem& problem, const LossJob& job, std::int64_t begi
   std::int64_t ignored = 0;
   bool is_bad = false;
   LossSum sum;
-  if (!has_labels && !is_weighted) return {};
   for_each_batch(begin, end, [&](std::int64_t first, int count) {
     if (is_weighted && by_sample) read_doubles(loss.sample_weight, first, count, of_rows.data());
     if (has_labels) read_labels(loss.labels, first, count, labels.data());
@@ -143,6 +142,7 @@ Survey survey_rows(const Problem& problem, const LossJob& job, std::int64_t begi
 
 /// The parts depend on the number of rows alone, so the sum's bits do not depend on the threads.
 Survey survey_in_parts(const Problem& problem, const LossJob& job, const Launch& launch) {
+  if (job.problem.labels.data == nullptr && !is_weighted_mean(job.problem)) return {};
   constexpr int kMostParts = 32;
   const auto parts = static_cast<int>(
       std::min<std::int64_t>(problem.rows / tuning::kElementsPerThread, kMostParts));
@@ -153,10 +153,8 @@ Survey survey_in_parts(const Problem& problem, const LossJob& job, const Launch&
   const auto start = [&](int part) {
     return part < parts ? problem.rows / parts * part : problem.rows;
   };
-  parallel_for(launch.threads(), workers, [&](int worker) {
-    for (int part = worker * parts / workers; part < (worker + 1) * parts / workers; ++part) {
-      surveys[part] = survey_rows(problem, job, start(part), start(part + 1));
-    }
+  for_each_share(launch.threads(), workers, parts, [&](int part, int /*worker*/) {
+    surveys[part] = survey_rows(problem, job, start(part), start(part + 1));
   });
   Survey all;
   for (const Survey& part : surveys) {

@@ -40,4 +40,13 @@ class ShareQueue {
   Run run_[kMaxRuns];
 };
 
+/// Calls `f(share, worker)` for each share in [0, shares), on `workers` threads.
+template <class F>
+SOFTLANE_INLINE void for_each_share(ThreadPool& pool, int workers, int shares, F f) {
+  ShareQueue queue(shares, workers);
+  parallel_for(pool, workers, [&](int worker) {
+    for (int visited = 0, share = 0; (share = queue.take(worker, visited)) >= 0;) f(share, worker);
+  });
+}
+
 }  // namespace softlane::cpu

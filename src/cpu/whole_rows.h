@@ -36,13 +36,10 @@ class WholeRows {
   void for_each(F f) const {
     const auto shares = static_cast<int>(std::min<std::int64_t>(rows_, tuning::kShares));
     if (shares == 0) return;
-    ShareQueue queue(shares, workers_);
-    parallel_for(threads_, workers_, [&](int worker) {
-      for (int visited = 0, share = 0; (share = queue.take(worker, visited)) >= 0;) {
-        const std::int64_t end = rows_ * (share + 1) / shares;
-        for (std::int64_t row = rows_ * share / shares; row < end; ++row) {
-          f(row, scratch_ + worker * worker_bytes_);
-        }
+    for_each_share(threads_, workers_, shares, [&](int share, int worker) {
+      const std::int64_t end = rows_ * (share + 1) / shares;
+      for (std::int64_t row = rows_ * share / shares; row < end; ++row) {
+        f(row, scratch_ + worker * worker_bytes_);
       }
     });
   }
