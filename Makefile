@@ -169,6 +169,7 @@ test-threads: $(VENV)/.has-build
 	setarch -R build/threads/tests/cpp/support/check_threads
 	setarch -R build/threads/tests/cpp/support/check_contract RandomCases \
 		OutputIsTheInput/{softmax,softmax_backward,dense_loss}_float32 WithMasks/softmax_float32 \
+		OnEveryPlan/{softmax,softmax_backward,index_loss}_float32 \
 		{EveryPlanAndForm,TrainingOps,WithExtras}/index_loss_float32
 
 test-neon: $(VENV)/.has-build

@@ -35,7 +35,7 @@ struct Job {
   ThreadPool& threads;
   /// plan.worker_bytes() for each worker.
   std::byte* scratch;
-  /// With plan.split_rows, Kernel::statistics_bytes for each of tuning::kSharedBlocks.
+  /// With plan.split_rows, Kernel::statistics_bytes for each of plan.shared_blocks.
   std::byte* block_statistics;
   const LossJob* loss;
 };

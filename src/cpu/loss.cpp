@@ -145,7 +145,7 @@ Survey survey_in_parts(const Problem& problem, const LossJob& job, const Launch&
   if (job.problem.labels.data == nullptr && !is_weighted_mean(job.problem)) return {};
   constexpr int kMostParts = 32;
   const auto parts = static_cast<int>(
-      std::min<std::int64_t>(problem.rows / tuning::kElementsPerThread, kMostParts));
+      std::min<std::int64_t>(problem.rows / tuning::thresholds.elements_per_thread, kMostParts));
   if (parts < 2) return survey_rows(problem, job, 0, problem.rows);
 
   std::array<Survey, kMostParts> surveys;

@@ -15,6 +15,7 @@ namespace {
 using core::kBlockClasses;
 using core::Matrix;
 using core::Problem;
+using tuning::thresholds;
 
 constexpr std::int64_t kCacheLine = 64;
 
@@ -49,12 +50,13 @@ bool is_in_place(const Problem& problem) {
 
 /// The bytes that a call can touch and still find in the last-level cache afterwards.
 std::int64_t cached_bytes() {
-  std::int64_t reported = 0;
 #ifdef _SC_LEVEL3_CACHE_SIZE
-  reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
+  static const std::int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
+#else
+  const std::int64_t reported = 0;
 #endif
-  if (reported <= 0) return tuning::kMostCachedBytes;
-  return std::clamp(reported / 4 * 3, tuning::kLeastCachedBytes, tuning::kMostCachedBytes);
+  if (reported <= 0) return thresholds.most_cached_bytes;
+  return std::clamp(reported / 4 * 3, thresholds.least_cached_bytes, thresholds.most_cached_bytes);
 }
 
 bool should_stream(const Problem& problem, const core::OpTraits& traits, const Machine& machine,
@@ -64,8 +66,7 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const M
   if (output.data == nullptr || is_in_place(problem)) return false;
   if (problem.load.scaling.is_capped()) return false;
   const auto size = static_cast<std::int64_t>(size_of(output.dtype));
-  static const std::int64_t cached = cached_bytes();
-  if (problem.rows * problem.classes < cached / size / (traits.inputs + 1)) return false;
+  if (problem.rows * problem.classes < cached_bytes() / size / (traits.inputs + 1)) return false;
   if (traits.memory_bound && machine.has_slow_misses) return false;
   // Stores across rows check their own alignment.
   if (plan.geometry == Geometry::kSmallInner) return false;
@@ -76,19 +77,20 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const M
   const auto address = reinterpret_cast<std::intptr_t>(output.data);
   if (!is_direct(output, plan.storage) || address % size != 0) return false;
   const std::int64_t row_bytes = problem.classes * size;
-  return row_bytes >= (traits.memory_bound ? tuning::kMemoryBoundStreamingRowBytes
-                                           : tuning::kStreamingRowBytes) ||
+  return row_bytes >= (traits.memory_bound ? thresholds.memory_bound_streaming_row_bytes
+                                           : thresholds.streaming_row_bytes) ||
          (address | row_bytes | output.rows.stride()) % kCacheLine == 0;
 }
 
 void assign_workers(const Problem& problem, int threads, Plan& plan) {
-  const std::int64_t worthwhile = problem.rows * problem.classes / tuning::kElementsPerThread;
+  const std::int64_t worthwhile = problem.rows * problem.classes / thresholds.elements_per_thread;
   const std::int64_t workers = std::clamp<std::int64_t>(worthwhile, 1, threads);
-  // In blocks of time. Splitting a row costs about two more, for joining the threads twice.
+  // In the time of blocks.
   const std::int64_t by_tiles = divide_up(plan.tiles, workers) * plan.blocks;
-  const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + 2);
+  const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + thresholds.split_blocks);
   plan.split_rows = by_blocks < by_tiles && plan.geometry != Geometry::kContiguousBackward;
-  const std::int64_t fewest = tuning::kShareElements / (plan.tile_rows * problem.classes);
+  plan.shared_blocks = std::min<std::int64_t>(plan.blocks, thresholds.shared_blocks);
+  const std::int64_t fewest = thresholds.share_elements / (plan.tile_rows * problem.classes);
   plan.tiles_per_share =
       round_up(std::max(divide_up(plan.tiles, tuning::kShares), fewest), plan.band_tiles);
   plan.shares = static_cast<int>(divide_up(plan.tiles, plan.tiles_per_share));
@@ -163,13 +165,13 @@ std::int64_t rows_of_group(const Problem& problem, const core::OpTraits& traits,
   const std::int64_t row_bytes = problem.classes * size;
   if (traits.memory_bound && plan.accumulators > 1 && !machine.has_slow_misses) {
     if (row_bytes >= tuning::kSmallGroupBytes) return 1;
-    if (problem.rows > tuning::kFewRowsFromBytes / row_bytes) {
+    if (problem.rows > thresholds.few_rows_from_bytes / row_bytes) {
       const std::int64_t few = tuning::few_rows(size);
       return row_bytes >= few * tuning::kSingleRowBytes ? 1 : few;
     }
   }
   const bool are_small =
-      traits.memory_bound && problem.rows > tuning::kSmallGroupsFromBytes / row_bytes;
+      traits.memory_bound && problem.rows > thresholds.small_groups_from_bytes / row_bytes;
   const std::int64_t fitting =
       (are_small ? tuning::kSmallGroupBytes : tuning::kGroupBytes) / row_bytes;
   return plan.accumulators == 1 ? std::clamp<std::int64_t>(fitting / lanes, 1, 4) * lanes
@@ -184,7 +186,7 @@ void plan_contiguous_backward(const Problem& problem, const core::OpTraits& trai
   plan.tile_rows = static_cast<int>(rows_of_group(problem, traits, units.quad / 4, machine, plan));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   if (machine.has_slow_misses && (traits.memory_bound || plan.accumulators == 1) &&
-      problem.rows > tuning::kGroupsPrefetchFromBytes / row_bytes) {
+      problem.rows > thresholds.groups_prefetch_from_bytes / row_bytes) {
     plan.prefetch_bytes[0] = tuning::kPrefetchBytes;
   }
 }
@@ -197,7 +199,7 @@ void plan_row_per_lane(const Problem& problem, const core::OpTraits& traits, con
   plan.resident = plan.blocks == 1;
   while (plan.resident &&
          plan.band_tiles < std::min<std::int64_t>(tuning::kBandTiles, plan.tiles) &&
-         2 * units.block * units.quad_bytes * plan.band_tiles <= tuning::kBandBytes) {
+         2 * units.block * units.quad_bytes * plan.band_tiles <= thresholds.band_bytes) {
     plan.band_tiles *= 2;
   }
   // An odd number of quads, so that a tile's classes do not crowd into a few cache sets.
@@ -242,13 +244,13 @@ bool plan_small_inner(const Problem& problem, const core::OpTraits& traits, cons
   plan.pitch = divide_up(units.block, plan.accumulators) * period;
   const std::int64_t slab_bytes = plan.pitch * units.real_bytes;
   // A loss has more arithmetic for each tile to spread.
-  const int wanted_bytes = traits.has_target ? tuning::kTileBytes : tuning::kLightTileBytes;
+  const int wanted_bytes = traits.has_target ? thresholds.tile_bytes : thresholds.light_tile_bytes;
   const std::int64_t most_slabs = plan.blocks > 1 ? 1 : units.quad / run;
   const std::int64_t slabs = std::clamp<std::int64_t>(wanted_bytes / slab_bytes, 1, most_slabs);
   plan.tile_rows = static_cast<int>(slabs * run);
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   plan.resident = problem.output.data != nullptr &&
-                  (!traits.keeps || plan.blocks * slab_bytes <= tuning::kKeptBytes);
+                  (!traits.keeps || plan.blocks * slab_bytes <= thresholds.kept_bytes);
   plan.buffers = 1;
   plan.buffer_bytes = (period + lanes) * units.real_bytes * kColumnRegisters;
   if (traits.keeps) plan_kept(slabs * slab_bytes, units, plan);
@@ -259,12 +261,12 @@ void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const
                      const Machine& machine, Plan& plan) {
   plan.geometry = Geometry::kContiguous;
   const std::int64_t row_bytes = problem.classes * units.real_bytes;
-  const int wanted_bytes = traits.shifts ? tuning::kTileBytes : tuning::kLightTileBytes;
+  const int wanted_bytes = traits.shifts ? thresholds.tile_bytes : thresholds.light_tile_bytes;
   plan.tile_rows =
       static_cast<int>(std::clamp<std::int64_t>(wanted_bytes / row_bytes, 1, units.quad));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
   plan.resident =
-      problem.output.data != nullptr && (!traits.keeps || row_bytes <= tuning::kKeptBytes);
+      problem.output.data != nullptr && (!traits.keeps || row_bytes <= thresholds.kept_bytes);
   plan.pitch = round_up(units.block, units.quad);
   plan.buffer_bytes = plan.tile_rows * plan.pitch * units.real_bytes;
 
@@ -287,7 +289,7 @@ void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const
   const Matrix& logits = problem.inputs[0];
   const auto size = static_cast<std::int64_t>(size_of(logits.dtype));
   const std::int64_t from =
-      machine.has_slow_misses ? tuning::kSlowPrefetchFromBytes : tuning::kPrefetchFromBytes;
+      machine.has_slow_misses ? thresholds.slow_prefetch_from_bytes : thresholds.prefetch_from_bytes;
   const bool is_large = problem.rows * problem.classes >= from / size;
   plan.looks_ahead = traits.shifts && !problem.load.is_active() && is_direct(logits, plan.storage);
   if (!is_large) return;

@@ -57,6 +57,8 @@ struct Plan {
   int workers;
   /// Whether the workers split each tile by blocks. Otherwise they take whole tiles.
   bool split_rows;
+  /// With split_rows, they join their statistics after this many blocks.
+  std::int64_t shared_blocks;
   /// A share is a run of whole bands. Shares do not depend on the number of workers.
   std::int64_t tiles_per_share;
   int shares;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace softlane::cpu::tuning {
 
@@ -15,14 +16,6 @@ inline constexpr int kShortRowBytes = 192;
 inline constexpr int kFewestInterleavedRows = 16;
 inline constexpr int kShortestRun = 4;
 
-/// The bytes of rows, in the compute type, that go through the steps together. Enough to spread
-/// the per-row arithmetic; few enough that the tiles in flight stay in L2.
-inline constexpr int kTileBytes = 64 << 10;
-
-/// The same for an op that finds no maximum. It has little to do per row or per element, so what
-/// counts is that the store step finds the inputs still close by.
-inline constexpr int kLightTileBytes = 16 << 10;
-
 /// From this many Quads in a row, it pays to branch around the handling of maximal entries,
 /// although that branch is mispredicted once in each row.
 inline constexpr int kSparseMaximumQuads = 6;
@@ -30,31 +23,16 @@ inline constexpr int kSparseMaximumQuads = 6;
 /// The bytes of each operand in a group of rows, so that all three stay in L1 between the steps.
 inline constexpr int kGroupBytes = 8 << 10;
 
-/// A memory-bound op on operands of the second size waits for L3 or memory, which deliver most when
-/// reads and writes alternate often. Its groups then have the first.
+/// The same from Thresholds::small_groups_from_bytes.
 inline constexpr int kSmallGroupBytes = 2 << 10;
-inline constexpr std::int64_t kSmallGroupsFromBytes = 4 << 20;
 
-/// Zen 4 gains up to half again from operands of this size if reads and writes alternate every few
-/// hundred bytes. Rows then go singly, from the second size for each of few_rows(), or so many at a
-/// time: narrower elements need more rows to repay the fold.
-inline constexpr std::int64_t kFewRowsFromBytes = 2 << 20;
+/// From Thresholds::few_rows_from_bytes, rows go few_rows() at a time, as narrower elements need
+/// more rows to repay the fold. They go singly if they have this size for each of those.
 inline constexpr int kSingleRowBytes = 256;
 constexpr int few_rows(int element_bytes) { return 8 / element_bytes; }
 
-/// Where groups prefetch at all, they do from operands of this size: three of them leave L2.
-inline constexpr std::int64_t kGroupsPrefetchFromBytes = 256 << 10;
-
 /// With this many rows of several blocks each, threads are even enough without sharing any.
 inline constexpr std::int64_t kLongRowsPerThread = 4;
-
-/// The most exponentials, in bytes, that a thread keeps between the reduce and the store step.
-/// They cover vocabularies of 512k floats. Longer rows compute theirs twice.
-inline constexpr std::int64_t kKeptBytes = 2 << 20;
-
-/// The elements that make another thread pay: somewhat more work than the 7 microseconds it takes
-/// to start and join one in a virtual machine.
-inline constexpr std::int64_t kElementsPerThread = 24 << 10;
 
 /// What it costs to start and finish sampling a row, in classes of a softmax.
 inline constexpr std::int64_t kSelectionRowClasses = 2 << 10;
@@ -63,42 +41,19 @@ inline constexpr std::int64_t kSelectionRowClasses = 2 << 10;
 /// that each is a long run through memory.
 inline constexpr int kShares = 1024;
 
-/// The elements that make a share worth the atomic operation that takes it.
-inline constexpr std::int64_t kShareElements = 8 << 10;
-
 /// So many class weights go into a table in the time that it takes to read one where it lies.
 inline constexpr int kTableEntriesPerLookup = 16;
 
-/// When threads share a row, they join their statistics after this many blocks.
-inline constexpr int kSharedBlocks = 256;
-
-/// A call that touches more than the last-level cache holds writes past it, and saves the read that
-/// a cached store begins with. The size that the system reports is held between these two: a large
-/// cache is shared by many cores, and a small one is seldom the whole story.
-inline constexpr std::int64_t kLeastCachedBytes = 8 << 20;
-inline constexpr std::int64_t kMostCachedBytes = 20 << 20;
-
-/// Rows that do not start and end on cache lines stream only from this size, because their edges
-/// are cached stores. A memory-bound op has no arithmetic to hide those behind.
-inline constexpr std::int64_t kStreamingRowBytes = 2 << 10;
-inline constexpr std::int64_t kMemoryBoundStreamingRowBytes = 16 << 10;
-
 /// How far a prefetch runs ahead of a sequential load or store: about a memory latency's worth.
 inline constexpr int kPrefetchBytes = 2048;
-
-/// Logits of fewer bytes are likely to be in L2 or L3 with their results. Prefetches then cost more
-/// than they save, except where L3 is slow, which has the second size.
-inline constexpr std::int64_t kPrefetchFromBytes = 2 << 20;
-inline constexpr std::int64_t kSlowPrefetchFromBytes = 256 << 10;
 
 /// How far a prefetch from L2 to L1 runs ahead, in the short runs that a band takes from each
 /// class.
 inline constexpr int kPrefetchClasses = 4;
 
-/// The most tiles, and bytes, in a band. One tile of interleaved rows takes only two cache lines
-/// from each class, and memory is slow to serve runs so short.
+/// The most tiles in a band. One tile of interleaved rows takes only two cache lines from each
+/// class, and memory is slow to serve runs so short.
 inline constexpr int kBandTiles = 4;
-inline constexpr std::int64_t kBandBytes = 256 << 10;
 
 /// A slab has a fixed cost for each of its rows, which this many classes repay. An op with neither
 /// a maximum nor a target has less of that cost, and needs only so many elements.
@@ -112,5 +67,69 @@ inline constexpr int kSegmentVectors = 256;
 /// The bytes that a strip takes from each class: a run that the hardware's prefetcher can follow,
 /// with sums that fit L1.
 inline constexpr int kStripBytes = 2048;
+
+/// The thresholds that only large inputs cross.
+struct Thresholds {
+  /// The bytes of rows, in the compute type, that go through the steps together. Enough to spread
+  /// the per-row arithmetic; few enough that the tiles in flight stay in L2.
+  int tile_bytes = 64 << 10;
+
+  /// The same for an op that finds no maximum. It has little to do per row or per element, so what
+  /// counts is that the store step finds the inputs still close by.
+  int light_tile_bytes = 16 << 10;
+
+  /// A memory-bound op on operands of this size waits for L3 or memory, which deliver most when
+  /// reads and writes alternate often. So it takes small groups.
+  std::int64_t small_groups_from_bytes = 4 << 20;
+
+  /// Zen 4 gains up to half again from operands of this size if reads and writes alternate every few
+  /// hundred bytes.
+  std::int64_t few_rows_from_bytes = 2 << 20;
+
+  /// The most bytes in a band, which has to stay in L2.
+  std::int64_t band_bytes = 256 << 10;
+
+  /// Where groups prefetch at all, they do from operands of this size: three of them leave L2.
+  std::int64_t groups_prefetch_from_bytes = 256 << 10;
+
+  /// The most exponentials, in bytes, that a thread keeps between the reduce and the store step.
+  /// They cover vocabularies of 512k floats. Longer rows compute theirs twice.
+  std::int64_t kept_bytes = 2 << 20;
+
+  /// The elements that make another thread pay: somewhat more work than the 7 microseconds it takes
+  /// to start and join one in a virtual machine.
+  std::int64_t elements_per_thread = 24 << 10;
+
+  /// The elements that make a share worth the atomic operation that takes it.
+  std::int64_t share_elements = 8 << 10;
+
+  /// When threads share a row, they join their statistics after this many blocks.
+  int shared_blocks = 256;
+
+  /// A call that touches more than the last-level cache holds writes past it, and saves the read that
+  /// a cached store begins with. The size that the system reports is held between these two: a large
+  /// cache is shared by many cores, and a small one is seldom the whole story.
+  std::int64_t least_cached_bytes = 8 << 20;
+  std::int64_t most_cached_bytes = 20 << 20;
+
+  /// Rows that do not start and end on cache lines stream only from this size, because their edges
+  /// are cached stores. A memory-bound op has no arithmetic to hide those behind.
+  std::int64_t streaming_row_bytes = 2 << 10;
+  std::int64_t memory_bound_streaming_row_bytes = 16 << 10;
+
+  /// Logits of fewer bytes are likely to be in L2 or L3 with their results. Prefetches then cost more
+  /// than they save, except where L3 is slow, which has the second size.
+  std::int64_t prefetch_from_bytes = 2 << 20;
+  std::int64_t slow_prefetch_from_bytes = 256 << 10;
+
+  /// What it costs to split a row, in the time of blocks: the threads are joined twice.
+  int split_blocks = 2;
+
+  /// See cpu/isa.h. The default is what the processor has.
+  std::optional<bool> has_slow_misses = std::nullopt;
+};
+
+/// Those in force. Only tests change them, between calls, so that small inputs reach every plan.
+inline constinit Thresholds thresholds;
 
 }  // namespace softlane::cpu::tuning

@@ -1,6 +1,8 @@
 // Sampling, its filters alone, and the best log-probabilities: check, fold, dispatch.
 #include "softlane/sampling.h"
 
+#include <algorithm>
+
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 #include "ops/last_dim.h"
@@ -125,7 +127,7 @@ void filter_logits(const View& logits, const MutableView& out, const Filters& fi
   call.set(filters);
   if (min_keep < 1)
     fail<ValueError>("filter_logits", "min_keep is ", min_keep, ", but must be 1 or more");
-  call.problem().min_keep = min_keep;
+  call.problem().min_keep = std::min(min_keep, call.problem().classes);
   call.run(logits.shape(), "the shape of logits");
 }
 

@@ -6,7 +6,8 @@ set(SOFTLANE_TEST_FILTER "*" CACHE STRING "The GoogleTest filter that ctest pass
 # it takes the clauses that reach each of an instruction set's operations.
 string(JOIN ":" emulated_filter Contract.*float32 Contract.*EveryWidth/softmax_*16
   Contract.*SpecialValues/* Contract.*Misalignment/* Contract.*PairOfLayouts/* Contract.*MixedTypes/*
-  Contract.*RandomCases/* Contract.*WithMasks/* Contract.*WithExtras/*16 Determinism.ForAnyLayout*
+  Contract.*RandomCases/* Contract.*WithMasks/* Contract.*WithExtras/*16 Contract.*OnEveryPlan/*
+  Determinism.ForAnyLayout*
   LargeBatches.*Streaming* Isa.* FloatMode.* Conver* Shapes.* Values.* Tensors.* Threads.*)
 
 if(CMAKE_CROSSCOMPILING)
@@ -14,7 +15,8 @@ if(CMAKE_CROSSCOMPILING)
   string(JOIN ":" SOFTLANE_TEST_FILTER Contract.*SpecialValues/*float32
     Contract.*SpecialValues/softmax_* Contract.*SpecialValues/dense_* Contract.*EveryWidth/softmax_float32
     Contract.*Misalignment/softmax_* Contract.*MixedTypes/* Contract.*RandomCases/* Contract.*WithMasks/*
-    Contract.*WithExtras/*float32 Contract.*Options*float32 Determinism.ForAnyLayout*float32 Isa.*
+    Contract.*WithExtras/*float32 Contract.*Options*float32 Contract.*OnEveryPlan/*float32
+    Contract.*OnEveryPlan/softmax_b* Determinism.ForAnyLayout*float32 Isa.*
     FloatMode.* Conver* Shapes.* Values.* Tensors.* Threads.*-Tensors.AGraphDeeper*)
   # Debian's googletest package has the sources.
   set(INSTALL_GTEST OFF)

@@ -77,7 +77,7 @@ TEST(LargeBatches, GiveARowTheBitsThatItHasAlone) {
     constexpr std::int64_t kWidth = 101;
     const auto row_bytes = static_cast<std::int64_t>(kWidth * size_of(dtype));
     // One row short of a whole number of groups.
-    const std::int64_t rows = (cpu::tuning::kFewRowsFromBytes / row_bytes + 4) | 3;
+    const std::int64_t rows = (cpu::tuning::Thresholds{}.few_rows_from_bytes / row_bytes + 4) | 3;
     const Case batch{
         .op = Op::kSoftmaxBackward, .dtype = dtype, .shape = {rows, kWidth}, .in_place = true};
     expect_contract(batch);

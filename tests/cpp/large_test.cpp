@@ -10,7 +10,7 @@ namespace {
 namespace tuning = cpu::tuning;
 
 TEST(LongRows, HoldOnBothSidesOfWhatIsKept) {
-  constexpr std::int64_t kKept = tuning::kKeptBytes / sizeof(float);
+  constexpr std::int64_t kKept = tuning::Thresholds{}.kept_bytes / sizeof(float);
   for (const Op op : {Op::kSoftmax, Op::kIndexLoss}) {
     for (const std::int64_t classes : {kKept, kKept + 1}) {
       for (const int workers : {1, 3}) {
@@ -28,7 +28,7 @@ TEST(LongRows, HoldWhenASlabIsTooLargeToKeep) {
   for (const Op op : {Op::kSoftmax, Op::kIndexLoss, Op::kDenseLoss}) {
     for (const int workers : {1, 3}) {
       expect_contract({.op = op,
-                       .shape = {2, tuning::kKeptBytes / sizeof(float) / 3 + 1, 3},
+                       .shape = {2, tuning::Thresholds{}.kept_bytes / sizeof(float) / 3 + 1, 3},
                        .logits = Logits::kAscending,
                        .workers = workers});
     }
@@ -36,14 +36,14 @@ TEST(LongRows, HoldWhenASlabIsTooLargeToKeep) {
 }
 
 TEST(LongRows, HoldWhenThreadsJoinMoreThanOnce) {
-  constexpr std::int64_t kClasses = std::int64_t{tuning::kSharedBlocks} * core::kBlockClasses + 5;
+  constexpr std::int64_t kClasses = std::int64_t{tuning::Thresholds{}.shared_blocks} * core::kBlockClasses + 5;
   expect_contract(
       {.op = Op::kLogSoftmax, .shape = {1, kClasses}, .logits = Logits::kTwoValued, .workers = 5});
   expect_contract({.op = Op::kDenseLoss, .shape = {1, kClasses}, .workers = 5});
 }
 
 TEST(LargeBatches, HoldWithStreamingStores) {
-  constexpr std::int64_t kFloats = tuning::kMostCachedBytes / sizeof(float);
+  constexpr std::int64_t kFloats = tuning::Thresholds{}.most_cached_bytes / sizeof(float);
   const std::vector<Case> cases = {
       {.op = Op::kSoftmax, .shape = {kFloats / 2 / 9001 + 1, 9001}},
       {.op = Op::kIndexLoss, .shape = {kFloats / 2 / 128 + 1, 128}, .loss = {.ignores = true}},

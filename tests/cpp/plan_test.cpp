@@ -7,6 +7,7 @@
 
 #include "cpu/isa.h"
 #include "support/plan_shapes.h"
+#include "support/plan_sweep.h"
 
 namespace softlane::test {
 namespace {
@@ -50,6 +51,37 @@ TEST(Plans, AreAllReachedByTheContractsShapes) {
                 "contiguous backward", "contiguous backward short", "contiguous backward blocks"}));
 }
 
+TEST(Plans, ForLargeInputsAreAllReachedByTheSweep) {
+  // Any two of a plan's choices meet, on the contiguous geometry that has them all.
+  std::set<std::pair<std::string, std::string>> pairs;
+  std::set<Geometry> streamed;
+  for (const cpu::tuning::Thresholds& thresholds : lowered_thresholds()) {
+    const WithThresholds lowered(thresholds);
+    for (const Case& c : cases_for_sweep({.shape = {}})) {
+      for (const OpKind op : {OpKind::kSoftmax, OpKind::kSoftmaxBackward}) {
+        const cpu::Plan plan = plan_for(op, c.shape, c.workers, strides_for(c.shape, c.input.layout),
+                                        thresholds.has_slow_misses.value_or(false));
+        if (plan.streaming) streamed.insert(plan.geometry);
+        if (plan.geometry != Geometry::kContiguous) continue;
+        const std::pair<const char*, bool> choices[] = {
+            {"buffered", plan.buffers > 0}, {"prefetched", plan.prefetch_bytes[0] != 0},
+            {"streamed", plan.streaming},   {"split", plan.split_rows},
+            {"threaded", plan.workers > 1}, {"not kept", !plan.resident},
+            {"in blocks", plan.blocks > 1}};
+        for (const auto& [a, has_a] : choices) {
+          for (const auto& [b, has_b] : choices) {
+            if (has_a && has_b) pairs.emplace(a, b);
+          }
+        }
+      }
+    }
+  }
+  // A strided output cannot stream. The options bring buffers to those that can.
+  EXPECT_EQ(pairs.size(), 7 * 7 - 2);
+  EXPECT_EQ(streamed, (std::set{Geometry::kContiguous, Geometry::kRowPerLane,
+                                Geometry::kStridedBackward, Geometry::kContiguousBackward}));
+}
+
 TEST(Plans, ThreadsSplitRowsOnlyWhenThoseAreFewAndLong) {
   EXPECT_TRUE(plan_for(OpKind::kSoftmax, {1, 100003}, 7).split_rows);
   EXPECT_TRUE(plan_for(OpKind::kSoftmax, {3, 1000000}, 2).split_rows);
@@ -76,7 +108,7 @@ TEST(Plans, ALossOverAFewInterleavedRowsTakesSlabs) {
 }
 
 TEST(Plans, OnlyLargeOutputsStream) {
-  constexpr std::int64_t kFloats = cpu::tuning::kMostCachedBytes / sizeof(float);
+  constexpr std::int64_t kFloats = cpu::tuning::Thresholds{}.most_cached_bytes / sizeof(float);
   EXPECT_TRUE(plan_for(OpKind::kSoftmax, {kFloats / 2 / 9001 + 1, 9001}).streaming);
   EXPECT_TRUE(plan_for(OpKind::kSoftmax, {kFloats / 2 / 128 + 1, 128}).streaming);
   EXPECT_FALSE(plan_for(OpKind::kSoftmax, {256, 1024}).streaming);

@@ -45,13 +45,14 @@ class Contiguous {
     }
     const bool is_capped = load.scaling.is_capped();
     const std::byte* origins[kTraits.inputs][R::kSize];
+    // The tile that this step brings in from memory, if any. An op without sums has only to store.
+    const Tile* first_read = reduce != nullptr ? &reduce->tile : nullptr;
+    if (kTraits.sums == 0) first_read = store != nullptr ? &store->tile : nullptr;
     // From the last, as the load step of the logits may need the factors.
     for (int i = kTraits.inputs - 1; i >= 0; --i) {
       sweep.origins[i] = (kTraits.sums > 0 ? sweep.reduce_rows : sweep.store_rows).input[i];
-      if (plan.buffers > 0 && plan.prefetch_bytes[0] != 0 &&
-          (reduce != nullptr || kTraits.sums == 0)) {
-        locate(job_.problem.inputs[i], kTraits.sums > 0 ? reduce->tile : store->tile, block,
-               origins[i]);
+      if (plan.buffers > 0 && plan.prefetch_bytes[0] != 0 && first_read != nullptr) {
+        locate(job_.problem.inputs[i], *first_read, block, origins[i]);
         sweep.origins[i] = origins[i];
       }
       if (reduce != nullptr) {

@@ -237,9 +237,9 @@ class Walk {
     auto* const parts = reinterpret_cast<Stats*>(job_.block_statistics);
     Stats stats{};
     for (std::int64_t first = 0; Op::kTraits.sums > 0 && first < plan_.blocks;
-         first += tuning::kSharedBlocks) {
+         first += plan_.shared_blocks) {
       const std::int64_t left = plan_.blocks - first;
-      const std::int64_t count = left < tuning::kSharedBlocks ? left : tuning::kSharedBlocks;
+      const std::int64_t count = left < plan_.shared_blocks ? left : plan_.shared_blocks;
       split_blocks(first, count, [&](BlockWalker<Op>& walker, std::int64_t block, Next next) {
         walker.reduce(tile, block, nullptr, next, parts[block - first]);
       });

@@ -8,6 +8,7 @@
 #include "support/heads.h"
 #include "support/last_dim.h"
 #include "support/plan_shapes.h"
+#include "support/plan_sweep.h"
 #include "support/random_cases.h"
 
 namespace softlane::test {
@@ -299,6 +300,7 @@ enum class Scope {
   kLosses,
   kIndexLoss,
   kRowResultsOfHalves,
+  kOnCpu,
   kOnGpu
 };
 
@@ -334,6 +336,7 @@ constexpr Row kTable[] = {
     {"SamplesRandomCases", samples_random_cases, Scope::kSoftmax},
     {"DistillsRandomCases", distills_random_cases, Scope::kSoftmax},
     {"GivesFloat32ResultsOfHalves", gives_float32_results_of_halves, Scope::kRowResultsOfHalves},
+    {"HoldsOnEveryPlan", holds_on_every_plan, Scope::kOnCpu},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
     {"HoldsWithTheCardFull", holds_with_the_card_full, Scope::kOnGpu},
     {"HoldsForDeeplyNestedRows", holds_for_deeply_nested_rows, Scope::kEveryOp},
@@ -344,6 +347,7 @@ bool applies(Scope scope, Op op, DType dtype) {
     return is_half(dtype) && (op == Op::kLogSumExp || op == Op::kIndexLoss);
   }
   if (scope == Scope::kOnGpu) return tests_run_on_gpu();
+  if (scope == Scope::kOnCpu) return !tests_run_on_gpu();
   if (scope == Scope::kSoftmax) return op == Op::kSoftmax;
   if (scope == Scope::kLogSumExp) return op == Op::kLogSumExp;
   if (scope == Scope::kIndexLoss) return op == Op::kIndexLoss;

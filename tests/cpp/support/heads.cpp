@@ -384,6 +384,23 @@ void holds_with_biases_and_factors(const Case& base) {
   }
 }
 
+void holds_with_every_option(const Case& c) {
+  if (c.op == Op::kSoftmax) {
+    check_masks(c, 0.3, std::nullopt, false);
+    check_masks(c, 1, c.seed % 2 == 0 ? DType::kBool : c.dtype, c.shape.size() == 2);
+  } else if (c.op == Op::kLogSumExp) {
+    check_bias(c, 0.3, static_cast<int>(c.seed % 3));
+    check_factors(c);
+  } else if (is_loss(c.op)) {
+    Case own = c;
+    own.loss = {.class_weights = c.seed % 3 == 0, .ignores = true, .grad_output = true};
+    const bool has_labels = c.op == Op::kIndexLoss;
+    ExtrasCheck(own, {.temperature = 1 / 0.6, .entropy = has_labels}).check();
+    ExtrasCheck(own, {.softcap = 7, .z_loss = c.seed % 2 * 0.05}).check();
+    if (has_labels) ExtrasCheck(own, {.entropy = true}).check();
+  }
+}
+
 void holds_with_extras(const Case& base) {
   auto turn = static_cast<unsigned>(base.dtype);
   for (const Dims& shape : shapes_for(base.dtype)) {

@@ -15,4 +15,7 @@ void holds_with_biases_and_factors(const Case& base);
 /// For the losses.
 void holds_with_extras(const Case& base);
 
+/// Whichever of those the op has, on the case's own shape and layout.
+void holds_with_every_option(const Case& c);
+
 }  // namespace softlane::test

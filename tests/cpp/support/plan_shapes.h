@@ -74,11 +74,11 @@ inline std::vector<Dims> shapes_at_thresholds(DType dtype) {
   for (const std::int64_t step : {-1, 0, 1}) {
     const auto add = [&](const Dims& shape) { shapes.push_back(shape); };
     add({70, tuning::kShortRowBytes / real + step});
-    add({5, tuning::kLightTileBytes / real / 2 + step});
-    add({5, tuning::kTileBytes / real / 2 + step});
+    add({5, tuning::Thresholds{}.light_tile_bytes / real / 2 + step});
+    add({5, tuning::Thresholds{}.tile_bytes / real / 2 + step});
     add({3, core::kBlockClasses + step});
     add({2, std::int64_t{2} * core::kBlockClasses + step});
-    add({2 * tuning::kElementsPerThread / 128 + step, 128});
+    add({2 * tuning::Thresholds{}.elements_per_thread / 128 + step, 128});
     add({2, 5, tuning::kStripBytes / real + step});
     add({1, 5, 2 * tuning::kStripBytes / real + step});
     add({5, tuning::kGroupBytes / real / 2 + step});
