@@ -64,13 +64,18 @@ ops::PerRow<T> read_per_row(std::string_view op, std::string_view name, nb::hand
   }
 }
 
-/// From a sequence of the temperature, top_k, top_p and min_p.
+/// From a sequence of the temperature, top_k, top_p and min_p. None turns one off.
 template <class Borrow>
 ops::Filters read_filters(std::string_view op, nb::handle fields, Borrow& borrow) {
-  return {read_per_row<double>(op, "temperature", fields[0], borrow),
-          read_per_row<std::int64_t>(op, "top_k", fields[1], borrow),
-          read_per_row<double>(op, "top_p", fields[2], borrow),
-          read_per_row<double>(op, "min_p", fields[3], borrow)};
+  ops::Filters filters;
+  const auto read = [&]<class T>(std::string_view name, nb::handle value, ops::PerRow<T>& filter) {
+    if (!value.is_none()) filter = read_per_row<T>(op, name, value, borrow);
+  };
+  read("temperature", fields[0], filters.temperature);
+  read("top_k", fields[1], filters.top_k);
+  read("top_p", fields[2], filters.top_p);
+  read("min_p", fields[3], filters.min_p);
+  return filters;
 }
 
 template <class Borrow>

@@ -1,6 +1,7 @@
 // Tensors to and from other libraries, by DLPack.
 #include <nanobind/stl/string_view.h>
 
+#include "arguments.h"
 #include "array.h"
 #include "cuda/devices.h"
 #include "tensor/state.h"
@@ -74,6 +75,12 @@ void define_tensor_exchange(nb::module_& module) {
     return detail::make_tensor(x.state().storage, size_of(x.dtype()) == 2 ? other : x.dtype(),
                                x.state().geometry);
   });
+  module.def("address_of", [](const Tensor& x) { return reinterpret_cast<std::uintptr_t>(x.data().data()); });
+  module.def("data_of", detail::data_of);
+  define(
+      module, "set_data", +[](const Tensor& x, nb::handle values) {
+        detail::set_data(x, read_tensor("data", "the value", values));
+      });
   module.def("note_change", [](const Tensor& x) { ++x.state().storage->version; });
 }
 

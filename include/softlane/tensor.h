@@ -213,6 +213,9 @@ inline Tensor arange(const Operand& end) { return arange(0, end); }
 
 /// Starts the process's random numbers afresh. The draws do not depend on threads or device.
 void manual_seed(std::uint64_t seed);
+/// The generator's state, from which set_rng_state() repeats the draws that follow.
+Tensor get_rng_state();
+void set_rng_state(const Tensor& state);
 Tensor rand(const Dims& shape, const TensorOptions& options = {});
 Tensor randn(const Dims& shape, const TensorOptions& options = {});
 /// From `low` to `high` - 1.

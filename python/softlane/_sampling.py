@@ -1,7 +1,7 @@
 """From logits to tokens, on arrays. The classes are the last dim.
 
 The temperature comes first, then top-k, top-p and min-p, each on what the one before has left.
-Each option is a number, or an array or a list with a value for each row.
+Each option is a number, or an array or a list with a value for each row. None turns one off.
 """
 
 from typing import Any, NamedTuple
@@ -28,10 +28,10 @@ class TopLogprobs(NamedTuple):
 def sample(
     logits: ArrayLike,
     *,
-    temperature: float | ArrayLike = 1.0,
-    top_k: int | ArrayLike = 0,
-    top_p: float | ArrayLike = 1.0,
-    min_p: float | ArrayLike = 0.0,
+    temperature: float | ArrayLike | None = 1.0,
+    top_k: int | ArrayLike | None = 0,
+    top_p: float | ArrayLike | None = 1.0,
+    min_p: float | ArrayLike | None = 0.0,
     seed: int | ArrayLike | None = None,
     offset: int | ArrayLike = 0,
 ) -> Sample:
@@ -55,10 +55,10 @@ def sample(
 def filter_logits(
     logits: ArrayLike,
     *,
-    temperature: float | ArrayLike = 1.0,
-    top_k: int | ArrayLike = 0,
-    top_p: float | ArrayLike = 1.0,
-    min_p: float | ArrayLike = 0.0,
+    temperature: float | ArrayLike | None = 1.0,
+    top_k: int | ArrayLike | None = 0,
+    top_p: float | ArrayLike | None = 1.0,
+    min_p: float | ArrayLike | None = 0.0,
     min_keep: int = 1,
     out: ArrayLike | None = None,
 ) -> Array:
@@ -71,7 +71,9 @@ def filter_logits(
     return _native.filter_logits(logits, (temperature, top_k, top_p, min_p), min_keep, out)
 
 
-def top_logprobs(logits: ArrayLike, k: int, *, temperature: float | ArrayLike = 1.0) -> TopLogprobs:
+def top_logprobs(
+    logits: ArrayLike, k: int, *, temperature: float | ArrayLike | None = 1.0
+) -> TopLogprobs:
     """Returns the `k` largest log-probabilities of each row and their classes, best first.
 
     Among equals the lower class comes first. The values are float32, or float64 for such logits.

@@ -21,7 +21,13 @@ void accumulate_into_leaf(const Tensor& leaf, Tensor grad) {
     fail<Error>("backward", "a parameter was moved to ", leaf.dtype(), " on ", leaf.device(),
                 " after the forward pass; move it before");
   }
-  if (const Tensor sum = leaf.grad(); sum.defined()) {
+  const Tensor sum = leaf.grad();
+  if (grad.shape() != leaf.shape() || (sum.defined() && sum.shape() != leaf.shape())) {
+    fail<ShapeError>("backward", "a parameter was given data of shape ", leaf.shape(),
+                     " after a forward pass, or while it had a gradient; set its grad to None, and "
+                     "run the forward pass again");
+  }
+  if (sum.defined()) {
     sum.add_(grad);
   } else if (is_unshared(grad) && grad.is_contiguous() && leaf.is_contiguous()) {
     leaf.state().exchange_grad(std::move(grad));

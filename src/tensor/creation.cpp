@@ -1,4 +1,6 @@
 // New tensors.
+#include <pthread.h>
+
 #include <cmath>
 #include <cstring>
 #include <mutex>
@@ -32,19 +34,40 @@ Tensor create(std::string_view op, const Dims& shape, const TensorOptions& optio
   return result;
 }
 
-/// The next call's share of the process's random numbers.
-Formula random_formula(MapOp op, DType dtype, const std::array<arrays::Number, 3>& k,
-                       std::optional<std::uint64_t> new_seed = std::nullopt) {
-  static std::mutex mutex;
-  static std::optional<std::uint64_t> seed;
-  static std::uint64_t calls = 0;
-  const std::lock_guard lock(mutex);
-  if (new_seed || !seed) {
-    seed = new_seed ? *new_seed
-                    : std::uint64_t{std::random_device()()} << 32U | std::random_device()();
-    calls = 0;
+/// The process's random numbers. Each call takes the next stream of one seed.
+struct Generator {
+  std::mutex mutex;
+  std::optional<std::uint64_t> seed;
+  std::uint64_t calls = 0;
+  bool is_seeded_by_program = false;
+
+  /// The caller holds the mutex.
+  std::uint64_t current_seed() {
+    if (!seed) seed = std::uint64_t{std::random_device()()} << 32U | std::random_device()();
+    return *seed;
   }
-  return {op, dtype, k, *seed, new_seed ? 0 : calls++};
+
+  void set(std::uint64_t new_seed, std::uint64_t new_calls) {
+    const std::lock_guard lock(mutex);
+    seed = new_seed;
+    calls = new_calls;
+    is_seeded_by_program = true;
+  }
+};
+
+constinit Generator generator;
+
+/// Forked workers would else all draw what their parent draws next.
+const int kReseedsAtFork =
+    pthread_atfork([] { generator.mutex.lock(); }, [] { generator.mutex.unlock(); },
+                   [] {
+                     if (!generator.is_seeded_by_program) generator.seed.reset();
+                     generator.mutex.unlock();
+                   });
+
+Formula random_formula(MapOp op, DType dtype, const std::array<arrays::Number, 3>& k) {
+  const std::lock_guard lock(generator.mutex);
+  return {op, dtype, k, generator.current_seed(), generator.calls++};
 }
 
 void check_is_floating(std::string_view op, DType dtype) {
@@ -118,7 +141,25 @@ Tensor arange(const Operand& start, const Operand& end, const Operand& step,
                 });
 }
 
-void manual_seed(std::uint64_t seed) { random_formula(MapOp::kUniform, DType::kFloat32, {}, seed); }
+void manual_seed(std::uint64_t seed) { generator.set(seed, 0); }
+
+Tensor get_rng_state() {
+  Tensor state = allocate(2, DType::kInt64, {});
+  const std::lock_guard lock(generator.mutex);
+  const std::array words = {generator.current_seed(), generator.calls};
+  std::memcpy(state.state().storage->data, words.data(), sizeof(words));
+  return state;
+}
+
+void set_rng_state(const Tensor& state) {
+  if (state.dtype() != DType::kInt64 || state.shape() != Dims(2)) {
+    fail<ValueError>("set_rng_state", "new_state is ", state.shape(), " of ", state.dtype(),
+                     ", but must be the two int64 values that get_rng_state returns");
+  }
+  const Tensor words = state.to(Device{}).contiguous();
+  const auto* const values = static_cast<const std::uint64_t*>(words.data().data());
+  generator.set(values[0], values[1]);
+}
 
 Tensor rand(const Dims& shape, const TensorOptions& options) {
   return create("rand", shape, options, DType::kFloat32, [](const Tensor& x) {

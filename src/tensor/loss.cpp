@@ -42,6 +42,16 @@ Tensor target_gradient(const Tensor& grad, const Tensor& logits, const Tensor& w
   return map_like(terms, {MapOp::kMask, terms.dtype()}, {counts, terms});
 }
 
+/// A mask of booleans or integers counts as the weights of its rows.
+Tensor as_weights(const Tensor& x) {
+  return x.defined() && !is_floating(x.dtype()) ? x.to(DType::kFloat32) : x;
+}
+
+void refuse_learned_weights(std::string_view op, Inputs weights) {
+  if (!is_tracked(weights)) return;
+  fail<Error>(op, "a weight requires a gradient, but the loss has none for it; pass its detach()");
+}
+
 ops::LossOptions with_weights(ops::LossOptions options, const Tensor& weight,
                               const Tensor& sample_weight) {
   options.weight = view_of(weight);
@@ -73,8 +83,10 @@ Tensor logits_gradient(const Node& node, const View* entropy, const ops::LossGra
 }  // namespace
 
 Tensor detail::distillation_loss(const Tensor& student, const Tensor& teacher,
-                                 const Tensor& sample_weight,
+                                 const Tensor& row_weights,
                                  const ops::DistillationOptions& options) {
+  refuse_learned_weights("distillation_loss", {row_weights});
+  const Tensor sample_weight = as_weights(row_weights);
   const auto run = [kept = std::make_shared<const ops::DistillationOptions>(options)](
                        const Tensor& s, const Tensor& t, const Tensor& weights,
                        const ops::DistillationResults& results, const View* upstream) {
@@ -102,12 +114,10 @@ Tensor detail::distillation_loss(const Tensor& student, const Tensor& teacher,
 }
 
 Tensor detail::cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& weight,
-                             const Tensor& sample_weight, const ops::LossOptions& options,
+                             const Tensor& row_weights, const ops::LossOptions& options,
                              std::optional<DType> dtype) {
-  if (is_tracked({weight, sample_weight})) {
-    fail<Error>("cross_entropy",
-                "a weight requires a gradient, but the loss has none for it; pass its detach()");
-  }
+  refuse_learned_weights("cross_entropy", {weight, row_weights});
+  const Tensor sample_weight = as_weights(row_weights);
   using enum ops::LossResult;
   Tensor loss = allocate_result(kLoss, logits, target, options, result_type(logits, dtype));
   const bool learns = is_tracked({logits, target});

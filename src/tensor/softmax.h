@@ -26,13 +26,13 @@ struct TokenLogprobs {
 TokenLogprobs token_logprobs(const Tensor& logits, const Tensor& target,
                              const ops::LossOptions& options);
 
-/// `weight` and `sample_weight` need not be defined, and take the place of the views in `options`.
+/// `weight` and `row_weights` need not be defined, and take the place of the views in `options`.
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& weight,
-                     const Tensor& sample_weight, const ops::LossOptions& options,
+                     const Tensor& row_weights, const ops::LossOptions& options,
                      std::optional<DType> dtype);
 
-/// Only the student gets a gradient. `sample_weight` need not be defined.
-Tensor distillation_loss(const Tensor& student, const Tensor& teacher, const Tensor& sample_weight,
+/// Only the student gets a gradient. `row_weights` need not be defined.
+Tensor distillation_loss(const Tensor& student, const Tensor& teacher, const Tensor& row_weights,
                          const ops::DistillationOptions& options);
 
 /// The dtype of a result. Under autocast the kernels read half types and write float32.

@@ -27,6 +27,13 @@ class Storage {
   /// In memory that is someone else's.
   Storage(void* memory, Device where, std::shared_ptr<void> owner)
       : data(static_cast<std::byte*>(memory)), device(where), owner_(std::move(owner)) {}
+  /// A twin: the same memory with a version of its own, so that autograd does not see its changes.
+  explicit Storage(const std::shared_ptr<Storage>& other)
+      : data(other->data),
+        device(other->device),
+        is_read_only(other->is_read_only),
+        owner_(other->is_twin_ ? other->owner_ : other),
+        is_twin_(true) {}
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
@@ -38,6 +45,8 @@ class Storage {
   bool is_read_only = false;
 
   bool is_borrowed() const { return !is_own_; }
+  /// The same for a storage and its twins.
+  const void* original() const { return is_twin_ ? owner_.get() : this; }
 
  private:
   /// Enough for a number, which is then one allocation less.
@@ -46,6 +55,8 @@ class Storage {
   cuda::Buffer on_gpu_;
   std::shared_ptr<void> owner_;
   bool is_own_ = false;
+  /// Whether `owner_` is another Storage. Twins share that one, and so form no chain.
+  bool is_twin_ = false;
 };
 
 /// Where a tensor's elements lie in its storage, counted in elements.
@@ -119,6 +130,14 @@ Tensor allocate_like(const Tensor& like, DType dtype);
 inline Tensor alias(const Tensor& x, const Geometry& geometry) {
   return make_tensor(x.state().storage, x.dtype(), geometry);
 }
+
+/// Python's `x.data`: an alias whose changes autograd does not see.
+inline Tensor data_of(const Tensor& x) {
+  return make_tensor(std::make_shared<Storage>(x.state().storage), x.dtype(), x.state().geometry);
+}
+
+/// Python's `x.data = values`. `x` shares their memory, and stays the same tensor to autograd.
+void set_data(const Tensor& x, const Tensor& values);
 
 /// Gives a leaf other memory, and its gradient too, while it stays the same tensor.
 void move_in_place(const Tensor& x, std::optional<Device> device, std::optional<DType> dtype);

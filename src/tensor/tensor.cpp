@@ -1,4 +1,5 @@
 // A tensor's attributes, and its copies.
+#include "ops/overlap.h"
 #include "tensor/graph.h"
 
 namespace softlane {
@@ -13,6 +14,14 @@ Tensor recorded_copy(Tensor result, const Tensor& x, const char* name) {
     record(result, name, {x}, [](const Tensor& grad, std::size_t, const Node&) { return grad; });
   }
   return result;
+}
+
+void take_memory(const Tensor& x, const Tensor& values) {
+  TensorState& state = x.state();
+  state.storage = values.state().storage;
+  state.geometry = values.state().geometry;
+  state.dtype = values.dtype();
+  state.base = {};
 }
 
 }  // namespace
@@ -39,12 +48,25 @@ void detail::move_in_place(const Tensor& x, std::optional<Device> device,
   };
   const Tensor values = moved(x);
   if (values.is(x)) return;
-  TensorState& state = x.state();
-  if (state.grad.defined()) state.grad = moved(state.grad);
-  state.storage = values.state().storage;
-  state.geometry = values.state().geometry;
-  state.dtype = values.dtype();
-  state.base = {};
+  if (x.state().grad.defined()) x.state().grad = moved(x.state().grad);
+  take_memory(x, values);
+}
+
+void detail::set_data(const Tensor& x, const Tensor& values) {
+  // This also brings a view's history up to date, while the view still has its base.
+  if (x.requires_grad()) {
+    if (!is_floating(values.dtype())) {
+      fail<DTypeError>("data", "the values have dtype ", values.dtype(),
+                       ", but must be floating, as the tensor requires a gradient");
+    }
+    if (!values.is_contiguous() && ops::may_overlap_itself(values.data())) {
+      return take_memory(x, copy_of(values, values.dtype()));
+    }
+  }
+  // After `x.data -= y` it keeps its version, and with that its views.
+  const std::shared_ptr<Storage>& own = x.state().storage;
+  const bool is_own = own->original() == values.state().storage->original();
+  take_memory(x, is_own ? make_tensor(own, values.dtype(), values.state().geometry) : data_of(values));
 }
 
 void Tensor::throw_undefined() { fail<ValueError>("Tensor", "the tensor is not defined"); }

@@ -1,6 +1,7 @@
 """No way of writing a file loses the old one, its permissions or a part of the new one."""
 
 import io
+import json
 import os
 import re
 import stat
@@ -19,8 +20,9 @@ import softlane as sl
 def write(request, tmp_path_factory):
     """Returns a function that writes to a path, and the bytes that it should leave there."""
     if request.param == "save":
-        expected = safetensors.numpy.save({"x": np.ones(2, np.float32)}, {"format": "pt"})
-        return lambda path: sl.save({"x": sl.ones(2)}, path), expected
+        sl.save({"x": sl.ones(2)}, file := io.BytesIO())
+        assert safetensors.numpy.load(file.getvalue())["x"].tolist() == [1, 1]
+        return lambda path: sl.save({"x": sl.ones(2)}, path), file.getvalue()
     model = request.getfixturevalue("onnx").parser.parse_model(
         '<ir_version: 8, opset_import: ["": 13]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
     )
@@ -69,6 +71,7 @@ def test_a_named_pipe_is_written_to(write, tmp_path):
         ),
         ({(3,): sl.ones(1)}, TypeError, "has the key (3,), but needs strings or numbers"),
         ({"epoch": object()}, TypeError, "obj['epoch'] is of type object"),
+        ({"name": np.array(["a"])}, TypeError, "is of type ndarray and dtype <U1"),
     ],
 )
 def test_a_refused_save_keeps_the_old_file(entry, error, message, tmp_path):
@@ -147,3 +150,99 @@ def test_bad_files_are_refused():
         load(np.zeros(1, np.complex64))
     with pytest.raises(TypeError, match="'x' holds 9223372036854775808, but must fit int64"):
         load(np.uint64([2**63]))
+
+
+def round_trip(obj):
+    sl.save(obj, file := io.BytesIO())
+    return sl.load(io.BytesIO(file.getvalue()))
+
+
+def test_keys_keep_their_order():
+    x, labels = round_trip({"x": sl.ones(1).half(), "labels": sl.tensor([7])}).values()
+    assert (x.tolist(), labels.tolist()) == ([1], [7])
+
+
+@pytest.mark.parametrize("extra", [{}, {"epoch": 3}])
+def test_parameters_and_shared_tensors_load_as_they_were_saved(extra):
+    weight, leaf = sl.nn.Parameter(sl.ones(2)), sl.zeros(2, requires_grad=True)
+    saved = {"a": weight, "b": weight, "tied": weight.detach(), "leaf": leaf, **extra}
+    loaded = round_trip(saved)
+    assert loaded["a"] is loaded["b"]
+    for name in ("a", "tied", "leaf"):
+        forms = [(type(x[name]), x[name].requires_grad) for x in (loaded, saved)]
+        assert forms[0] == forms[1]
+    loaded["tied"] += 1
+    assert (loaded["a"].tolist(), loaded["leaf"].tolist()) == ([2, 2], [0, 0])
+
+
+def test_other_readers_find_each_name_of_a_state_dict():
+    x = sl.arange(3)
+    sl.save({"embedding": x, "head": x}, file := io.BytesIO())
+    found = safetensors.numpy.load(file.getvalue())
+    assert {k: v.tolist() for k, v in found.items()} == {"embedding": [0, 1, 2], "head": [0, 1, 2]}
+
+
+def test_numpys_values_load_as_they_were_saved():
+    saved = [np.float32(0.1), np.int64(3), np.True_, np.float64(2), np.array(4, np.uint8)]
+    saved += [np.arange(6, dtype=np.int32).reshape(2, 3).T, np.zeros((0, 2))]
+    for own, original in zip(round_trip(saved), saved, strict=True):
+        assert type(own) is type(original)
+        np.testing.assert_array_equal(own, original, strict=True)
+    assert round_trip({np.int64(1): np.arange(2.0).astype(">f4")})[1].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("shape", [(3_000_000,), (2, 1_500_000), (1500, 2000)])
+def test_a_large_view_is_written_in_order(shape):
+    values = np.arange(3_000_000, dtype=np.float32).reshape(shape[::-1]).T
+    sl.save({"x": sl.from_numpy(values)}, file := io.BytesIO())
+    np.testing.assert_array_equal(safetensors.numpy.load(file.getvalue())["x"], values)
+    np.testing.assert_array_equal(sl.load(io.BytesIO(file.getvalue()))["x"].numpy(), values)
+
+
+def test_saving_needs_little_memory_and_loading_holds_the_data_once(run_python, tmp_path):
+    code = """
+        import softlane as sl
+        def peak():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
+        {}
+        before = peak()
+        {}
+        print(peak() - before)"""
+    path = repr(str(tmp_path / "weights"))
+    assert int(run_python(code.format("x = sl.ones(50, 1 << 20)", f"sl.save([x], {path})"))) < 30
+    assert int(run_python(code.format("", f"sl.load({path})"))) < 230
+
+
+def test_a_huge_file_of_another_format_is_refused_unread(run_python, tmp_path):
+    with (path := tmp_path / "archive").open("wb") as file:
+        file.write(b"PK\3\4\0\0\x08\x08")
+        file.truncate(8 << 30)
+    code = f"""
+        import resource, softlane as sl
+        resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))
+        try:
+            sl.load({str(path)!r})
+        except ValueError as error:
+            print(error)"""
+    assert "is not a safetensors file (its header would have" in run_python(code)
+
+
+ENTRY = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ([], "no JSON object"),
+        ({"x": {}}, "'x' lacks a dtype"),
+        ({"x": ENTRY | {"shape": [2]}}, "the shape and the offsets of 'x' disagree"),
+        ({"x": ENTRY, "y": ENTRY}, "'y' does not start where"),
+        ({"x": ENTRY | {"shape": [2**40], "data_offsets": [0, 2**42]}}, "it has 4 bytes"),
+        ({"x": ENTRY, "__metadata__": {"softlane.outline": "[" * 100_000}}, "nested too deeply"),
+        ({"x": ENTRY, "__metadata__": {"softlane.outline": '{"tensor": "y"}'}}, "damaged"),
+    ],
+)
+def test_a_damaged_header_is_named(header, message):
+    text = json.dumps(header).encode()
+    with pytest.raises(ValueError, match=message):
+        sl.load(io.BytesIO(len(text).to_bytes(8, "little") + text + bytes(4)))

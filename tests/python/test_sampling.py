@@ -79,3 +79,20 @@ def test_a_fault_is_named_and_nothing_is_written(row, options, error, message):
     with pytest.raises(error, match=message):
         sl.filter_logits(logits, **{"top_k": 1} | options, out=logits)
     assert logits[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("setup", "distinct"), [("", 3), ("sl.manual_seed(0)", 1)])
+def test_forked_workers_draw_alike_only_from_the_programs_seed(run_python, setup, distinct):
+    code = f"""
+        import os, numpy as np, softlane as sl
+        def draw():
+            print(sl.sample(np.zeros((4, 1000))).token, flush=True)
+        {setup}
+        draw()
+        for _ in range(2):
+            if os.fork() == 0:
+                draw()
+                os._exit(0)
+            os.wait()
+        draw()"""
+    assert len(set(run_python(code).splitlines()[1:])) == distinct

@@ -35,7 +35,7 @@ def assert_close(own, theirs, tolerance=1e-5):
         ("y = w.exp(); y.T[0].mul_(2); y.sum().backward()", "ExpBackward0 needs has been modified"),
         ("y = w * x; x.detach()[0] += 1; y.sum().backward()", "MulBackward0 needs"),
         ("y = w @ x; sl.softmax(x, out=x); y.sum().backward()", "MmBackward0 needs"),
-        ("y = w * w; w.data -= 1; y.sum().backward()", "has been modified"),
+        ("y = w * w; w.detach().sub_(1); y.sum().backward()", "has been modified"),
         ("y = w.log().sum(); w.sum().backward(); sl.optim.Adam([w]).step(); y.backward()",
          "has been modified"),
         ("y = w.exp().sum(); y.backward(); y.backward()", "retain_graph=True"),
@@ -238,3 +238,52 @@ def test_the_scaler_follows_pytorchs_through_overflows(torch, device):
             scaler.update()
             histories[-1].append((scaler.get_scale(), w.tolist()))
     assert histories[0] == histories[1]
+
+
+def test_assigning_to_data_shares_memory_as_in_pytorch(torch):
+    def swaps(lib):
+        weight = lib.nn.Parameter(lib.ones(2))
+        backup, other = weight.data, lib.zeros(2)
+        weight.data = other
+        other += 5
+        yield weight.tolist(), backup.tolist()
+        weight.data = backup
+        loss = (weight * weight).sum()
+        weight.data -= 3
+        loss.backward()
+        yield weight.tolist(), backup.tolist(), weight.grad.tolist()
+        weight.grad, weight.data = None, lib.arange(6).double().view(2, 3)
+        (weight * weight).sum().backward()
+        yield weight.grad.tolist(), weight.dtype == lib.float64, weight.is_leaf
+        with pytest.raises(RuntimeError, match="floating"):
+            weight.data = lib.arange(3)
+        loss = (weight * weight).sum()
+        weight.data = weight.data
+        with lib.no_grad():
+            weight += 1
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
+
+    assert list(swaps(sl)) == list(swaps(torch))
+
+
+def test_data_of_another_shape_is_refused_by_an_older_graph():
+    weight = nn.Parameter(sl.ones(2))
+    loss = weight.sum()
+    weight.data = sl.ones(3)
+    with pytest.raises(RuntimeError, match=r"was given data of shape \(3,\)"):
+        loss.backward()
+
+
+def test_a_run_with_dropout_resumes_from_the_generators_state(tmp_path):
+    def draws():
+        return F.dropout(sl.ones(99)).tolist(), sl.randn(3).tolist()
+
+    draws()
+    sl.save({"generator": sl.get_rng_state()}, tmp_path / "checkpoint")
+    unbroken = draws()
+    assert draws() != unbroken
+    sl.set_rng_state(sl.load(tmp_path / "checkpoint")["generator"])
+    assert draws() == unbroken
+    with pytest.raises(ValueError, match="must be the two int64 values"):
+        sl.set_rng_state(sl.zeros(2))

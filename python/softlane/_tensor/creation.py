@@ -170,6 +170,16 @@ def manual_seed(seed: int) -> None:
     _native.manual_seed(operator.index(seed) % 2**64)
 
 
+def get_rng_state() -> Tensor:
+    """Returns the generator's state, which a checkpoint can hold."""
+    return _native.get_rng_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    """Makes the random numbers go on from where `get_rng_state` has found them."""
+    _native.set_rng_state(new_state)
+
+
 def from_dlpack(array: Any) -> Tensor:
     """Returns a tensor that shares the memory of another library's array."""
     op = "from_dlpack"

@@ -14,7 +14,6 @@ from softlane._native import Tensor
 from softlane._tensor import kinds
 from softlane._tensor.creation import from_numpy
 from softlane._tensor.kinds import DTYPES
-from softlane.autograd import no_grad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -227,11 +226,6 @@ def _t(self: Tensor) -> Tensor:
     return self.T
 
 
-def _set_data(self: Tensor, values: Tensor) -> None:
-    with no_grad():
-        self.copy_(values)
-
-
 def _find_blas() -> None:
     """Without importing the package, which would load the library."""
     spec = importlib.util.find_spec("scipy_openblas32")
@@ -246,7 +240,7 @@ _OTHERS: dict[str, Any] = {
     "__bool__": lambda self: bool(self.item()),
     "__float__": lambda self: float(self.item()),
     "__int__": lambda self: int(self.item()),
-    "data": property(Tensor.detach, _set_data),
+    "data": property(_native.data_of, _native.set_data),
     "is_cuda": property(lambda self: self.device.type == "cuda"),
     "half": lambda self: self._to(None, DTYPES["float16"]),
     "bfloat16": lambda self: self._to(None, DTYPES["bfloat16"]),
