@@ -95,7 +95,7 @@ class Catalog {
     // fuses others into, and in ONNX's those that only the model's functions import.
     for (const auto& [name, domain] : domains_) {
       if (name == kMicrosoftDomain && !has_entry("softlane.microsoft_domain")) continue;
-      if (name.empty() && has_entry("softlane.without_onnx_domain")) continue;
+      if (name.empty() && !has_entry("softlane.onnx_domain")) continue;
       api.check(abi::AddCustomOpDomain, options, domain);
     }
   }

@@ -165,10 +165,9 @@ def test_registering_twice_leaves_other_models_as_they_were(onnx, ort):
     session = ort.InferenceSession(model.SerializeToString(), options)
     (y,) = session.run(None, {"x": np.zeros((2, 3), np.float32), "w": np.ones((3, 1), np.float32)})
     np.testing.assert_allclose(y, np.tanh(1.5), rtol=1e-6)
-    with pytest.raises(ValueError, match="have been registered without it"):
-        softlane.onnx.register(options, microsoft_domain=True)
-    with pytest.raises(ValueError, match="have been registered with it"):
-        softlane.onnx.register(options, onnx_domain=False)
+    for domain in ("microsoft_domain", "onnx_domain"):
+        with pytest.raises(ValueError, match=f"{domain} is True, but .* registered without it"):
+            softlane.onnx.register(options, **{domain: True})
 
 
 @pytest.fixture(scope="module")

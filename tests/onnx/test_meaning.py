@@ -39,10 +39,9 @@ def test_drawn_models_compute_what_they_did(onnx, ort, session_for):
             convert(model)
             continue
         converted = convert(model)
-        imports_onnx = any(entry.domain == "" for entry in model.opset_import)
         sessions = [
-            session_for(converted, 1, onnx_domain=imports_onnx or moved(onnx, converted) > 0),
-            session_for(model, 1, onnx_domain=imports_onnx),
+            session_for(converted, 1, onnx_domain=seed % 2 == 0 and moved(onnx, converted) > 0),
+            session_for(model, 1),
         ]
         tolerance = 200 * np.finfo(draw.dtype).eps if draw.dtype != np.float16 else 4e-3
         for condition in (True, False):
@@ -76,7 +75,7 @@ def test_a_function_keeps_the_default_of_its_attribute(onnx, session_for):
 def test_a_function_keeps_an_opset_that_the_model_does_not_import(onnx, session_for):
     model = onnx.parser.parse_model(ONLY_A_FUNCTION_IMPORTS)
     assert moved(onnx, convert(model)) == 1
-    for session in (session_for(convert(model)), session_for(model, onnx_domain=False)):
+    for session in (session_for(convert(model)), session_for(model)):
         (y,) = session.run(None, {"x": np.zeros((1, 2, 2), np.float32)})
         assert y.tolist() == [[[0.5, 0.5], [0.5, 0.5]]]
 

@@ -93,7 +93,7 @@ def test_the_training_ops_match_at_berts_size(onnx, model_of, session_for, label
 def test_the_training_ops_load_under_their_own_domains(onnx, model_of, session_for, labels):
     feeds = training_feeds((4, 5), labels, np.float32)
     model = training_model(onnx, model_of, feeds, converts=False)
-    session = session_for(model, microsoft_domain=labels == "dense")
+    session = session_for(model, microsoft_domain=labels == "dense", onnx_domain=labels != "dense")
     check_training_ops(feeds, session.run(None, feeds), "mean")
 
 

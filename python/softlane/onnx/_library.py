@@ -6,8 +6,6 @@ from typing import Any
 
 import softlane
 
-_MICROSOFT_DOMAIN = "softlane.microsoft_domain"
-_WITHOUT_ONNX_DOMAIN = "softlane.without_onnx_domain"
 _REGISTERED = "softlane.registered"
 
 
@@ -21,7 +19,7 @@ def library_path() -> str:
     return str(path)
 
 
-def register(options: Any, *, microsoft_domain: bool = False, onnx_domain: bool = True) -> Any:
+def register(options: Any, *, microsoft_domain: bool = False, onnx_domain: bool = False) -> Any:
     """Adds softlane's ops to an `onnxruntime.SessionOptions`, if it lacks them, and returns it.
 
     Args:
@@ -30,30 +28,26 @@ def register(options: Any, *, microsoft_domain: bool = False, onnx_domain: bool 
             ONNX Runtime can no longer find its own fused ops.
         onnx_domain: Whether SparseSoftmaxCrossEntropy and its gradient load under ONNX's domain,
             without `convert`. ONNX Runtime then refuses a model that does not import that domain
-            itself, but only in its functions. `convert` mends such a model too.
+            itself, but only in its functions.
     """
     if not hasattr(options, "register_custom_ops_library"):
         raise TypeError(
             f"register: options is a {type(options).__name__}, but must be an "
             "onnxruntime.SessionOptions"
         )
-    if not _has(options, _REGISTERED):
-        if microsoft_domain:
-            options.add_session_config_entry(_MICROSOFT_DOMAIN, "1")
-        if not onnx_domain:
-            options.add_session_config_entry(_WITHOUT_ONNX_DOMAIN, "1")
+    domains = {"microsoft_domain": microsoft_domain, "onnx_domain": onnx_domain}
+    is_new = not _has(options, _REGISTERED)
+    for name, is_wanted in domains.items():
+        if is_wanted and is_new:
+            options.add_session_config_entry(f"softlane.{name}", "1")
+        elif is_wanted and not _has(options, f"softlane.{name}"):
+            raise ValueError(
+                f"register: {name} is True, but these options have been registered without it; "
+                "start from new ones"
+            )
+    if is_new:
         options.register_custom_ops_library(library_path())
         options.add_session_config_entry(_REGISTERED, "1")
-    elif microsoft_domain and not _has(options, _MICROSOFT_DOMAIN):
-        raise ValueError(
-            "register: microsoft_domain is True, but these options have been registered without "
-            "it; start from new ones"
-        )
-    elif not onnx_domain and not _has(options, _WITHOUT_ONNX_DOMAIN):
-        raise ValueError(
-            "register: onnx_domain is False, but these options have been registered with it; "
-            "start from new ones"
-        )
     return options
 
 
