@@ -50,7 +50,6 @@ void connect(const char* path, const nb::capsule& exchange) {
   }
   abi.cpu = constant("device_type_cpu");
   abi.cuda = constant("device_type_cuda");
-  abi.strided = constant("layout_strided");
   find(abi.get_num_threads, "torch_get_num_threads");
   find(abi.parallel_for, "torch_parallel_for");
   find(abi.get_dim, "aoti_torch_get_dim");
@@ -62,12 +61,22 @@ void connect(const char* path, const nb::capsule& exchange) {
   find(abi.get_const_data_ptr, "torch_get_const_data_ptr");
   find(abi.delete_tensor, "aoti_torch_delete_tensor_object");
   find(abi.empty_strided, "aoti_torch_empty_strided");
-  find(abi.from_blob, "torch_from_blob");
   find(abi.library_init_impl, "aoti_torch_library_init_impl");
   find(abi.library_impl, "aoti_torch_library_impl");
   find(abi.delete_library, "aoti_torch_delete_library_object");
-  abi.wrap_dim = reinterpret_cast<decltype(abi.wrap_dim)>(
-      dlsym(library, "_ZN3c106detail19maybe_wrap_dim_slowIlEET_S2_S2_b"));
+  for (const bool is_cuda : {false, true}) {
+    for (const bool is_log : {false, true}) {
+      const auto own = [&](const std::string& suffix, const char* arguments) {
+        const std::string name = (is_log ? "_log_softmax" : "_softmax") + suffix;
+        const std::string mangled = (is_cuda ? "_ZN2at4cuda" : "_ZN2at3cpu") + core::text(name.size()) + name + "ERNS_6TensorERKS1_" + arguments;
+        return dlsym(library, mangled.c_str());
+      };
+      abi.own_kernels.at(is_cuda ? 1 : 0).at(is_log ? 1 : 0) = {
+          reinterpret_cast<decltype(OwnKernels::forward)>(own("_out", "lb")),
+          reinterpret_cast<decltype(OwnKernels::backward)>(
+              own("_backward_data_out", "S4_lN3c1010ScalarTypeE"))};
+    }
+  }
 
   // A later major version comes with the earlier ones chained behind it.
   abi.exchange = static_cast<const ExchangeApi*>(exchange.data("dlpack_exchange_api"));

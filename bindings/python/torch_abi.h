@@ -33,13 +33,19 @@ struct ExchangeApi {
   int (*current_stream)(std::int32_t device_type, std::int32_t device, void** stream);
 };
 
+/// PyTorch's own kernels for softmax or log-softmax, which write to their first argument. They are
+/// not part of the stable ABI, and null if they are gone.
+struct OwnKernels {
+  Handle (*forward)(Handle out, Handle x, std::int64_t dim, bool half_to_float);
+  Handle (*backward)(Handle out, Handle grad, Handle output, std::int64_t dim, std::int8_t dtype);
+};
+
 struct Abi {
   const ExchangeApi* exchange;
-  /// PyTorch's code for each floating DType, and for the CPU, CUDA and dense tensors.
+  /// PyTorch's code for each floating DType, and for the CPU and CUDA.
   std::array<std::int32_t, 4> dtypes;
   std::int32_t cpu;
   std::int32_t cuda;
-  std::int32_t strided;
 
   Status (*get_num_threads)(std::uint32_t*);
   Status (*parallel_for)(std::int64_t, std::int64_t, std::int64_t,
@@ -54,14 +60,11 @@ struct Abi {
   Status (*delete_tensor)(Handle);
   Status (*empty_strided)(std::int64_t, const std::int64_t*, const std::int64_t*, std::int32_t,
                           std::int32_t, std::int32_t, Handle*);
-  Status (*from_blob)(void*, std::int64_t, const std::int64_t*, const std::int64_t*, std::int64_t,
-                      std::int32_t, std::int32_t, std::int32_t, Handle*, std::int32_t,
-                      const std::uint8_t*, std::int64_t, void (*)(void*, void*), void*);
   Status (*library_init_impl)(const char*, const char*, const char*, std::uint32_t, void**);
   Status (*library_impl)(void*, const char*, BoxedKernel);
   Status (*delete_library)(void*);
-  /// Not part of the stable ABI, and null if it is gone. It throws PyTorch's own IndexError.
-  std::int64_t (*wrap_dim)(std::int64_t dim, std::int64_t rank, bool wraps_scalars);
+  /// By whether it is for CUDA, and for the logarithm.
+  std::array<std::array<OwnKernels, 2>, 2> own_kernels;
 };
 
 /// Set by connect().
@@ -74,8 +77,15 @@ void connect(const char* path, const nb::capsule& exchange);
 Context context_for(Device device);
 
 /// From this size a result on the CPU comes from softlane's cache of blocks: PyTorch's allocator
-/// would fault in new pages for each. The storage of such a tensor cannot be resized.
+/// would fault in new pages for each.
 inline constexpr std::size_t kCachedResultBytes = 1 << 20;
+
+/// Takes a new tensor's TensorImpl, StorageImpl and data. Returns whether results can be cached.
+bool find_storage_layout(void* tensor, void* storage, void* data);
+
+/// Gives a large CPU result a block from that cache, placed to suit the op's `input`. `tensor` is
+/// the TensorImpl of `view`, which is new, dense and not yet written.
+void move_to_cache(void* tensor, const View& view, const void* input);
 
 void define_calls(nb::module_& module);
 void define_overrides(nb::module_& module);

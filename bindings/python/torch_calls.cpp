@@ -5,7 +5,6 @@
 
 #include "arguments.h"
 #include "array.h"
-#include "core/layout.h"
 #include "core/message.h"
 #include "torch_abi.h"
 
@@ -222,7 +221,7 @@ void top_logprobs(handle x, handle values, handle indices, handle temperature) {
   const MutableView logits = borrow(x);
   const MutableView best = borrow(values);
   const MutableView classes = borrow(indices);
-  const auto divisor =
+  const auto divisor = temperature.is_none() ? 1.0 :
       read_per_row<double>("top_logprobs", "temperature", temperature, borrow_option);
   run_with_torch(logits, [&](const Context& context) {
     ops::top_logprobs(logits, best, classes, divisor, context);
@@ -266,15 +265,8 @@ bool are_rows_and_labels(handle logits, handle labels) {
          x.shape[0] == y.shape[0] && x.shape[0] > 0 && x.shape[1] > 0;
 }
 
-/// A DLPack array from the cache of blocks with the shape of `like`. It has the same order of dims,
-/// unless it is to be contiguous.
-nb::object cached_like(handle like, handle dtype, bool is_contiguous) {
-  const MutableView input = borrow(like);
-  const DType wanted = read_dtype("softlane.torch", dtype, input.dtype());
-  const auto [owner, data] =
-      cached_memory("softlane.torch", input.numel() * size_of(wanted), input.data());
-  return export_view(
-      {data, wanted, input.shape(), is_contiguous ? Dims() : core::strides_like(input)}, owner);
+void* as_pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
 }  // namespace
@@ -283,7 +275,13 @@ void define_calls(nb::module_& module) {
   module.def("torch_connect", connect);
   module.attr("torch_cached_result_bytes") = kCachedResultBytes;
   module.def("torch_are_rows_and_labels", are_rows_and_labels);
-  define(module, "torch_cached_like", cached_like);
+  module.def("torch_find_storage_layout",
+             [](std::uintptr_t tensor, std::uintptr_t storage, std::uintptr_t data) {
+               return find_storage_layout(as_pointer(tensor), as_pointer(storage), as_pointer(data));
+             });
+  module.def("torch_move_to_cache", [](handle result, std::uintptr_t tensor, handle input) {
+    move_to_cache(as_pointer(tensor), borrow(result), borrow(input).data());
+  });
   define(module, "torch_softmax", softmax);
   define(module, "torch_softmax_backward", softmax_backward);
   define(module, "torch_logsumexp", logsumexp);

@@ -6,7 +6,6 @@
 #include <atomic>
 #include <memory>
 
-#include "arrays/cpu/block_cache.h"
 #include "core/layout.h"
 #include "core/message.h"
 #include "softlane/ops.h"
@@ -58,37 +57,29 @@ MutableView view_on(std::string_view op, const Owned& tensor) {
 }
 
 /// Contiguous, as PyTorch's own results are and as what is traced from them expects.
-Owned new_result(std::string_view op, const View& like, std::int32_t dtype) {
-  const Dims& shape = like.shape();
+Owned new_tensor(std::string_view op, const Dims& shape, std::int32_t dtype, const Owned& like) {
   const Dims strides = core::row_major_strides(shape);
-  const auto rank = static_cast<std::int64_t>(shape.size());
-  const std::size_t bytes =
-      like.numel() == 0 ? 0 : like.numel() * size_of(floating_type(op, dtype));
-  const bool is_cuda = like.device().type == DeviceType::kCuda;
   Handle result = nullptr;
-  if (is_cuda || bytes < kCachedResultBytes) {
-    abi.empty_strided(rank, shape.begin(), strides.begin(), dtype, is_cuda ? abi.cuda : abi.cpu,
-                      is_cuda ? like.device().index : -1, &result);
-  } else {
-    auto block = std::make_unique<arrays::ResultBlock>(op, bytes, like.data());
-    const auto release = [](void* /*data*/, void* owner) {
-      delete static_cast<arrays::ResultBlock*>(owner);
-    };
-    abi.from_blob(block->data(), rank, shape.begin(), strides.begin(), 0, dtype, abi.cpu, -1,
-                  &result, abi.strided, nullptr, 0, release, block.get());
-    if (result != nullptr) static_cast<void>(block.release());
-  }
-  if (result == nullptr)
-    core::fail<MemoryError>(op, "out of memory for a result of ", bytes, " bytes");
+  abi.empty_strided(static_cast<std::int64_t>(shape.size()), shape.begin(), strides.begin(), dtype,
+                    ask(abi.get_device_type, like), ask(abi.get_device_index, like), &result);
+  if (result == nullptr) core::fail<MemoryError>(op, "out of memory for a result of shape ", shape);
   return Owned(result);
 }
 
-/// Lets PyTorch throw for a dim out of range, as no exception of softlane's becomes an IndexError.
-std::int64_t checked_dim(std::uint64_t value, const View& x) {
-  const auto dim = static_cast<std::int64_t>(value);
-  const auto rank = static_cast<std::int64_t>(x.rank());
-  return (dim < -rank || dim >= rank) && abi.wrap_dim != nullptr ? abi.wrap_dim(dim, rank, true)
-                                                                 : dim;
+Owned new_result(std::string_view op, const Owned& like, const View& input, std::int32_t dtype) {
+  Owned result = new_tensor(op, input.shape(), dtype, like);
+  // A handle points to an at::Tensor, whose one member points to its TensorImpl.
+  if (input.numel() * sizeof(double) >= kCachedResultBytes)
+    move_to_cache(*reinterpret_cast<void**>(result.get()), view_on(op, result), input.data());
+  return result;
+}
+
+/// PyTorch's own kernels get the calls with a bad dtype or dim, and so raise PyTorch's own errors.
+OwnKernels kernels_for_bad_call(const Owned& x, std::int64_t dim, bool is_log) {
+  const std::int64_t rank = std::max<std::int64_t>(ask(abi.get_dim, x), 1);
+  const bool is_floating = std::ranges::count(abi.dtypes, ask(abi.get_dtype, x)) > 0;
+  if (is_floating && dim >= -rank && dim < rank) return {};
+  return abi.own_kernels.at(ask(abi.get_device_type, x) == abi.cuda ? 1 : 0).at(is_log ? 1 : 0);
 }
 
 /// (Tensor self, int dim, bool half_to_float) -> Tensor
@@ -96,11 +87,18 @@ template <bool kIsLog>
 void forward_kernel(std::uint64_t* stack, std::uint64_t /*inputs*/, std::uint64_t /*outputs*/) {
   constexpr std::string_view kOp = kIsLog ? "log_softmax" : "softmax";
   const Owned tensor = take(stack[0]);
-  const MutableView x = view_on(kOp, tensor);
+  const auto dim = static_cast<std::int64_t>(stack[1]);
   const bool widens = (stack[2] & 0xffU) != 0;
-  const std::int64_t dim = checked_dim(stack[1], x);
-  Owned result = new_result(
-      kOp, x, widens ? abi.dtypes[static_cast<int>(DType::kFloat32)] : ask(abi.get_dtype, tensor));
+  const std::int32_t dtype =
+      widens ? abi.dtypes[static_cast<int>(DType::kFloat32)] : ask(abi.get_dtype, tensor);
+  if (const auto own = kernels_for_bad_call(tensor, dim, kIsLog).forward) {
+    Owned result = new_tensor(kOp, 0, dtype, tensor);
+    own(result.get(), tensor.get(), dim, widens);
+    stack[0] = reinterpret_cast<std::uint64_t>(result.release());
+    return;
+  }
+  const MutableView x = view_on(kOp, tensor);
+  Owned result = new_result(kOp, tensor, x, dtype);
   (kIsLog ? ops::log_softmax : ops::softmax)(x, view_on(kOp, result), dim, context_for(x.device()));
   forward_calls.fetch_add(1, std::memory_order_relaxed);
   stack[0] = reinterpret_cast<std::uint64_t>(result.release());
@@ -112,14 +110,20 @@ void backward_kernel(std::uint64_t* stack, std::uint64_t /*inputs*/, std::uint64
   constexpr std::string_view kOp = kIsLog ? "log_softmax_backward" : "softmax_backward";
   const Owned upstream = take(stack[0]);
   const Owned saved = take(stack[1]);
+  const auto dim = static_cast<std::int64_t>(stack[2]);
+  const auto input_type = static_cast<std::int32_t>(stack[3]);
+  if (const auto own = kernels_for_bad_call(upstream, dim, kIsLog).backward) {
+    Owned result = new_tensor(kOp, 0, ask(abi.get_dtype, upstream), upstream);
+    own(result.get(), upstream.get(), saved.get(), dim, static_cast<std::int8_t>(input_type));
+    stack[0] = reinterpret_cast<std::uint64_t>(result.release());
+    return;
+  }
   const MutableView grad = view_on(kOp, upstream);
   const MutableView output = view_on(kOp, saved);
-  const std::int64_t dim = checked_dim(stack[2], output);
   // As in PyTorch, the input's dtype counts only where the forward pass has widened it.
-  const auto input_type = static_cast<std::int32_t>(stack[3]);
   const bool narrows = grad.dtype() == DType::kFloat32 &&
                        input_type == abi.dtypes[static_cast<int>(DType::kFloat16)];
-  Owned result = new_result(kOp, output, narrows ? input_type : ask(abi.get_dtype, upstream));
+  Owned result = new_result(kOp, saved, output, narrows ? input_type : ask(abi.get_dtype, upstream));
   (kIsLog ? ops::log_softmax_backward : ops::softmax_backward)(grad, output, view_on(kOp, result),
                                                                dim, context_for(output.device()));
   stack[0] = reinterpret_cast<std::uint64_t>(result.release());

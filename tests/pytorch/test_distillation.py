@@ -211,3 +211,34 @@ def test_bad_arguments(st, torch):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64"])
+def test_a_mask_serves_as_the_weights_of_every_loss(st, torch, reference, dtype):
+    student, teacher = layer_of(torch)[:2], layer_of(torch, 5)[:2]
+    s, t = (torch.nn.functional.linear(*layer) for layer in (student, teacher))
+    labels, counts = torch.randint(CLASSES, (ROWS,)), torch.arange(ROWS) % 3 > 0
+    mask = counts.to(getattr(torch, dtype))
+    divergence = reference.distillation(s[counts].double(), t[counts]).item()
+    loss = reference.loss(s[counts].double(), labels[counts]).item()
+    found = st.linear_distillation_loss(*student, *teacher, sample_weight=mask)
+    assert found.item() == pytest.approx(divergence)
+    found = st.cross_entropy(s, labels, sample_weight=mask, num_classes=CLASSES)
+    assert found.item() == pytest.approx(loss)
+    for library, of in ((st, torch.clone), (sl, torch.clone), (sl, np.asarray), (sl, sl.tensor)):
+        found = library.distillation_loss(of(s), of(t), sample_weight=of(mask))
+        assert found.item() == pytest.approx(divergence)
+        found = library.cross_entropy(of(s), of(labels), sample_weight=of(mask))
+        assert found.item() == pytest.approx(loss)
+
+
+def test_weights_that_would_get_no_gradient_are_refused(st, torch):
+    x, weights = torch.randn(3, 4), torch.ones(3, requires_grad=True)
+    own, own_weights = sl.tensor(x), sl.ones(3, requires_grad=True)
+    for call in (
+        lambda: st.distillation_loss(x, x, sample_weight=weights),
+        lambda: st.linear_distillation_loss(x, x, x, x, sample_weight=weights),
+        lambda: sl.distillation_loss(own, own, sample_weight=own_weights),
+    ):
+        with pytest.raises((ValueError, RuntimeError), match="weight requires a gradient"):
+            call()

@@ -1,6 +1,8 @@
 import copy
+import math
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -118,3 +120,54 @@ if __name__ == "__main__":
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
     assert done.stdout == "['--counts', '-m'] 0 (True, 0) [True, True]\n", done.stderr
     assert done.stderr == "CallCounts(softlane=2, pytorch=0)\n"
+
+
+def test_large_results_can_be_resized_and_cloned_lazily(torch, st):
+    x, labels = torch.randn(512, 1000, requires_grad=True), torch.randint(1000, (512,))
+    twice = torch.cat([x, x]).detach()
+    expected = twice.softmax(-1)
+    assert st._compat.CAN_CACHE_RESULTS
+    with st.enable():
+        for result in (x.detach().softmax(-1), st.softmax(x.detach(), -1)):
+            torch.testing.assert_close(result._lazy_clone().mul_(2), 2 * expected[:512])
+            torch.testing.assert_close(result.resize_(1024, 1000)[:512], expected[:512])
+            torch.testing.assert_close(torch.softmax(twice, -1, out=result), expected)
+        torch.nn.functional.cross_entropy(x, labels).backward()
+    x.grad.untyped_storage().resize_(0)
+    assert x.grad.untyped_storage().nbytes() == 0
+
+
+@pytest.mark.parametrize("name", ["_softmax", "_log_softmax"])
+def test_bad_calls_get_pytorchs_own_errors(torch, st, name):
+    forward, backward = getattr(torch, name), getattr(torch, f"{name}_backward_data")
+    x = torch.ones(2, 3)
+
+    def errors():
+        for call in (
+            lambda: forward(x.long(), 1, False),
+            lambda: forward(x, 2, False),
+            lambda: backward(x.long(), x.long(), 1, torch.int64),
+            lambda: backward(x, x, -3, x.dtype),
+        ):
+            with pytest.raises((NotImplementedError, IndexError)) as raised:
+                call()
+            yield raised.type, str(raised.value)
+
+    expected = list(errors())
+    with st.enable():
+        assert list(errors()) == expected
+
+
+def test_the_loss_is_float32_where_autocast_does_not_cast_for_it(torch, st):
+    """A GPU's autocast has no entry for the loss, only for the steps that PyTorch makes of it."""
+    x, labels = torch.zeros(8192, 4096, dtype=torch.float16), torch.zeros(8192, dtype=torch.int64)
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("cross_entropy_loss", torch.library.fallthrough_kernel, "AutocastCPU")
+    try:
+        with st.enable(), torch.autocast("cpu", torch.float16):
+            loss = torch.nn.functional.cross_entropy(x, labels, reduction="sum")
+    finally:
+        library._destroy()
+    torch.testing.assert_close(loss, torch.tensor(8192 * math.log(4096)))

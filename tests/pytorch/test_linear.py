@@ -164,6 +164,30 @@ def test_a_mean_over_nothing_has_no_gradient(st, torch, place):
         assert not any(grad.any() for grad in torch.autograd.grad(loss, leaves))
 
 
+@pytest.mark.parametrize("reduction", ["sum", "mean", "none"])
+@pytest.mark.parametrize("distills", [False, True])
+def test_an_infinite_factor_leaves_ignored_tokens_no_gradient(
+    st, torch, place, reduction, distills
+):
+    """Trainer divides by the number of labels, and truncation can leave a batch with none."""
+    leaves = [x.requires_grad_() for x in layer(torch, torch.float32, place)]
+    labels, options = torch.full(TOKENS, -100, device=place), {"reduction": reduction}
+
+    def gradients():
+        hidden, weight, options["linear_bias"] = leaves
+        if distills:
+            loss = st.linear_distillation_loss(
+                hidden, weight, -hidden, weight, sample_weight=(labels >= 0).float(), **options
+            )
+        else:
+            loss = st.linear_cross_entropy(hidden, weight, labels, **options)
+        return torch.autograd.grad(loss.sum() / 0, leaves)
+
+    assert not any(gradient.any() for gradient in gradients())
+    labels[0] = 1
+    assert not gradients()[0][1:].any()
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_every_way_into_autograd(st, torch, reduction):
     labels = torch.tensor([1, -100, 2])

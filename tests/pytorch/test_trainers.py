@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("st", "trl")]
-WORDS = ["<pad>", "<eos>", *(f"w{i}" for i in range(40))]
+WORDS = ["<pad>", "<eos>", *(f"w{i}" for i in range(31998))]
 SETTINGS = {
     "max_steps": 5, "logging_steps": 1, "per_device_train_batch_size": 4, "learning_rate": 0.05,
     "optim": "sgd", "report_to": [], "save_strategy": "no", "use_cpu": True, "bf16": False,
@@ -15,10 +15,10 @@ SETTINGS = {
 }  # fmt: skip
 
 
-def tiny_model(transformers, seed=0, kind="llama", **options):
+def tiny_model(transformers, seed=0, kind="llama", vocab_size=42, **options):
     transformers.set_seed(seed)
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=len(WORDS), hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+        kind, vocab_size=vocab_size, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
         num_attention_heads=2, num_key_value_heads=2, head_dim=8, initializer_range=0.3,
         pad_token_id=0, bos_token_id=None, eos_token_id=1, **options,
     )  # fmt: skip
@@ -67,6 +67,22 @@ def test_a_patched_model_goes_through_all_of_trainer(torch, transformers, tmp_pa
     assert ["needs its logits" in str(w.message) for w in given].count(True) == 1
 
 
+def test_a_batch_without_labels_does_a_real_model_no_harm(
+    torch, transformers, pretrained, tmp_path
+):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained)
+    texts = ["The sky is blue.", "Water is very wet.", "Two and two make four.", "Cats like fish."]
+    data = [{"input_ids": x, "labels": x} for x in tokenizer(texts).input_ids]
+    data[1]["labels"] = [-100] * len(data[1]["labels"])
+    options = SETTINGS | {"per_device_train_batch_size": 1, "learning_rate": 0.01}
+    results = []
+    for prepare in (lambda model: model, importlib.import_module("softlane.transformers").patch):
+        model = transformers.AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.float32)
+        arguments = transformers.TrainingArguments(tmp_path, **options)
+        results.append(outcome_of(transformers.Trainer(prepare(model), arguments, None, data)))
+    assert_same(torch, results[1], results[0])
+
+
 def test_a_loss_function_of_the_users_gets_logits_and_a_warning(torch, transformers, tmp_path):
     model = importlib.import_module("softlane.transformers").patch(tiny_model(transformers))
     trainer = transformers.Trainer(
@@ -80,17 +96,19 @@ def test_a_loss_function_of_the_users_gets_logits_and_a_warning(torch, transform
     torch.testing.assert_close(loss, model(tokens).logits.sum())
 
 
-def trl_trainer(trl, transformers, name, folder, **model_options):
+def trl_trainer(trl, transformers, name, folder, temperature=None, **model_options):
     tokenizers, datasets = map(importlib.import_module, ("tokenizers", "datasets"))
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    known = WORDS[: model_options.get("vocab_size", 42)]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(known)}))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="<pad>", eos_token="<eos>"
     )
-    draw = np.random.default_rng(0)
+    # With a real vocabulary, a batch has more than 2 MiB of logits.
+    draw, lengths = np.random.default_rng(0), (2, 6) if len(known) < 100 else (6, 12)
 
     def texts():
-        return [" ".join(["", *draw.choice(WORDS[2:], draw.integers(2, 6))]) for _ in range(20)]
+        return [" ".join(["", *draw.choice(known[2:], draw.integers(*lengths))]) for _ in range(20)]
 
     columns = {
         "SFT": {"completion": texts()},
@@ -102,9 +120,9 @@ def trl_trainer(trl, transformers, name, folder, **model_options):
         role = "teacher_model" if name == "Distillation" else "ref_model"
         others[role] = tiny_model(transformers, 1, **model_options)
     if name in ("GRPO", "RLOO", "Distillation"):
-        settings["max_completion_length"] = 4
+        settings["max_completion_length"] = 2 * lengths[0]
     if name in ("GRPO", "RLOO"):
-        settings["num_generations"] = 2
+        settings |= {"num_generations": 2, "temperature": temperature or 1.0}
         others["reward_funcs"] = lambda completions, **_: [c.count("1") / 2 for c in completions]
     # RLOO loads its reference model from where the model came from.
     tiny_model(transformers, **model_options).save_pretrained(folder / "model")
@@ -121,7 +139,15 @@ def trl_trainer(trl, transformers, name, folder, **model_options):
     ("name", "options"),
     [
         *((name, {}) for name in ("SFT", "DPO", "KTO", "GRPO", "RLOO", "Distillation")),
-        ("DPO", {"kind": "gemma2", "final_logit_softcapping": 2.0}),
+        *(
+            (name, {"vocab_size": len(WORDS), "temperature": 0.7, **model})
+            for name in ("SFT", "DPO", "GRPO")
+            for model in (
+                {"kind": "gemma2", "final_logit_softcapping": 2.0},
+                {"kind": "cohere"},
+                {},
+            )
+        ),
     ],
 )
 def test_trls_trainers_follow_their_stock_runs(torch, transformers, trl, tmp_path, name, options):

@@ -78,6 +78,21 @@ def check_floating(op: str, **tensors: Tensor | None) -> None:
             raise TypeError(f"{op}: {name} has dtype {x.dtype}, but must be {FLOATS_TEXT}")
 
 
+def as_weights(x: Any) -> Any:
+    """Returns a mask of booleans or integers as the weights of its rows, and all else as it is."""
+    is_mask = isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex())
+    return x.float() if is_mask else x
+
+
+def check_constant(op: str, **tensors: Tensor | None) -> None:
+    """Raises if one of these would be asked for a gradient, which the op does not have."""
+    for name, x in tensors.items():
+        if x is not None and x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{op}: {name} requires a gradient, but must be a constant; pass its detach()"
+            )
+
+
 def check_shape(op: str, name: str, x: Tensor | None, shape: Any, why: str) -> None:
     """Raises unless `x` is None or has this shape."""
     if x is not None and tuple(x.shape) != tuple(shape):

@@ -26,6 +26,22 @@ is_batched = torch._C._functorch.is_legacy_batchedtensor
 legacy_reduction = torch.nn._reduction.legacy_get_string
 
 
+def _find_storage_layout() -> bool:
+    with torch.utils._python_dispatch._disable_current_modes():
+        x = torch.empty(64, dtype=torch.float32, device="cpu")
+        return _native.torch_find_storage_layout(x._cdata, x.untyped_storage()._cdata, x.data_ptr())
+
+
+CAN_CACHE_RESULTS = _find_storage_layout()
+
+
+def cached(result: Tensor, x: Tensor) -> Tensor:
+    """Returns the new tensor `result`. If it is large, its memory is now from softlane's cache."""
+    if result.nbytes >= _native.torch_cached_result_bytes:
+        _native.torch_move_to_cache(result, result._cdata, x)
+    return result
+
+
 def is_forward_mode() -> bool:
     """Returns whether forward-mode autograd is at work."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
@@ -81,6 +97,16 @@ def direct_apply(function: Any) -> Any:
 def process_group(name: str) -> Any:
     """Returns the group that has this `group_name`."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Returns what runs before and after the module's `forward`."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> Any:
+    """Returns the module's own dict of what runs before its `forward`."""
+    return module._forward_pre_hooks
 
 
 def destroy(library: Any) -> None:

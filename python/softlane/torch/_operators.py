@@ -14,6 +14,7 @@ from torch import Tensor
 
 from softlane import _native
 from softlane.torch._arguments import FLOATS, batch_shape, class_dim, compute_type, reduced_shape
+from softlane.torch._compat import cached
 
 library = torch.library.Library("softlane", "DEF")
 ops = torch.ops.softlane
@@ -43,21 +44,7 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Any], Any]:
 
 def result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns what `empty_like` does, and so keeps the order of dims in memory."""
-    if x.nbytes < _native.torch_cached_result_bytes or not x.is_cpu:
-        return torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
-    memory = cached_like(x, None if dtype is x.dtype else dtype, False)
-    if x.is_contiguous():
-        return memory
-    # The two may differ for dims of size 1 and for broadcast ones.
-    strides = torch.empty_like(x, device="meta").stride()
-    return memory if memory.stride() == strides else memory.as_strided_(x.shape, strides)
-
-
-def cached_like(x: Tensor, dtype: torch.dtype | None, is_contiguous: bool) -> Tensor:
-    """Returns a CPU tensor from softlane's cache, whose pages need not be faulted in."""
-    # As a capsule, which spares PyTorch a dozen questions about its owner.
-    capsule = _native.torch_cached_like(x, dtype, is_contiguous).__dlpack__()
-    return torch.from_dlpack(_native.finish_capsule(capsule, False))
+    return cached(torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype), x)
 
 
 @operator(

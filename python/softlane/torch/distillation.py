@@ -8,7 +8,13 @@ from torch import Tensor
 from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
 from softlane.torch import _autograd, head
-from softlane.torch._arguments import check_floating, check_shape, check_tensors
+from softlane.torch._arguments import (
+    as_weights,
+    check_constant,
+    check_floating,
+    check_shape,
+    check_tensors,
+)
 from softlane.torch.head._distillation import distill_head
 
 
@@ -29,10 +35,11 @@ def distillation_loss(
     It saves both sets of logits and eight numbers for each row, and makes no tensor of their size
     but the gradient.
     """
-    op = "distillation_loss"
+    op, sample_weight = "distillation_loss", as_weights(sample_weight)
     check_tensors(op, teacher=teacher)
     check_tensors(op, student=student, teacher=teacher, sample_weight=sample_weight)
     check_floating(op, student=student, teacher=teacher, sample_weight=sample_weight)
+    check_constant(op, sample_weight=sample_weight)
     check_shape(op, "teacher", teacher, student.shape, "the shape of student")
     check_shape(op, "sample_weight", sample_weight, student.shape[:-1], "one weight for each row")
     config = DistillationConfig(beta, temperature, softcap, teacher_softcap, reduction)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from softlane import _native, cuda
 from softlane.torch import _autograd, _compat, _operators
-from softlane.torch._arguments import FLOATS, is_pytorchs_loss
+from softlane.torch._arguments import FLOATS, is_pytorchs_loss, result_type
 
 _REDUCTIONS = ("none", "mean", "sum")
 # Where PyTorch has kernels of its own, whose calls are counted on their way there.
@@ -68,14 +68,16 @@ def _cross_entropy_loss(
         # It is then counted as the log-softmax that it begins with.
         return _decomposed_loss(x, target, weight, reduction, ignore_index, smoothing)
     _counts["softlane"] += 1
-    options = x.dtype, ignore_index, _REDUCTIONS[reduction], smoothing, None, None, 1.0, 0.0
+    # A GPU's autocast does not cast for this op, but for the steps that PyTorch makes of it.
+    dtype = result_type(x, on_cpu_too=True)
+    options = dtype, ignore_index, _REDUCTIONS[reduction], smoothing, None, None, 1.0, 0.0
     if not learns:
         return _operators.loss_alone(x, target, weight, None, *options)
     # PyTorch's loss saves tensors of its own in the place of these, so a program may change them.
     if not target.is_contiguous() or (smoothing != 0 and target.is_floating_point()):
         target = target.clone()
     if x.is_cpu and x.nbytes >= _native.torch_cached_result_bytes:
-        x = _operators.cached_like(x, None, True).copy_(x)
+        x = _compat.cached(x.new_empty(x.shape), x).copy_(x)
     else:
         x = x.clone(memory_format=torch.contiguous_format)
     return _autograd.loss.apply_directly(x, target, weight, None, *options)[0]

@@ -17,6 +17,7 @@ from softlane.torch import _autograd, _compat, head
 from softlane.torch._arguments import (
     FLOATS,
     FLOATS_TEXT,
+    as_weights,
     check_floating,
     check_tensors,
     compute_type,
@@ -157,6 +158,8 @@ def cross_entropy(
         dim: The dim of the classes. The default is 1, or 0 for 1-D logits.
     """
     op = "cross_entropy"
+    if sample_weight is not None:
+        sample_weight = as_weights(sample_weight)
     _check_dtype(op, dtype)
     if size_average is not None or reduce is not None:
         reduction = _compat.legacy_reduction(size_average, reduce)

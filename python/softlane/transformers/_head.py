@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from softlane.torch import linear_cross_entropy
+from softlane.torch import _compat, linear_cross_entropy
 from softlane.transformers import _layer
 from softlane.transformers._counts import count_fused, count_unfused
 
@@ -154,7 +154,7 @@ def members_for(base: Any) -> dict[str, Any]:
             count_unfused(self, "loss", reason)
             return base.forward(self, *arguments, **options)
         head = self.get_output_embeddings()
-        if not head._forward_pre_hooks:
+        if not _compat.forward_pre_hooks(head):
             head.register_forward_pre_hook(_withhold_tokens)
         outer, call = running.call, _Call(self, head)
         running.call = call
@@ -181,9 +181,9 @@ def members_for(base: Any) -> dict[str, Any]:
 def remove_from(model: Any) -> None:
     """Takes off all that the fused head has left on the model."""
     for module in model.modules():
-        for key, hook in list(module._forward_pre_hooks.items()):
+        for key, hook in list(_compat.forward_pre_hooks(module).items()):
             if hook is _withhold_tokens:
-                del module._forward_pre_hooks[key]
+                del _compat.forward_pre_hooks(module)[key]
     for name in ("_softlane_watches", "_softlane_warnings"):
         vars(model).pop(name, None)
     # Accelerate sets the patched method on the model itself when it unwraps it.

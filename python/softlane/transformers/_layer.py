@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softlane.torch import _compat
+
 
 def _is_peft(module: Any, name: str) -> bool:
     return type(module).__name__ == name and type(module).__module__.startswith("peft.")
@@ -33,7 +35,7 @@ def obstacle(head: Any, own_hook: Any) -> str | None:
         if name in head.lora_variant or head.lora_B[name].bias is not None:
             return "its output layer has a variant of LoRA"
     for module in (head, linear):
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        for hook in _compat.forward_hooks(module):
             if hook is not own_hook:
                 return "its output layer has hooks, which would see no logits"
     return None

@@ -11,6 +11,7 @@ from softlane import _native
 from softlane._loss import LossConfig
 from softlane.torch import _compat
 from softlane.torch._arguments import (
+    check_constant,
     check_floating,
     check_shape,
     check_tensors,
@@ -143,7 +144,5 @@ class Call:
         _checks.check_layer(op, layer)
         check_tensors(op, input=layer[0], **named)
         check_floating(op, **named)
-        for name, learns in zip(named, _checks.learners(weights), strict=True):
-            if learns:
-                raise ValueError(f"{op}: {name} requires a gradient, but must be a constant")
+        check_constant(op, **named)
         check_shape(op, "sample_weight", weights[1], rows, "one weight for each row of the input")

@@ -76,6 +76,7 @@ class Layer:
         return logits
 
 
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def for_each_chunk(
     layer: Sequence[Any],
     dtype: torch.dtype,

@@ -13,6 +13,8 @@ from softlane import _native
 from softlane._distillation import DistillationConfig
 from softlane.torch import _autograd, _compat, _reference
 from softlane.torch._arguments import (
+    as_weights,
+    check_constant,
     check_floating,
     check_shape,
     check_tensors,
@@ -97,7 +99,7 @@ def head_distillation(*arguments: Any) -> list[Tensor]:
     norm = weights.sum(dtype=torch.float64) if config.reduction == "mean" else weights.new_ones(())
     upstream = _operators.inverse(norm).expand(weights.shape)
     if call.upstream is not None:
-        upstream = upstream * call.upstream
+        upstream = (upstream * call.upstream).where(counts & (upstream != 0), 0)
     gain = None
     if own == torch.float16 and len(x):
         peak = (upstream * weights).abs().max() * config.scale / config.temperature
@@ -151,7 +153,7 @@ def _backward(ctx: Any, grads: Any) -> tuple[Any, ...]:
     # They are handed over without a copy, so a graph that was retained has to find them again.
     found, ctx.found = ctx.found, []
     if found and needed == call.finds:
-        found = [gradient.detach().mul_(grads[0]) for gradient in found]
+        found = _operators.scaled(found, needed, grads[0], call.sample_weight != 0)
     else:
         found = ops.head_distillation(*tensors, grads[0], *options[:5], needed, *options[6:])[2:]
     return *_operators.in_their_places(found, needed, call.group), *unused
@@ -171,7 +173,7 @@ def distill_head(
     """
     student, group = _checks.local_layer(_OP, layers[:3], group)
     teacher, _ = _checks.local_layer(_OP, layers[3:], None, _TEACHER)
-    x, weights = student[0], _shards.whole(weights)
+    x, weights = student[0], as_weights(_shards.whole(weights))
     check_tensors(_OP, input=x)
     with _checks.on_every_rank(_OP, group, x.device):
         if not torch.compiler.is_compiling():
@@ -182,6 +184,7 @@ def distill_head(
         check_tensors(_OP, teacher_weight=teacher[1])
         check_tensors(_OP, input=x, teacher_input=teacher[0], sample_weight=weights)
         check_floating(_OP, sample_weight=weights)
+        check_constant(_OP, sample_weight=weights)
         _checks.check_layer(_OP, student)
         _checks.check_layer(_OP, teacher, _TEACHER)
         shape, features = x.shape[:-1], teacher[0].shape[-1]

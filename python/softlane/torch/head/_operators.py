@@ -182,9 +182,9 @@ class Pass:
         is_float16 = _chunks.operand_type(head.dtype, one.device) == torch.float16
         if not is_float16 or head.linear_weight is None or not len(head.target):
             return one
-        peak = (
-            sum((grad.abs().max() for grad in grads if grad is not None), 0 * one) if grads else one
-        )
+        counts = head.target != self.config.ignore_index
+        sizes = (grad.abs().where(counts, 0).max() for grad in grads if grad is not None)
+        peak = sum(sizes, 0 * one) if grads else one
         if head.weight is not None:
             peak = peak * head.weight.abs().max().to(self.wide)
         return _chunks.gain_for(_FLOAT16_PEAK * self.config.temperature, peak).to(self.wide)
@@ -284,7 +284,8 @@ def head_loss_backward(vocabulary: Tensor, *arguments: Any) -> list[Tensor]:
     (statistics, entropy, grad, entropy_grad), head = arguments[:4], Head.of(arguments[4:])
     own = Pass(head, _shards.Vocabulary(*vocabulary.tolist()))
     if head.config.reduction == "mean":
-        grad = grad * inverse(own.norm())
+        factor = inverse(own.norm())
+        grad = (grad * factor).where(factor != 0, 0)
     gain = own.gain(grad, entropy_grad)
     grads = [g if g is None else (g * gain).expand(head.target.shape) for g in (grad, entropy_grad)]
 
@@ -320,6 +321,13 @@ def in_their_places(found: Any, needed: Any, group: str | None) -> list[Tensor |
     return [found.pop(0) if is_on else None for is_on in needed]
 
 
+def scaled(found: Any, needed: Any, factor: Tensor, counts: Tensor) -> list[Tensor]:
+    """Multiplies a layer's gradients in place. What no token has added to stays 0, even for inf."""
+    factors = factor.where(counts, 0).unsqueeze(-1), *[factor.where(counts.any(), 0)] * 2
+    wanted = [own for own, is_on in zip(factors, needed, strict=True) if is_on]
+    return [gradient.detach().mul_(own) for gradient, own in zip(found, wanted, strict=True)]
+
+
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     count = len(Head.of(inputs).names)
     entropy = output[2].detach().clone() if count > 2 else None
@@ -344,7 +352,8 @@ def _backward(ctx: Any, grads: Any) -> tuple[Any, ...]:
     # They are handed over without a copy, so a graph that was retained has to find them again.
     found, ctx.found = ctx.found, ()
     if found and needed == head.gradients_in_forward:
-        found = [gradient.detach().mul_(grad * found[-1]) for gradient in found[:-1]]
+        counts = (head.target != head.config.ignore_index) & (found[-1] != 0)
+        found = scaled(found[:-1], needed, grad * found[-1], counts)
     else:
         arguments = statistics, entropy, grad, entropy_grad, *head[:11], needed, *head.config
         is_eager = _compat.is_eager(grad, entropy_grad, statistics, *tensors)
