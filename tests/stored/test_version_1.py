@@ -1,4 +1,4 @@
-"""Data that commit ff91660 stored, by way of make_data.py, opens and works."""
+"""Data that commit ff91660 stored, by way of make_version_1.py, opens and works."""
 
 import importlib
 import pickle
