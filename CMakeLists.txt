@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(softlane VERSION 0.1.0 LANGUAGES CXX)
+project(softlane VERSION 0.2.0 LANGUAGES CXX)
 
 option(SOFTLANE_BUILD_TESTS "Build the C++ tests and examples (needs GoogleTest)" OFF)
 option(SOFTLANE_BUILD_GPU_CHECK "Build the contract suite as a program for scripts/gpu-check" OFF)

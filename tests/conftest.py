@@ -16,7 +16,6 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--test-runtime", help="softlane's module, as built on the test runtime")
-    parser.addoption("--update-names", action="store_true", help="rewrite public_names.txt")
     parser.addoption("--provider", default="CPUExecutionProvider", help="ONNX Runtime's")
 
 

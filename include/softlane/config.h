@@ -17,7 +17,7 @@ int get_num_threads();
 /// CPU has and SOFTLANE_ISA allows. Throws ValueError if SOFTLANE_ISA names none of these.
 std::string_view isa();
 
-/// The library's version, such as "0.1.0".
+/// The library's version, such as "0.2.0".
 std::string_view version();
 
 }  // namespace softlane
