@@ -63,7 +63,9 @@ nb::object top_logprobs(handle logits, handle k, handle temperature) {
   Call call("top_logprobs");
   const Array input(call, "logits", logits);
   Borrower borrow(call);
-  const auto divisor = temperature.is_none() ? 1.0 : read_per_row<double>(call.op(), "temperature", temperature, borrow);
+  const auto divisor = temperature.is_none()
+                           ? 1.0
+                           : read_per_row<double>(call.op(), "temperature", temperature, borrow);
   const Dims shape = ops::selection_shape(input.view(), read_integer(call.op(), "k", k));
   Array values(call, input, logprob_type(input), shape);
   Array indices(call, input, DType::kInt64, shape);

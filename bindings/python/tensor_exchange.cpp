@@ -75,7 +75,8 @@ void define_tensor_exchange(nb::module_& module) {
     return detail::make_tensor(x.state().storage, size_of(x.dtype()) == 2 ? other : x.dtype(),
                                x.state().geometry);
   });
-  module.def("address_of", [](const Tensor& x) { return reinterpret_cast<std::uintptr_t>(x.data().data()); });
+  module.def("address_of",
+             [](const Tensor& x) { return reinterpret_cast<std::uintptr_t>(x.data().data()); });
   module.def("data_of", detail::data_of);
   define(
       module, "set_data", +[](const Tensor& x, nb::handle values) {

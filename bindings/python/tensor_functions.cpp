@@ -60,9 +60,8 @@ void define_creation(nb::module_& module) {
              });
   module.def("manual_seed", manual_seed);
   module.def("get_rng_state", get_rng_state);
-  module.def("set_rng_state", [](handle state) {
-    set_rng_state(read_tensor("set_rng_state", "new_state", state));
-  });
+  module.def("set_rng_state",
+             [](handle state) { set_rng_state(read_tensor("set_rng_state", "new_state", state)); });
 }
 
 void define_modes(nb::module_& module) {

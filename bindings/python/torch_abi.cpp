@@ -68,7 +68,9 @@ void connect(const char* path, const nb::capsule& exchange) {
     for (const bool is_log : {false, true}) {
       const auto own = [&](const std::string& suffix, const char* arguments) {
         const std::string name = (is_log ? "_log_softmax" : "_softmax") + suffix;
-        const std::string mangled = (is_cuda ? "_ZN2at4cuda" : "_ZN2at3cpu") + core::text(name.size()) + name + "ERNS_6TensorERKS1_" + arguments;
+        const std::string mangled = (is_cuda ? "_ZN2at4cuda" : "_ZN2at3cpu") +
+                                    core::text(name.size()) + name + "ERNS_6TensorERKS1_" +
+                                    arguments;
         return dlsym(library, mangled.c_str());
       };
       abi.own_kernels.at(is_cuda ? 1 : 0).at(is_log ? 1 : 0) = {

@@ -221,8 +221,9 @@ void top_logprobs(handle x, handle values, handle indices, handle temperature) {
   const MutableView logits = borrow(x);
   const MutableView best = borrow(values);
   const MutableView classes = borrow(indices);
-  const auto divisor = temperature.is_none() ? 1.0 :
-      read_per_row<double>("top_logprobs", "temperature", temperature, borrow_option);
+  const auto divisor = temperature.is_none() ? 1.0
+                                             : read_per_row<double>("top_logprobs", "temperature",
+                                                                    temperature, borrow_option);
   run_with_torch(logits, [&](const Context& context) {
     ops::top_logprobs(logits, best, classes, divisor, context);
   });
@@ -275,10 +276,10 @@ void define_calls(nb::module_& module) {
   module.def("torch_connect", connect);
   module.attr("torch_cached_result_bytes") = kCachedResultBytes;
   module.def("torch_are_rows_and_labels", are_rows_and_labels);
-  module.def("torch_find_storage_layout",
-             [](std::uintptr_t tensor, std::uintptr_t storage, std::uintptr_t data) {
-               return find_storage_layout(as_pointer(tensor), as_pointer(storage), as_pointer(data));
-             });
+  module.def("torch_find_storage_layout", [](std::uintptr_t tensor, std::uintptr_t storage,
+                                             std::uintptr_t data) {
+    return find_storage_layout(as_pointer(tensor), as_pointer(storage), as_pointer(data));
+  });
   module.def("torch_move_to_cache", [](handle result, std::uintptr_t tensor, handle input) {
     move_to_cache(as_pointer(tensor), borrow(result), borrow(input).data());
   });

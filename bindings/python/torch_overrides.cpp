@@ -123,7 +123,8 @@ void backward_kernel(std::uint64_t* stack, std::uint64_t /*inputs*/, std::uint64
   // As in PyTorch, the input's dtype counts only where the forward pass has widened it.
   const bool narrows = grad.dtype() == DType::kFloat32 &&
                        input_type == abi.dtypes[static_cast<int>(DType::kFloat16)];
-  Owned result = new_result(kOp, saved, output, narrows ? input_type : ask(abi.get_dtype, upstream));
+  Owned result =
+      new_result(kOp, saved, output, narrows ? input_type : ask(abi.get_dtype, upstream));
   (kIsLog ? ops::log_softmax_backward : ops::softmax_backward)(grad, output, view_on(kOp, result),
                                                                dim, context_for(output.device()));
   stack[0] = reinterpret_cast<std::uint64_t>(result.release());

@@ -41,13 +41,12 @@ Launch::Launch(const core::Problem& problem, const Context& context, std::size_t
   if (problem.rows > 0 && problem.classes > 0) {
     plan_ = make_plan(problem, kernel_.traits,
                       {active_kernels().register_bytes, std::max(threads_.size(), 1),
-                       tuning::thresholds.has_slow_misses.value_or(has_slow_misses()), active_kernels().is_minimal});
+                       tuning::thresholds.has_slow_misses.value_or(has_slow_misses()),
+                       active_kernels().is_minimal});
   }
   const std::size_t worker_bytes = plan_.workers * plan_.worker_bytes();
   const std::size_t statistics_bytes =
-      plan_.split_rows
-          ? kernel_.statistics_bytes * plan_.shared_blocks
-          : 0;
+      plan_.split_rows ? kernel_.statistics_bytes * plan_.shared_blocks : 0;
   // All of it comes from the calling thread, so running out shows before anything is written.
   Workspace& workspace = context.workspace != nullptr ? *context.workspace : own_workspace_.get();
   scratch_ = workspace.reserve(worker_bytes + statistics_bytes + extra_bytes);

@@ -87,7 +87,8 @@ void assign_workers(const Problem& problem, int threads, Plan& plan) {
   const std::int64_t workers = std::clamp<std::int64_t>(worthwhile, 1, threads);
   // In the time of blocks.
   const std::int64_t by_tiles = divide_up(plan.tiles, workers) * plan.blocks;
-  const std::int64_t by_blocks = plan.tiles * (divide_up(plan.blocks, workers) + thresholds.split_blocks);
+  const std::int64_t by_blocks =
+      plan.tiles * (divide_up(plan.blocks, workers) + thresholds.split_blocks);
   plan.split_rows = by_blocks < by_tiles && plan.geometry != Geometry::kContiguousBackward;
   plan.shared_blocks = std::min<std::int64_t>(plan.blocks, thresholds.shared_blocks);
   const std::int64_t fewest = thresholds.share_elements / (plan.tile_rows * problem.classes);
@@ -288,8 +289,8 @@ void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const
 
   const Matrix& logits = problem.inputs[0];
   const auto size = static_cast<std::int64_t>(size_of(logits.dtype));
-  const std::int64_t from =
-      machine.has_slow_misses ? thresholds.slow_prefetch_from_bytes : thresholds.prefetch_from_bytes;
+  const std::int64_t from = machine.has_slow_misses ? thresholds.slow_prefetch_from_bytes
+                                                    : thresholds.prefetch_from_bytes;
   const bool is_large = problem.rows * problem.classes >= from / size;
   plan.looks_ahead = traits.shifts && !problem.load.is_active() && is_direct(logits, plan.storage);
   if (!is_large) return;

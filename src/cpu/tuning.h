@@ -82,8 +82,8 @@ struct Thresholds {
   /// reads and writes alternate often. So it takes small groups.
   std::int64_t small_groups_from_bytes = 4 << 20;
 
-  /// Zen 4 gains up to half again from operands of this size if reads and writes alternate every few
-  /// hundred bytes.
+  /// Zen 4 gains up to half again from operands of this size if reads and writes alternate every
+  /// few hundred bytes.
   std::int64_t few_rows_from_bytes = 2 << 20;
 
   /// The most bytes in a band, which has to stay in L2.
@@ -106,9 +106,9 @@ struct Thresholds {
   /// When threads share a row, they join their statistics after this many blocks.
   int shared_blocks = 256;
 
-  /// A call that touches more than the last-level cache holds writes past it, and saves the read that
-  /// a cached store begins with. The size that the system reports is held between these two: a large
-  /// cache is shared by many cores, and a small one is seldom the whole story.
+  /// A call that touches more than the last-level cache holds writes past it, and saves the read
+  /// that a cached store begins with. The size that the system reports is held between these two: a
+  /// large cache is shared by many cores, and a small one is seldom the whole story.
   std::int64_t least_cached_bytes = 8 << 20;
   std::int64_t most_cached_bytes = 20 << 20;
 
@@ -117,8 +117,8 @@ struct Thresholds {
   std::int64_t streaming_row_bytes = 2 << 10;
   std::int64_t memory_bound_streaming_row_bytes = 16 << 10;
 
-  /// Logits of fewer bytes are likely to be in L2 or L3 with their results. Prefetches then cost more
-  /// than they save, except where L3 is slow, which has the second size.
+  /// Logits of fewer bytes are likely to be in L2 or L3 with their results. Prefetches then cost
+  /// more than they save, except where L3 is slow, which has the second size.
   std::int64_t prefetch_from_bytes = 2 << 20;
   std::int64_t slow_prefetch_from_bytes = 256 << 10;
 

@@ -20,8 +20,9 @@ class WholeRows {
         threads_(context.threads != nullptr ? *context.threads : default_pool()),
         worker_bytes_(3 * padded_classes(classes) * (is_double ? 8 : 4)) {
     const std::int64_t work = rows * (classes + tuning::kSelectionRowClasses);
-    workers_ = static_cast<int>(std::clamp<std::int64_t>(
-        std::min(work / tuning::thresholds.elements_per_thread, rows), 1, std::max(threads_.size(), 1)));
+    workers_ = static_cast<int>(
+        std::clamp<std::int64_t>(std::min(work / tuning::thresholds.elements_per_thread, rows), 1,
+                                 std::max(threads_.size(), 1)));
     Workspace& workspace = context.workspace != nullptr ? *context.workspace : own_workspace_.get();
     scratch_ = workspace.reserve(workers_ * worker_bytes_ + rows * row_bytes);
   }

@@ -66,7 +66,8 @@ void detail::set_data(const Tensor& x, const Tensor& values) {
   // After `x.data -= y` it keeps its version, and with that its views.
   const std::shared_ptr<Storage>& own = x.state().storage;
   const bool is_own = own->original() == values.state().storage->original();
-  take_memory(x, is_own ? make_tensor(own, values.dtype(), values.state().geometry) : data_of(values));
+  take_memory(x,
+              is_own ? make_tensor(own, values.dtype(), values.state().geometry) : data_of(values));
 }
 
 void Tensor::throw_undefined() { fail<ValueError>("Tensor", "the tensor is not defined"); }

@@ -36,7 +36,8 @@ TEST(LongRows, HoldWhenASlabIsTooLargeToKeep) {
 }
 
 TEST(LongRows, HoldWhenThreadsJoinMoreThanOnce) {
-  constexpr std::int64_t kClasses = std::int64_t{tuning::Thresholds{}.shared_blocks} * core::kBlockClasses + 5;
+  constexpr std::int64_t kClasses =
+      std::int64_t{tuning::Thresholds{}.shared_blocks} * core::kBlockClasses + 5;
   expect_contract(
       {.op = Op::kLogSoftmax, .shape = {1, kClasses}, .logits = Logits::kTwoValued, .workers = 5});
   expect_contract({.op = Op::kDenseLoss, .shape = {1, kClasses}, .workers = 5});

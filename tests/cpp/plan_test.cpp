@@ -59,8 +59,9 @@ TEST(Plans, ForLargeInputsAreAllReachedByTheSweep) {
     const WithThresholds lowered(thresholds);
     for (const Case& c : cases_for_sweep({.shape = {}})) {
       for (const OpKind op : {OpKind::kSoftmax, OpKind::kSoftmaxBackward}) {
-        const cpu::Plan plan = plan_for(op, c.shape, c.workers, strides_for(c.shape, c.input.layout),
-                                        thresholds.has_slow_misses.value_or(false));
+        const cpu::Plan plan =
+            plan_for(op, c.shape, c.workers, strides_for(c.shape, c.input.layout),
+                     thresholds.has_slow_misses.value_or(false));
         if (plan.streaming) streamed.insert(plan.geometry);
         if (plan.geometry != Geometry::kContiguous) continue;
         const std::pair<const char*, bool> choices[] = {

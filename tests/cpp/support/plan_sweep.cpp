@@ -27,7 +27,8 @@ void holds_in_every_pass(Case c, unsigned turn) {
   if (!is_loss(c.op)) return;
   c.loss = {.form = Form::kLossOnly};
   if (turn % 2 == 0)
-    c.loss = {.form = Form::kThroughLogProb, .reduction = ops::Reduction::kSum, .grad_output = true};
+    c.loss = {
+        .form = Form::kThroughLogProb, .reduction = ops::Reduction::kSum, .grad_output = true};
   expect_contract(c);
 }
 
