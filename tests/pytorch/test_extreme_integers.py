@@ -1,4 +1,4 @@
-"""Each integer option, at the ends of its range, gives the right result or an error that names it."""
+"""At the ends of its range, an integer option gives the right result or an error that names it."""
 
 import sys
 

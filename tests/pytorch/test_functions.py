@@ -255,5 +255,5 @@ def test_bad_input_raises_the_type_that_pytorch_raises(torch, st, front, call):
     own = raised(front)
     st.disable()
     theirs = raised(torch.nn.functional)
-    # A listed difference: see docs/pytorch.md.
-    assert own is (RuntimeError if front is not st and call == "softmax(x.long(), 1)" else theirs)
+
+    assert own is theirs

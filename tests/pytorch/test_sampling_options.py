@@ -32,7 +32,7 @@ def test_a_temperature_can_be_learned(st, torch):
     x, temperature = torch.randn(3, 9), torch.tensor([0.5, 1, 2], requires_grad=True)
     best = (x[:, 1:] / temperature[:, None]).topk(2).values
     logprobs = (x[:, 1:] / temperature[:, None]).log_softmax(1).topk(2).values
-    x[:, 0] = -math.inf
+    x = x.index_fill(1, torch.tensor(0), -math.inf)
     for found, expected in [
         (st.filter_logits(x, temperature=temperature, top_k=2).topk(2).values, best),
         (st.top_logprobs(x, 2, temperature=temperature).values, logprobs),
