@@ -35,6 +35,8 @@ add_library(softlane_common OBJECT
   src/cpu/launch.cpp
   src/cpu/loss.cpp
   src/cpu/plan.cpp
+  src/cpu/product.cpp
+  src/cpu/product_plan.cpp
   src/cpu/row_values.cpp
   src/cpu/selection.cpp
   src/cpu/shards.cpp
@@ -65,7 +67,7 @@ add_library(softlane_cpu OBJECT src/cpu/cpu_features.cpp src/cpu/isa.cpp)
 softlane_compile_settings(softlane_cpu)
 set(SOFTLANE_HOST_OBJECTS $<TARGET_OBJECTS:softlane_common> $<TARGET_OBJECTS:softlane_cpu>)
 foreach(isa IN LISTS SOFTLANE_ISAS)
-  softlane_add_kernels(softlane_cpu ${isa} "${SOFTLANE_FLAGS_${isa}}")
+  softlane_add_kernels(softlane_cpu ${isa} "${SOFTLANE_FLAGS_${isa}}" ${SOFTLANE_PRODUCT_FLAGS_${isa}})
   list(APPEND SOFTLANE_HOST_OBJECTS $<TARGET_OBJECTS:softlane_cpu_${isa}>)
 endforeach()
 

@@ -15,6 +15,7 @@ set(SOFTLANE_BYTES_avx2 32)
 set(SOFTLANE_BYTES_avx512 64)
 set(SOFTLANE_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(SOFTLANE_FLAGS_avx512 ${SOFTLANE_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(SOFTLANE_PRODUCT_FLAGS_avx512 -mavx512bf16 -DSOFTLANE_WITH_PAIRS)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC's default tuning moves vectors in 16-byte pieces, and a wider load of those then stalls.
   list(APPEND SOFTLANE_FLAGS_avx2 -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
@@ -50,7 +51,7 @@ function(softlane_add_for_isa target isa flags)
   target_compile_options(${kernels} PRIVATE ${SOFTLANE_KERNEL_OPTIMIZATION} ${flags})
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # Lanes and sums that a call does not use are left unset on purpose. -fno-tree-ter keeps the
-    # four registers of a Chunk interleaved, as they are written.
+    # four registers of a Quad interleaved, as they are written.
     target_compile_options(${kernels} PRIVATE -Wno-maybe-uninitialized -Wno-uninitialized
       -fno-tree-ter)
   endif()
@@ -58,7 +59,8 @@ function(softlane_add_for_isa target isa flags)
   target_compile_definitions(${target} PRIVATE SOFTLANE_WITH_${upper})
 endfunction()
 
-# The same for the row ops' kernels, and a target that compiles src/cpu/isa.cpp.
+# The same for the row ops' kernels, and a target that compiles src/cpu/isa.cpp. Further flags are
+# for the products alone.
 function(softlane_add_kernels target isa flags)
   set(sources loss_kernels.cpp softmax_kernels.cpp transfer.cpp loss_rows.cpp load_step.cpp
     selection.cpp distillation.cpp kernel_set.cpp)
@@ -71,6 +73,14 @@ function(softlane_add_kernels target isa flags)
   softlane_batch(${target}_${isa} 0)
   list(SUBLIST sources 0 2 large)
   set_source_files_properties(${large} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+  # A tile of a product is written in the order that needs the fewest registers.
+  set(product_flags ${ARGN} $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  set_target_properties(${target}_${isa} PROPERTIES PRODUCT_FLAGS "${product_flags}")
+  set(product ${softlane_SOURCE_DIR}/src/cpu/kernels/product.cpp)
+  target_sources(${target}_${isa} PRIVATE ${product})
+  set_source_files_properties(${product} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+    COMPILE_OPTIONS "$<GENEX_EVAL:$<TARGET_PROPERTY:PRODUCT_FLAGS>>")
 endfunction()
 
 set(SOFTLANE_KERNEL_OPTIMIZATION -O2 CACHE STRING

@@ -68,8 +68,7 @@ PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory
   return reinterpret_cast<PyArray_Descr*>(bfloat16.inc_ref().ptr());
 }
 
-}  // namespace
-
+/// An object that owns `bytes` bytes from the cache of blocks, and their address.
 std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes,
                                            const void* input) {
   constexpr unsigned kNumpyTraceDomain = 389047;
@@ -82,6 +81,8 @@ std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t byte
   };
   return {nb::capsule(block.release(), release), data};
 }
+
+}  // namespace
 
 void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();

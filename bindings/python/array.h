@@ -44,10 +44,6 @@ std::optional<MutableView> view_of(std::string_view op, std::string_view name,
 std::optional<MutableView> view_of(std::string_view op, std::string_view name,
                                    const nb::dlpack::dltensor& array, Role role);
 
-/// An object that owns `bytes` bytes from the cache of blocks, and their address.
-std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes,
-                                           const void* input);
-
 /// An object with DLPack's two methods, for a view whose memory `owner` keeps alive. Its
 /// capsules go through finish_capsule before another library gets them.
 nb::object export_view(const MutableView& view, nb::handle owner, bool is_read_only = false);

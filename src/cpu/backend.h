@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.h"
+#include "core/product.h"
 #include "softlane/context.h"
 
 namespace softlane::cpu {
@@ -11,6 +12,10 @@ void run(const core::Problem& problem, const Context& context);
 void run(const core::MergeProblem& merge, const Context& context);
 
 void run(const core::DistillationProblem& problem, const Context& context);
+
+void run(const core::ProductProblem& problem, const Context& context);
+
+void run(const core::CopyProblem& problem, const Context& context);
 
 /// Throws ValueError for a bad row, with nothing written.
 void run(const core::SelectionProblem& problem, const Context& context);

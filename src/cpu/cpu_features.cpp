@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace softlane::cpu {
@@ -31,6 +33,34 @@ bool has_slow_misses() {
   __builtin_cpu_init();
   return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
          __builtin_cpu_is("cooperlake");
+#else
+  return false;
+#endif
+}
+
+bool has_fast_pairs() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+bool has_matrix_unit() {
+#if defined(__x86_64__)
+  constexpr unsigned kAmxBf16 = 1U << 22U;
+  static const bool has_amx = [] {
+    unsigned unused = 0;
+    unsigned features = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+    return (features & kAmxBf16) != 0;
+  }();
+  return has_amx;
+#elif defined(__aarch64__)
+  // A core with SME has BF16 too.
+  constexpr unsigned kBf16 = 1U << 14U;
+  return (getauxval(AT_HWCAP2) & kBf16) != 0;
 #else
   return false;
 #endif

@@ -15,6 +15,14 @@ bool cpu_supports(std::string_view isa);
 /// servers, whose core Cascade Lake and Cooper Lake share. Zen 4 is the other way round.
 bool has_slow_misses();
 
+/// Whether it has AVX512_BF16, and multiplies pairs faster with that than floats without. Intel's
+/// cores do not: the instruction takes the time of more than two multiply-adds there.
+bool has_fast_pairs();
+
+/// Whether it has a unit for matrices in half precision that softlane has no kernel for: Intel's AMX,
+/// or Arm's BF16 or SME.
+bool has_matrix_unit();
+
 /// The kernels of softlane::isa().
 const KernelSet& active_kernels();
 

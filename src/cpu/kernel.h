@@ -6,6 +6,7 @@
 #include "core/loss_sum.h"
 #include "core/problem.h"
 #include "cpu/plan.h"
+#include "cpu/product_plan.h"
 #include "softlane/context.h"
 
 namespace softlane::cpu {
@@ -98,6 +99,7 @@ struct KernelSet {
   Kernel (*find)(core::OpKind op, Precision precision);
   SelectionKernels (*selection)(bool is_double);
   core::DistilledRow (*distill)(const DistillationJob& job);
+  const ProductKernels* products;
 };
 
 }  // namespace softlane::cpu

@@ -1,5 +1,5 @@
 // Every threshold of the CPU back end, with its reason. None of them changes a row's bits,
-// except kShortRowBytes.
+// except kShortRowBytes and those that cut a product's sums.
 #pragma once
 
 #include <cstdint>
@@ -68,6 +68,13 @@ inline constexpr int kSegmentVectors = 256;
 /// with sums that fit L1.
 inline constexpr int kStripBytes = 2048;
 
+/// The most bytes of a row of a product's operand that are packed at a time. Each block of so many
+/// loads and stores the result once more, and a panel of such rows should stay in L1.
+inline constexpr int kMostProductRowBytes = 1536;
+
+/// The most slices that a product's long sums are cut into, so that threads can share them.
+inline constexpr int kMostSlices = 16;
+
 /// The thresholds that only large inputs cross.
 struct Thresholds {
   /// The bytes of rows, in the compute type, that go through the steps together. Enough to spread
@@ -125,7 +132,26 @@ struct Thresholds {
   /// What it costs to split a row, in the time of blocks: the threads are joined twice.
   int split_blocks = 2;
 
-  /// See cpu/isa.h. The default is what the processor has.
+  /// See kMostProductRowBytes, which it may not exceed.
+  std::int64_t product_row_bytes = kMostProductRowBytes;
+
+  /// The bytes of a packed block of a product's second operand. It stays in L2, where the next
+  /// block joins it.
+  std::int64_t product_block_bytes = 256 << 10;
+
+  /// The most rows and columns of a product's result in one task. Each task packs its operands
+  /// anew, which that many repay.
+  std::int64_t task_rows = 1032;
+  std::int64_t task_columns = 2048;
+
+  /// The fewest terms in a slice of a product's sums.
+  std::int64_t slice_depth = 2048;
+
+  /// The multiply-adds that make another thread pay.
+  std::int64_t products_per_thread = 1 << 20;
+
+  /// See cpu/isa.h. The defaults are what the processor has.
+  std::optional<bool> multiplies_pairs = std::nullopt;
   std::optional<bool> has_slow_misses = std::nullopt;
 };
 

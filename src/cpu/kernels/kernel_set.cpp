@@ -13,6 +13,6 @@ Kernel find(core::OpKind op, Precision precision) {
 }  // namespace
 
 constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal, find, selection_kernels,
-                                   distill_row};
+                                   distill_row, &kProductKernels};
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

@@ -13,6 +13,8 @@ SelectionKernels selection_kernels(bool is_double);
 
 core::DistilledRow distill_row(const DistillationJob& job);
 
+extern const ProductKernels kProductKernels;
+
 extern const KernelSet kKernels;
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

@@ -8,6 +8,7 @@
 
 namespace softlane::cpu::avx2::simd {
 
+inline constexpr int kRegisters = 16;
 inline constexpr bool kFused = true;
 inline constexpr int kTableSize = 8;
 inline constexpr bool kCanScale = false;

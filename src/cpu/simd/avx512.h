@@ -7,6 +7,7 @@
 
 namespace softlane::cpu::avx512::simd {
 
+inline constexpr int kRegisters = 32;
 inline constexpr bool kFused = true;
 inline constexpr int kTableSize = 16;
 inline constexpr bool kCanScale = true;
@@ -95,6 +96,21 @@ SOFTLANE_INLINE Bytes narrow(F32 a, F32 b, BFloat16 /*type*/) {
                                                   bits_as<__m512i>(odd_words),
                                                   bits_as<__m512i>(round_to_upper_half(b))));
 }
+
+#ifdef SOFTLANE_WITH_PAIRS
+SOFTLANE_INLINE F32 pair_neighbours(F32 a, F32 b) { return bits_as<F32>(_mm512_cvtne2ps_pbh(b, a)); }
+
+SOFTLANE_INLINE F32 pair_lanes(F32 a, F32 b) {
+  const U32 lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const U32 words = lane * 0x1'0001U + 0x10'0000U;
+  return bits_as<F32>(
+      _mm512_permutexvar_epi16(bits_as<__m512i>(words), bits_as<__m512i>(pair_neighbours(a, b))));
+}
+
+SOFTLANE_INLINE F32 add_pair_products(F32 a, F32 b, F32 sums) {
+  return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+}
+#endif
 
 /// The 16-bit words of the first `count` elements.
 template <class T>

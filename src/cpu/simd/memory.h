@@ -20,6 +20,15 @@ SOFTLANE_INLINE V load(const void* from) {
   });
 }
 
+/// The bits at `from` in every lane. No arithmetic touches them, so they may be a pair.
+template <class Real>
+SOFTLANE_INLINE Vec<Real> repeated(const Real* from) {
+  const Real x = *from;
+  return [x]<int... L>(std::integer_sequence<int, L...>) SOFTLANE_INLINE_LAMBDA {
+    return Vec<Real>(Register<Real>{(void(L), x)...});
+  }(std::make_integer_sequence<int, kLanes<Real>>());
+}
+
 /// Loads 1 to kLanes elements. The other lanes hold anything.
 template <class T>
 SOFTLANE_INLINE Vec<ComputeType<T>> load_first(const std::byte* from, int count) {

@@ -8,6 +8,7 @@
 
 namespace softlane::cpu::neon::simd {
 
+inline constexpr int kRegisters = 32;
 inline constexpr bool kFused = true;
 // Its lookup takes an index for each byte, and making those costs what the table would save.
 inline constexpr int kTableSize = 0;

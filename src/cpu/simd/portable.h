@@ -6,6 +6,7 @@
 
 namespace softlane::cpu::portable::simd {
 
+inline constexpr int kRegisters = 16;
 inline constexpr bool kFused = false;
 inline constexpr int kTableSize = 0;
 inline constexpr bool kCanScale = false;

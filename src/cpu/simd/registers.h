@@ -4,6 +4,7 @@
 // with registers of SOFTLANE_ISA_BYTES bytes. Arithmetic and shuffles use the compiler's vector
 // types. The header SOFTLANE_ISA_HEADER supplies the rest, in the namespace `simd`:
 //
+//   kRegisters                     how many vector registers there are
 //   kFused                         whether the hardware has a fused multiply-add
 //   kTableSize, look_up(table, i)  0, or the floats of a register, and table[i % kTableSize]
 //   kCanScale                      whether it has the next two, for floats
@@ -18,6 +19,12 @@
 //   load_first<T>(p, n), store_first<T>(p, bytes, n)   less than a register, and not a byte more
 //   load_pieces(p, stride), store_pieces(p, stride, bytes)   16 bytes at each of p + i * stride
 //   stream(p, bytes), stream_fence()      an aligned store that bypasses the caches
+//
+// With SOFTLANE_WITH_PAIRS, a lane may hold two bfloat16 numbers:
+//
+//   pair_neighbours(a, b)          the floats of a and b laid end to end, rounded, two to a lane
+//   pair_lanes(a, b)               in each lane, the rounded floats of that lane of a and of b
+//   add_pair_products(a, b, sums)  adds both products of each lane's pairs
 #pragma once
 
 #include <bit>

@@ -5,3 +5,6 @@ bool softlane::cpu::cpu_supports(std::string_view isa) { return isa == "avx512";
 
 // So that the tests reach those plans on other CPUs too.
 bool softlane::cpu::has_slow_misses() { return true; }
+bool softlane::cpu::has_fast_pairs() { return true; }
+
+bool softlane::cpu::has_matrix_unit() { return false; }

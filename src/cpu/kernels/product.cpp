@@ -1,0 +1,81 @@
+// The kernels on matrices. Only this file is compiled with the instructions for bfloat16, and it
+// uses them only for a task that asks for pairs.
+#include "cpu/kernels/kernel_set.h"
+#include "cpu/kernels/product_few_rows.h"
+#include "cpu/kernels/product_tiles.h"
+
+namespace softlane::cpu::SOFTLANE_ISA {
+namespace {
+
+void multiply(const ProductTask& task) {
+  const bool is_double = task.problem.a.precision == DType::kFloat64;
+  if (task.method == ProductMethod::kFewRows) {
+    return is_double ? multiply_few_rows<double>(task) : multiply_few_rows<float>(task);
+  }
+#ifdef SOFTLANE_WITH_PAIRS
+  if (task.method == ProductMethod::kPairs) return PackedProduct<Pairs>(task).run();
+#endif
+  is_double ? PackedProduct<Widened<double>>(task).run() : PackedProduct<Widened<float>>(task).run();
+}
+
+/// Rows pass through a buffer in pieces, so that no reader is compiled with every writer.
+template <class Real>
+void copy_rows(const CopyTask& task) {
+  using V = Vec<Real>;
+  constexpr std::int64_t kPieceSize = 1024;
+  const core::CopyProblem& problem = task.problem;
+  const V factor(problem.factor == nullptr ? 1 : static_cast<Real>(*problem.factor));
+  alignas(64) Real piece[kPieceSize];
+  alignas(64) Real term[kPieceSize];
+  for (std::int64_t row = 0; row < problem.to.rows; ++row) {
+    const auto row_of = [row](const StridedMatrix& x, const std::int64_t* offsets) {
+      StridedMatrix result = x.with_rows(offsets == nullptr ? row : 0, 1);
+      result.rows = 1;
+      if (offsets != nullptr) result.data = offsets[row] == core::kNoRow ? nullptr : x.data + offsets[row];
+      return result;
+    };
+    const StridedMatrix from = row_of(problem.from.values, problem.from_offsets);
+    const StridedMatrix to = row_of(problem.to, problem.to_offsets);
+    for (std::int64_t first = 0; first < to.columns; first += kPieceSize) {
+      const StridedMatrix out = to.with_columns(first, kPieceSize);
+      const auto update = [&](auto f) SOFTLANE_INLINE_LAMBDA {
+        for (std::int64_t i = 0; i < out.columns; i += V::kSize) store<Real>(piece + i, f(i));
+      };
+      if (from.data == nullptr) {
+        update([](std::int64_t /*i*/) { return V(0); });
+      } else {
+        ProductOperand source = problem.from.with(from.with_columns(first, kPieceSize));
+        pack_rows<Widened<Real>>(source, piece, 0);
+        for (int added = 1; added < task.terms; ++added) {
+          source.values.data += task.term_stride;
+          pack_rows<Widened<Real>>(source, term, 0);
+          update([&](std::int64_t i) { return load<Real, V>(piece + i) + load<Real, V>(term + i); });
+        }
+      }
+      if (problem.factor != nullptr) {
+        update([&](std::int64_t i) {
+          const V x = load<Real, V>(piece + i);
+          return zero_where(equal(x, V(0)), x * factor);
+        });
+      }
+      write_sums(piece, 0, {}, out);
+    }
+  }
+}
+
+void copy(const CopyTask& task) {
+  const bool is_double = task.problem.to.dtype == DType::kFloat64;
+  is_double ? copy_rows<double>(task) : copy_rows<float>(task);
+}
+
+#ifdef SOFTLANE_WITH_PAIRS
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
+
+}  // namespace
+
+constinit const ProductKernels kProductKernels{kHasPairs, multiply, copy};
+
+}  // namespace softlane::cpu::SOFTLANE_ISA
