@@ -25,8 +25,8 @@ inline constexpr int kFewRows = 4;
 inline constexpr int kPackedRowBytes = tuning::kMostProductRowBytes + 64;
 
 /// The tiles of every instruction set divide these.
-inline constexpr int kRowMultiple = 12;
-inline constexpr int kColumnMultiple = 32;
+inline constexpr int kRowMultiple = 8;
+inline constexpr int kColumnMultiple = 48;
 
 /// The room for `count` elements that are written in whole vectors.
 SOFTLANE_INLINE std::int64_t padded_length(std::int64_t count) { return (count | 15) + 1; }

@@ -16,6 +16,13 @@ SOFTLANE_INLINE std::int64_t parts(std::int64_t count, std::int64_t size) {
   return (count + size - 1) / size;
 }
 
+/// Calls `f(i)` for each i below kCount, with no loop, so that arrays can stay in registers.
+template <int kCount, class F>
+SOFTLANE_INLINE void unrolled(F&& f) {
+  [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA { (f(I), ...); }
+  (std::make_integer_sequence<int, kCount>());
+}
+
 SOFTLANE_INLINE std::ptrdiff_t element_bytes(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }

@@ -6,13 +6,6 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
-/// Calls `f(i)` for each i below kCount, with no loop, so that arrays can stay in registers.
-template <int kCount, class F>
-SOFTLANE_INLINE void unrolled(F&& f) {
-  [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA { (f(I), ...); }
-  (std::make_integer_sequence<int, kCount>());
-}
-
 template <int kWidth, class Real>
 SOFTLANE_INLINE Real sum_of_lanes(const Vec<Real>& x) {
   if constexpr (kWidth == 1) {

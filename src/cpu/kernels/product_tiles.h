@@ -8,12 +8,13 @@
 
 namespace softlane::cpu::SOFTLANE_ISA {
 
-/// A tile's sums take three quarters of the registers, as rows of two vectors.
-inline constexpr int kTileRows = simd::kRegisters / 8 * 3;
-inline constexpr int kTileVectors = 2;
+/// A tile's sums take three quarters of the registers, as rows of three vectors. With rows of two,
+/// the loads cost an Ice Lake core a tenth of its peak.
+inline constexpr int kTileRows = simd::kRegisters / 4;
+inline constexpr int kTileVectors = 3;
 
 /// A tile takes a step of each Lookahead in so many words.
-inline constexpr int kStepWords = 8;
+inline constexpr int kStepWords = 16;
 
 /// Prefetches a matrix into L2, evenly over a number of steps.
 class Lookahead {
@@ -59,8 +60,8 @@ struct TileSums {
   std::ptrdiff_t to_stride;
 };
 
-/// Multiplies the first kRows rows of a panel of a by a panel of b.
-template <class Format, int kRows, bool kInterleaved>
+/// Multiplies the first kRows rows of a panel of a by the first kVectors of a panel of b.
+template <class Format, int kRows, int kVectors, bool kInterleaved>
 [[gnu::noinline]] void multiply_tile(const typename Format::Real* a, const typename Format::Real* b,
                                      std::int64_t words, const TileSums& place, Lookahead& next_a,
                                      Lookahead& next_b) {
@@ -69,15 +70,14 @@ template <class Format, int kRows, bool kInterleaved>
   constexpr int kRowStep = kInterleaved ? 1 : kPackedRowBytes / sizeof(Real);
   constexpr int kWordStep = kInterleaved ? kTileRows : 1;
   const auto for_each_sum = [](auto f) SOFTLANE_INLINE_LAMBDA {
-    [&]<int... I>(std::integer_sequence<int, I...>) SOFTLANE_INLINE_LAMBDA {
-      (f(I / kTileVectors, I % kTileVectors), ...);
-    }(std::make_integer_sequence<int, kRows * kTileVectors>());
+    unrolled<kRows * kVectors>([&](int i) SOFTLANE_INLINE_LAMBDA { f(i / kVectors, i % kVectors); });
   };
 
-  V sums[kRows][kTileVectors];
+  V sums[kRows][kVectors];
   for_each_sum([&](int row, int i) SOFTLANE_INLINE_LAMBDA { sums[row][i] = V(0); });
   const auto add_word = [&]() SOFTLANE_INLINE_LAMBDA {
-    const V columns[kTileVectors] = {load<Real, V>(b), load<Real, V>(b + V::kSize)};
+    V columns[kVectors];
+    unrolled<kVectors>([&](int i) SOFTLANE_INLINE_LAMBDA { columns[i] = load<Real, V>(b + i * V::kSize); });
     for_each_sum([&](int row, int i) SOFTLANE_INLINE_LAMBDA {
       sums[row][i] = Format::multiply_add(repeated(a + row * kRowStep), columns[i], sums[row][i]);
     });
@@ -88,7 +88,7 @@ template <class Format, int kRows, bool kInterleaved>
     next_a.step();
     next_b.step();
     if (step < kRows) {
-      prefetch<kTileVectors * sizeof(V) + 1, Intent::kLater>(place.to, step * place.to_stride);
+      prefetch<kVectors * sizeof(V) + 1, Intent::kLater>(place.to, step * place.to_stride);
     }
 #pragma GCC unroll 2
     for (int i = 0; i < kStepWords; ++i) add_word();
@@ -191,34 +191,43 @@ class PackedProduct {
     interleave_rows<Format, kTileColumns>(rows, to, panel_words(), reinterpret_cast<Real*>(task_.staged));
   }
 
-  /// A last panel of few rows takes a tile of a third or two thirds of the height.
+  /// At the result's edges, a tile has half the height or fewer vectors.
+  template <bool kInterleaved, int kRows>
+  static auto* tile_of_width(std::int64_t columns) {
+    if (columns <= kLanes<Real>) return &multiply_tile<Format, kRows, 1, kInterleaved>;
+    if (columns <= 2 * kLanes<Real>) return &multiply_tile<Format, kRows, 2, kInterleaved>;
+    return &multiply_tile<Format, kRows, kTileVectors, kInterleaved>;
+  }
+
   template <bool kInterleaved>
-  static auto* tile_for(std::int64_t rows) {
-    if (rows <= kTileRows / 3) return &multiply_tile<Format, kTileRows / 3, kInterleaved>;
-    if (rows <= kTileRows / 3 * 2) return &multiply_tile<Format, kTileRows / 3 * 2, kInterleaved>;
-    return &multiply_tile<Format, kTileRows, kInterleaved>;
+  static auto* tile_of_size(std::int64_t rows, std::int64_t columns) {
+    return rows <= kTileRows / 2 ? tile_of_width<kInterleaved, kTileRows / 2>(columns)
+                                 : tile_of_width<kInterleaved, kTileRows>(columns);
   }
 
   void multiply_panel(const Real* a, const StridedMatrix& addend, const StridedMatrix& out) {
-    auto* const tile = is_column_major(a_) ? tile_for<true>(out.rows) : tile_for<false>(out.rows);
-    const bool is_direct = out.rows % (kTileRows / 3) == 0 && out.dtype == dtype_of<Real>() &&
-                           has_dense_rows(out) && (addend.data == nullptr || has_dense_rows(addend));
-    const std::int64_t direct_columns = is_direct ? out.columns / kTileColumns * kTileColumns : 0;
-    // The other tiles wait side by side, and are written a whole row at a time.
+    const bool is_interleaved = is_column_major(a_);
+    const bool is_plain = out.rows % (kTileRows / 2) == 0 && out.dtype == dtype_of<Real>() &&
+                          has_dense_rows(out) && (addend.data == nullptr || has_dense_rows(addend));
+    // So many columns go straight into the result. The others wait, and are written by the row.
+    std::int64_t direct = is_plain ? out.columns : 0;
+    if (direct % kLanes<Real> != 0) direct -= direct % kTileColumns;
     auto* const waiting = reinterpret_cast<Real*>(task_.waiting);
     const std::int64_t pitch = task_.block_columns + kTileColumns;
     const auto* b = reinterpret_cast<const Real*>(task_.packed_b);
     for (std::int64_t column = 0; column < out.columns; column += kTileColumns, b += panel_words()) {
       const TileSums place =
-          column < direct_columns
+          column < direct
               ? TileSums{addend.at(0, column), addend.row_stride, out.at(0, column), out.row_stride}
-              : TileSums{nullptr, 0, reinterpret_cast<std::byte*>(waiting + column - direct_columns),
+              : TileSums{nullptr, 0, reinterpret_cast<std::byte*>(waiting + column - direct),
                          pitch * static_cast<std::ptrdiff_t>(sizeof(Real))};
+      auto* const tile = is_interleaved ? tile_of_size<true>(out.rows, out.columns - column)
+                                        : tile_of_size<false>(out.rows, out.columns - column);
       tile(a, b, words_, place, next_a_, next_b_);
     }
-    if (direct_columns == out.columns) return;
-    write_sums(waiting, pitch, addend.with_columns(direct_columns, out.columns),
-               out.with_columns(direct_columns, out.columns));
+    if (direct == out.columns) return;
+    write_sums(waiting, pitch, addend.with_columns(direct, out.columns),
+               out.with_columns(direct, out.columns));
   }
 
   const ProductTask& task_;
