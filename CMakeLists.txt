@@ -29,6 +29,7 @@ add_library(softlane_common OBJECT
   src/core/version.cpp
   src/core/view.cpp
   src/core/workspace.cpp
+  src/cpu/block_cache.cpp
   src/cpu/cpu_quota.cpp
   src/cpu/distillation.cpp
   src/cpu/float_mode.cpp
@@ -42,7 +43,10 @@ add_library(softlane_common OBJECT
   src/cpu/shards.cpp
   src/cpu/thread_count.cpp
   src/cpu/threads.cpp
+  src/cpu/tokens.cpp
+  src/cuda/cublas.cpp
   src/cuda/devices.cpp
+  src/cuda/head.cpp
   src/cuda/launch.cpp
   src/cuda/loss.cpp
   src/cuda/memory.cpp
@@ -52,6 +56,12 @@ add_library(softlane_common OBJECT
   src/ops/checks.cpp
   src/ops/cross_entropy.cpp
   src/ops/distillation.cpp
+  src/ops/head/checks.cpp
+  src/ops/head/chunks.cpp
+  src/ops/head/layer.cpp
+  src/ops/head/losses.cpp
+  src/ops/head/matrices.cpp
+  src/ops/head/shards.cpp
   src/ops/logsumexp.cpp
   src/ops/loss_checks.cpp
   src/ops/onnx_losses.cpp
@@ -77,10 +87,13 @@ if(SOFTLANE_USES_CUDA)
   add_library(softlane_driver OBJECT src/cuda/driver.cpp)
   softlane_compile_settings(softlane_driver)
   target_include_directories(softlane_driver SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  target_sources(softlane_ops PRIVATE $<TARGET_OBJECTS:softlane_driver>)
+  target_sources(softlane_ops PRIVATE src/cuda/load_cublas.cpp $<TARGET_OBJECTS:softlane_driver>)
+  target_compile_definitions(softlane_ops PRIVATE
+    SOFTLANE_CUBLAS="libcublas.so.${CUDAToolkit_VERSION_MAJOR}"
+    SOFTLANE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
   softlane_add_cuda_kernels(softlane_ops softlane_nvcc_settings)
   # The static runtime looks for the driver only when it is first called.
-  target_link_libraries(softlane_ops PRIVATE CUDA::cudart_static)
+  target_link_libraries(softlane_ops PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   set_target_properties(softlane_ops PROPERTIES LINKER_LANGUAGE CXX)
 else()
   softlane_add_absent_cuda(softlane_ops)

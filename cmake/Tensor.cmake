@@ -2,12 +2,10 @@
 
 add_library(softlane_tensor OBJECT
   src/arrays/cpu/blas.cpp
-  src/arrays/cpu/block_cache.cpp
   src/arrays/cpu/choose_blocks.cpp
   src/arrays/cpu/map.cpp
   src/arrays/cpu/move.cpp
   src/arrays/cpu/reduce.cpp
-  src/arrays/cuda/cublas.cpp
   src/arrays/cuda/launches.cpp
   src/nn/modules.cpp
   src/nn/optim.cpp
@@ -53,10 +51,7 @@ set_target_properties(softlane PROPERTIES VERSION ${PROJECT_VERSION} LINKER_LANG
 if(SOFTLANE_USES_CUDA)
   add_library(softlane_cuda_arrays OBJECT src/arrays/cuda/kernels.cu)
   softlane_nvcc_settings(softlane_cuda_arrays)
-  target_sources(softlane PRIVATE src/arrays/cuda/load_cublas.cpp $<TARGET_OBJECTS:softlane_cuda_arrays>)
-  target_compile_definitions(softlane PRIVATE
-    SOFTLANE_CUBLAS="libcublas.so.${CUDAToolkit_VERSION_MAJOR}"
-    SOFTLANE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
+  target_sources(softlane PRIVATE $<TARGET_OBJECTS:softlane_cuda_arrays>)
 else()
   target_sources(softlane PRIVATE src/arrays/cuda/absent.cpp)
 endif()

@@ -7,7 +7,7 @@
 #include <array>
 #include <memory>
 
-#include "arrays/cpu/block_cache.h"
+#include "cpu/block_cache.h"
 #include "core/layout.h"
 #include "core/message.h"
 
@@ -19,7 +19,7 @@ extern "C" int PyTraceMalloc_Untrack(unsigned domain, std::uintptr_t address);
 
 namespace {
 
-using arrays::kCachedFromBytes;
+using cpu::kCachedFromBytes;
 using core::fail;
 using Code = nb::dlpack::dtype_code;
 
@@ -72,11 +72,11 @@ PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory
 std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes,
                                            const void* input) {
   constexpr unsigned kNumpyTraceDomain = 389047;
-  auto block = std::make_unique<arrays::ResultBlock>(op, bytes, input);
+  auto block = std::make_unique<cpu::ResultBlock>(op, bytes, input);
   void* const data = block->data();
   PyTraceMalloc_Track(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(data), bytes);
   const auto release = [](void* pointer) noexcept {
-    const std::unique_ptr<arrays::ResultBlock> owned(static_cast<arrays::ResultBlock*>(pointer));
+    const std::unique_ptr<cpu::ResultBlock> owned(static_cast<cpu::ResultBlock*>(pointer));
     PyTraceMalloc_Untrack(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(owned->data()));
   };
   return {nb::capsule(block.release(), release), data};

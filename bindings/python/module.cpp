@@ -4,7 +4,7 @@
 
 #include "arguments.h"
 #include "array.h"
-#include "arrays/cpu/block_cache.h"
+#include "cpu/block_cache.h"
 #include "tensor_arguments.h"
 #include "torch_abi.h"
 
@@ -61,8 +61,8 @@ void define_module(nb::module_& module) {
   module.def("get_num_threads", get_num_threads);
   module.def("isa", isa);
   module.def("version", version);
-  module.def("empty_cache", arrays::empty_cache);
-  module.def("cache_limit", arrays::cache_limit);
+  module.def("empty_cache", cpu::empty_cache);
+  module.def("cache_limit", cpu::cache_limit);
   define_cuda(module);
   define_tensor(module);
   define_tensor_functions(module);

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "arrays/cpu/block_cache.h"
+#include "cpu/block_cache.h"
 #include "torch_abi.h"
 
 namespace softlane::python::torch {
@@ -35,8 +35,8 @@ struct Places {
 
 std::optional<Places> places;
 
-arrays::ResultBlock*& owner_of(void* data) {
-  return *reinterpret_cast<arrays::ResultBlock**>(static_cast<std::byte*>(data) - kHeaderBytes);
+cpu::ResultBlock*& owner_of(void* data) {
+  return *reinterpret_cast<cpu::ResultBlock**>(static_cast<std::byte*>(data) - kHeaderBytes);
 }
 
 }  // namespace
@@ -66,7 +66,7 @@ void move_to_cache(void* tensor, const View& view, const void* input) {
       words[places->deleter] != places->usual_deleter) {
     return;
   }
-  auto* const block = new arrays::ResultBlock("softlane.torch", bytes + kHeaderBytes, input);
+  auto* const block = new cpu::ResultBlock("softlane.torch", bytes + kHeaderBytes, input);
   void* const data = static_cast<std::byte*>(block->data()) + kHeaderBytes;
   owner_of(data) = block;
   reinterpret_cast<Deleter>(places->usual_deleter)(words[places->context]);

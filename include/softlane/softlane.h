@@ -3,6 +3,7 @@
 
 #include "softlane/autograd.h"
 #include "softlane/distillation.h"
+#include "softlane/head.h"
 #include "softlane/nn.h"
 #include "softlane/ops.h"
 #include "softlane/optim.h"

@@ -6,6 +6,7 @@
 
 #include "arrays/formulas.h"
 #include "arrays/move_element.h"
+#include "cuda/cublas.h"
 #include "core/layout.h"
 
 namespace softlane::arrays {
@@ -74,13 +75,7 @@ struct MoveProblem {
   std::int64_t row_size;
 };
 
-/// One of a batch of matrices. Its rows, or if it is transposed its columns, are `pitch` apart.
-struct Factor {
-  const void* data;
-  bool is_transposed;
-  std::int64_t pitch;
-  std::int64_t batch_stride;
-};
+using cuda::cublas::Factor;
 
 /// A dense batch of m x n products. Strides count elements, and sizes fit an int.
 struct ProductProblem {

@@ -68,7 +68,17 @@ SOFTLANE_INLINE double low_bits_to_exponent(std::same_as<double> auto a) {
   return __builtin_bit_cast(double, __builtin_bit_cast(std::uint64_t, a) << 52U);
 }
 
-/// The inverse: the exponent field of a positive a, plus 1.5 * 2^52.
+SOFTLANE_INLINE float low_bits_to_exponent(std::same_as<float> auto a) {
+  return __builtin_bit_cast(float, __builtin_bit_cast(std::uint32_t, a) << 23U);
+}
+
+/// NaN if b is.
+template <std::floating_point T>
+SOFTLANE_INLINE T maximum(T a, T b) {
+  return a > b ? a : b;
+}
+
+/// The exponent field of a positive a, plus 1.5 * 2^52.
 SOFTLANE_INLINE double exponent_to_low_bits(std::same_as<double> auto a) {
   return 0x1.8p52 + static_cast<double>(__builtin_bit_cast(std::uint64_t, a) >> 52U);
 }

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "softlane/dtype.h"
+#include "core/layout.h"
 
 // Never a shared copy, as code for every instruction set calls these.
 #define SOFTLANE_ACCESSOR __attribute__((always_inline))
@@ -61,18 +61,23 @@ struct ProductProblem {
   StridedMatrix addend = {};
 };
 
-/// In a table of rows' offsets, a row that does not exist.
-inline constexpr std::int64_t kNoRow = INT64_MIN;
+/// Says where the rows of a matrix lie, if no stride does: row r is the token `tokens[r]` on `axis`.
+struct RowMap {
+  /// Null for a matrix that has its stride.
+  const Axis* axis = nullptr;
+  /// Null stands for 0, 1, 2 and so on. A negative token is read as zeros, and is not written.
+  const std::int64_t* tokens = nullptr;
+};
 
-/// to = from * factor. A zero stays one whatever the factor is. The pointers are the device's.
+/// to = from * factor. A zero stays one whatever the factor is. `factor` and a map's tokens are in
+/// the device's memory.
 struct CopyProblem {
   /// If it is absent, zeros are written.
   ProductOperand from;
   /// It has the number of rows and columns.
   StridedMatrix to;
-  /// Null, or each row's distance from the data in bytes. A row that is kNoRow is read as zeros.
-  const std::int64_t* from_offsets = nullptr;
-  const std::int64_t* to_offsets = nullptr;
+  RowMap from_rows = {};
+  RowMap to_rows = {};
   /// Null stands for 1.
   const double* factor = nullptr;
 };

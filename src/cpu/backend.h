@@ -1,8 +1,8 @@
 // Runs checked calls on the CPU.
 #pragma once
 
+#include "core/picks.h"
 #include "core/problem.h"
-#include "core/product.h"
 #include "softlane/context.h"
 
 namespace softlane::cpu {
@@ -16,6 +16,10 @@ void run(const core::DistillationProblem& problem, const Context& context);
 void run(const core::ProductProblem& problem, const Context& context);
 
 void run(const core::CopyProblem& problem, const Context& context);
+
+void run(const core::TokenProblem<core::Line>& problem, const Context& context);
+
+void run(const core::PicksProblem& problem, const Context& context);
 
 /// Throws ValueError for a bad row, with nothing written.
 void run(const core::SelectionProblem& problem, const Context& context);

@@ -15,8 +15,8 @@ bool cpu_supports(std::string_view isa);
 /// servers, whose core Cascade Lake and Cooper Lake share. Zen 4 is the other way round.
 bool has_slow_misses();
 
-/// Whether it has AVX512_BF16, and multiplies pairs faster with that than floats without. Intel's
-/// cores do not: the instruction takes the time of more than two multiply-adds there.
+/// Whether it has AVX512_BF16, and multiplies pairs faster with that than floats without. By their
+/// published timings, Intel's cores do not: it takes as long there as two multiply-adds or more.
 bool has_fast_pairs();
 
 /// Whether it has a unit for matrices in half precision that softlane has no kernel for: Intel's AMX,

@@ -28,25 +28,15 @@ core::StridedMatrix sums_at(std::byte* data, DType dtype, std::int64_t rows, std
   return {data, dtype, rows, columns, padded_length(columns) * bytes, bytes};
 }
 
-void copy_on_threads(const CopyTask& whole, ThreadPool& threads) {
-  const core::CopyProblem& problem = whole.problem;
+void copy_on_threads(const core::CopyProblem& problem, ThreadPool& threads, int terms = 1,
+                     std::ptrdiff_t term_stride = 0) {
   const std::int64_t rows = problem.to.rows;
-  const std::int64_t work = rows * problem.to.columns * whole.terms;
+  const std::int64_t work = rows * problem.to.columns * terms;
   const auto workers = static_cast<int>(std::clamp<std::int64_t>(
       std::min(work / (4 * tuning::thresholds.elements_per_thread), rows), 1, std::max(threads.size(), 1)));
   const auto copy = active_kernels().products->copy;
   parallel_for(threads, workers, [&](int worker) {
-    const std::int64_t first = rows * worker / workers;
-    const std::int64_t count = rows * (worker + 1) / workers - first;
-    CopyTask task = whole;
-    const auto narrow = [&](core::StridedMatrix& x, const std::int64_t*& offsets) {
-      if (offsets == nullptr) x.data = x.at(first, 0);
-      if (offsets != nullptr) offsets += first;
-      x.rows = count;
-    };
-    narrow(task.problem.from.values, task.problem.from_offsets);
-    narrow(task.problem.to, task.problem.to_offsets);
-    copy(task);
+    copy({problem, rows * worker / workers, rows * (worker + 1) / workers, terms, term_stride});
   });
 }
 
@@ -86,13 +76,12 @@ ProductTask task_at(int index, const core::ProductProblem& problem, const Produc
 
 void run(const core::CopyProblem& problem, const Context& context) {
   if (problem.to.rows == 0 || problem.to.columns == 0) return;
-  CopyTask task{problem};
-  if (problem.from_offsets == nullptr && problem.to_offsets == nullptr && is_dense_down_columns(problem.to)) {
-    task.problem.from = problem.from.transposed();
-    task.problem.to = problem.to.transposed();
+  const bool is_mapped = problem.from_rows.axis != nullptr || problem.to_rows.axis != nullptr;
+  if (!is_mapped && is_dense_down_columns(problem.to)) {
+    return run({problem.from.transposed(), problem.to.transposed(), {}, {}, problem.factor}, context);
   }
   const KernelFloatMode mode;
-  copy_on_threads(task, threads_of(context));
+  copy_on_threads(problem, threads_of(context));
 }
 
 void run(const core::ProductProblem& problem, const Context& context) {
@@ -119,7 +108,7 @@ void run(const core::ProductProblem& problem, const Context& context) {
     kernels.multiply(task_at(index, problem, plan, slices, scratch));
   });
   if (plan.slices == 1) return;
-  copy_on_threads({{{slices}, out}, plan.slices, out.rows * slices.row_stride}, threads);
+  copy_on_threads({{slices}, out}, threads, plan.slices, out.rows * slices.row_stride);
 }
 
 }  // namespace softlane::cpu

@@ -50,9 +50,11 @@ struct ProductTask {
 
 /// Some rows of a copy. What it copies is the sum of `terms` matrices, `term_stride` bytes apart.
 struct CopyTask {
-  core::CopyProblem problem;
-  int terms = 1;
-  std::ptrdiff_t term_stride = 0;
+  const core::CopyProblem& problem;
+  std::int64_t first_row;
+  std::int64_t end_row;
+  int terms;
+  std::ptrdiff_t term_stride;
 };
 
 struct ProductKernels {

@@ -1,5 +1,5 @@
 // The runtime of a build without CUDA.
-#include "cuda/runtime.h"
+#include "cuda/cublas.h"
 
 namespace softlane::cuda {
 
@@ -7,5 +7,7 @@ const Availability& availability() {
   static const Availability absent{nullptr, 0, "not built, because " SOFTLANE_WHY_NO_CUDA};
   return absent;
 }
+
+void* cublas::find(const char* /*name*/) { return nullptr; }
 
 }  // namespace softlane::cuda

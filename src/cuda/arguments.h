@@ -8,6 +8,7 @@
 #include "core/load_step.h"
 #include "core/loss_settings.h"
 #include "core/loss_sum.h"
+#include "core/picks.h"
 #include "core/selection.h"
 #include "softlane/dtype.h"
 
@@ -292,6 +293,32 @@ struct DistillationArguments {
   /// These two are as in LossArguments, with the losses in double.
   Deferred<Norm> norm;
   std::byte* row_losses;
+};
+
+/// One side of a copy, as a core::StridedMatrix with its core::RowMap.
+struct CopySide {
+  StridedRows rows;
+  const std::int64_t* tokens;
+};
+
+/// As core::CopyProblem. Each warp takes pieces of rows.
+struct CopyArguments {
+  static constexpr int kElementsPerThread = 8;
+  static constexpr int kPieceSize = kElementsPerThread * kWarpSize;
+
+  std::int64_t rows;
+  std::int64_t columns;
+  CopySide from;
+  CopySide to;
+  DType precision;
+  /// Whether each element of both sides is aligned to its size.
+  bool is_aligned;
+  const double* factor;
+};
+
+struct TokenArguments {
+  core::TokenProblem<Line> problem;
+  LabelFault* fault;
 };
 
 /// The zeros on each side of the table of class weights.

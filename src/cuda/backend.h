@@ -1,6 +1,7 @@
 // Queues checked calls on a GPU.
 #pragma once
 
+#include "core/picks.h"
 #include "core/problem.h"
 #include "cuda/runtime.h"
 
@@ -11,6 +12,13 @@ void run(const core::Problem& problem, Stream stream);
 void run(const core::MergeProblem& merge, Stream stream);
 
 void run(const core::DistillationProblem& problem, Stream stream);
+
+void run(const core::CopyProblem& problem, Stream stream);
+
+/// The step that scatters reports a bad label, as run_loss does.
+void run(const core::TokenProblem<core::Line>& problem, Stream stream);
+
+void run(const core::PicksProblem& problem, Stream stream);
 
 /// A bad row is reported later, as a bad label is.
 void run(const core::SelectionProblem& problem, Stream stream);

@@ -66,6 +66,12 @@ enum class SmallKernel {
   /// These two take DistillationArguments.
   kDistillFloats,
   kDistillDoubles,
+  /// Takes CopyArguments.
+  kCopy,
+  /// Takes TokenArguments, and one block.
+  kTokens,
+  /// Takes a core::PicksProblem. Each thread takes whole rows.
+  kPicks,
 };
 
 Kernel find_small_kernel(SmallKernel which);

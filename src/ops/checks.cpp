@@ -39,6 +39,14 @@ Dims reduced_shape(const Dims& shape, core::DimSet reduced, bool keepdim) {
   return result;
 }
 
+std::string subscript(const Dims& shape, std::int64_t flat) {
+  std::string text;
+  for (std::size_t d = shape.size(); d-- > 0; flat /= shape[d]) {
+    text.insert(0, (d == 0 ? "[" : ", ") + std::to_string(flat % shape[d]));
+  }
+  return shape.empty() ? text : text + "]";
+}
+
 void check_floating(std::string_view op, std::initializer_list<Named> arguments) {
   for (const auto& [name, view] : arguments) {
     if (view != nullptr && !is_floating(view->dtype())) {

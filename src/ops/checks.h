@@ -29,6 +29,9 @@ core::DimSet check_dims(std::string_view op, const Dims& dims, Named x);
 /// `shape` without the dims in `reduced`, or with them set to 1.
 Dims reduced_shape(const Dims& shape, core::DimSet reduced, bool keepdim);
 
+/// The position of a flat row-major index, such as "[2, 0]".
+std::string subscript(const Dims& shape, std::int64_t flat);
+
 void check_floating(std::string_view op, std::initializer_list<Named> arguments);
 
 /// `why` completes "..., but must be (2, 3), ".

@@ -18,15 +18,6 @@ std::optional<std::int64_t> ignore_index_of(const LossCall& call) {
   return call.rules.ignores ? std::optional(call.options.ignore_index) : std::nullopt;
 }
 
-/// The position of a flat row-major index, such as "[2, 0]".
-std::string subscript(const Dims& shape, std::int64_t flat) {
-  std::string text;
-  for (std::size_t d = shape.size(); d-- > 0; flat /= shape[d]) {
-    text.insert(0, (d == 0 ? "[" : ", ") + std::to_string(flat % shape[d]));
-  }
-  return shape.empty() ? text : text + "]";
-}
-
 /// Throws for the first label, in row-major order, that is neither a class nor ignored.
 [[noreturn]] void report_bad_label(const LossCall& call, std::int64_t classes) {
   core::Line labels;

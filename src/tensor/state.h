@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "arrays/cpu/block_cache.h"
+#include "cpu/block_cache.h"
 #include "core/layout.h"
 #include "core/message.h"
 #include "cuda/memory.h"
@@ -51,7 +51,7 @@ class Storage {
  private:
   /// Enough for a number, which is then one allocation less.
   alignas(16) std::byte small_[16];
-  arrays::MemoryBlock block_{};
+  cpu::MemoryBlock block_{};
   cuda::Buffer on_gpu_;
   std::shared_ptr<void> owner_;
   bool is_own_ = false;

@@ -14,8 +14,8 @@ Storage::Storage(std::size_t bytes, Device where) : data(small_), device(where),
     on_gpu_ = cuda::Buffer(bytes, {device.index});
     data = on_gpu_.data();
   } else if (bytes > sizeof(small_)) {
-    block_ = bytes >= arrays::kCachedFromBytes ? arrays::acquire_block(bytes)
-                                               : arrays::MemoryBlock{std::malloc(bytes), 0};
+    block_ = bytes >= cpu::kCachedFromBytes ? cpu::acquire_block(bytes)
+                                               : cpu::MemoryBlock{std::malloc(bytes), 0};
     data = static_cast<std::byte*>(block_.data);
     if (data == nullptr)
       fail<MemoryError>("softlane", "could not allocate ", bytes, " bytes for a tensor");
@@ -23,7 +23,7 @@ Storage::Storage(std::size_t bytes, Device where) : data(small_), device(where),
 }
 
 Storage::~Storage() {
-  block_.bytes > 0 ? arrays::release_block(block_) : std::free(block_.data);
+  block_.bytes > 0 ? cpu::release_block(block_) : std::free(block_.data);
   if (!is_own_) release_without_recursion(std::move(owner_));
 }
 

@@ -5,6 +5,4 @@ namespace softlane::arrays::on_gpu {
 
 Kernels find_kernels(DType /*dtype*/) { return {}; }
 
-void* find_in_cublas(const char* /*name*/) { return nullptr; }
-
 }  // namespace softlane::arrays::on_gpu

@@ -56,7 +56,4 @@ struct Kernels {
 /// For the compute type of `dtype`.
 Kernels find_kernels(DType dtype);
 
-/// A function of cuBLAS, which is loaded on first use. Throws DeviceError.
-void* find_in_cublas(const char* name);
-
 }  // namespace softlane::arrays::on_gpu

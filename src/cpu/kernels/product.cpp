@@ -18,6 +18,14 @@ void multiply(const ProductTask& task) {
   is_double ? PackedProduct<Widened<double>>(task).run() : PackedProduct<Widened<float>>(task).run();
 }
 
+/// It is absent if its token is.
+StridedMatrix row_of(const StridedMatrix& x, const core::RowMap& map, std::int64_t row) {
+  const std::int64_t token = map.tokens != nullptr ? map.tokens[row] : row;
+  if (x.data == nullptr || token < 0) return {};
+  const std::int64_t offset = map.axis != nullptr ? map.axis->offset(token) : row * x.row_stride;
+  return {x.data + offset, x.dtype, 1, x.columns, 0, x.column_stride};
+}
+
 /// Rows pass through a buffer in pieces, so that no reader is compiled with every writer.
 template <class Real>
 void copy_rows(const CopyTask& task) {
@@ -27,16 +35,10 @@ void copy_rows(const CopyTask& task) {
   const V factor(problem.factor == nullptr ? 1 : static_cast<Real>(*problem.factor));
   alignas(64) Real piece[kPieceSize];
   alignas(64) Real term[kPieceSize];
-  for (std::int64_t row = 0; row < problem.to.rows; ++row) {
-    const auto row_of = [row](const StridedMatrix& x, const std::int64_t* offsets) {
-      StridedMatrix result = x.with_rows(offsets == nullptr ? row : 0, 1);
-      result.rows = 1;
-      if (offsets != nullptr) result.data = offsets[row] == core::kNoRow ? nullptr : x.data + offsets[row];
-      return result;
-    };
-    const StridedMatrix from = row_of(problem.from.values, problem.from_offsets);
-    const StridedMatrix to = row_of(problem.to, problem.to_offsets);
-    for (std::int64_t first = 0; first < to.columns; first += kPieceSize) {
+  for (std::int64_t row = task.first_row; row < task.end_row; ++row) {
+    const StridedMatrix from = row_of(problem.from.values, problem.from_rows, row);
+    const StridedMatrix to = row_of(problem.to, problem.to_rows, row);
+    for (std::int64_t first = 0; to.data != nullptr && first < to.columns; first += kPieceSize) {
       const StridedMatrix out = to.with_columns(first, kPieceSize);
       const auto update = [&](auto f) SOFTLANE_INLINE_LAMBDA {
         for (std::int64_t i = 0; i < out.columns; i += V::kSize) store<Real>(piece + i, f(i));

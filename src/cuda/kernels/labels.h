@@ -37,15 +37,14 @@ SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row,
 
 /// Leaves the label for the host to find, unless another is waiting there. A trap would end every
 /// later use of the device by this process.
-SOFTLANE_INLINE void report_bad_label(const WalkArguments& a, std::int64_t row,
-                                      std::int64_t label) {
-  LabelFault* const fault = a.loss.fault;
+SOFTLANE_INLINE void report_bad_label(LabelFault* fault, DType dtype, std::int64_t label,
+                                      std::int64_t position, std::int64_t classes, Ignored ignored) {
   if (!device::claim(&fault->state, LabelFault::kNone, LabelFault::kWriting)) return;
-  device::store_global(&fault->is_unsigned, a.loss.weights.labels.dtype >= DType::kUInt8);
+  device::store_global(&fault->is_unsigned, dtype >= DType::kUInt8);
   device::store_global(&fault->label, label);
-  device::store_global(&fault->position, offset_of(a.loss.label_positions, row));
-  device::store_global(&fault->classes, a.loss.all_classes);
-  device::store_global(&fault->ignored, a.loss.weights.ignored);
+  device::store_global(&fault->position, position);
+  device::store_global(&fault->classes, classes);
+  device::store_global(&fault->ignored, ignored);
   device::store_global(&fault->of_row.fault, core::RowFault::kNone);
   device::publish(&fault->state, LabelFault::kWritten);
 }

@@ -135,7 +135,11 @@ class LossValues {
   SOFTLANE_INLINE void write([[maybe_unused]] const Row& row) const {
     if (!is_writer_) return;
     const bool is_bad = kHasLabels && label_.kind == Label::Kind::kBad;
-    if (is_bad) report_bad_label(a_, row_, label_.value);
+    if (is_bad) {
+      const LossArguments& loss = a_.loss;
+      report_bad_label(loss.fault, loss.weights.labels.dtype, label_.value,
+                       offset_of(loss.label_positions, row_), loss.all_classes, loss.weights.ignored);
+    }
     if constexpr (!kIsBackward) {
       const Real without_row = is_bad ? core::not_a_number<Real>() : 0;
       core::DoubleWord<Real> loss{without_row, without_row};

@@ -1,8 +1,9 @@
 // The small kernels around a walk: the sums that a loss needs, the merge of its shards, and the
-// table of deeply nested dims. The kernels for sampling and distillation are compiled here too.
+// table of deeply nested dims. The kernels for sampling, distillation and the head are compiled here too.
 #include "core/shards.h"
 #include "cuda/kernel.h"
 #include "cuda/kernels/distillation.h"
+#include "cuda/kernels/head.h"
 #include "cuda/kernels/labels.h"
 #include "cuda/kernels/selection.h"
 #include "cuda/kernels/team.h"
@@ -135,6 +136,12 @@ Kernel find_small_kernel(SmallKernel which) {
       return device::entry<Distill<float>>();
     case SmallKernel::kDistillDoubles:
       return device::entry<Distill<double>>();
+    case SmallKernel::kCopy:
+      return device::entry<Copy>();
+    case SmallKernel::kTokens:
+      return device::entry<Tokens>();
+    case SmallKernel::kPicks:
+      return device::entry<Picks>();
   }
   __builtin_unreachable();
 }

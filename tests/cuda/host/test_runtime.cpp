@@ -115,9 +115,9 @@ Journal take_journal() {
   return std::exchange(machine.journal, {});
 }
 
-void enqueue(std::function<void(int device)> work) {
+void enqueue(cudaStream_t stream, std::function<void(int device)> work) {
   const Lock lock(machine.mutex);
-  submit(default_queue(current_device), [work = std::move(work), device = current_device] {
+  submit(queue_of(stream), [work = std::move(work), device = current_device] {
     try {
       work(device);
     } catch (const Fault& fault) {

@@ -26,7 +26,7 @@ struct Journal {
 Journal take_journal();
 
 /// Queues work on the default stream of the current device. It may throw Fault.
-void enqueue(std::function<void(int device)> work);
+void enqueue(cudaStream_t stream, std::function<void(int device)> work);
 
 /// By default, launches take the two orders in turn.
 void set_order(std::optional<Order> order);

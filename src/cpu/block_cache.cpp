@@ -1,4 +1,4 @@
-#include "arrays/cpu/block_cache.h"
+#include "cpu/block_cache.h"
 
 #include <malloc.h>
 #include <pthread.h>
@@ -15,7 +15,7 @@
 
 #include "core/message.h"
 
-namespace softlane::arrays {
+namespace softlane::cpu {
 namespace {
 
 constexpr std::size_t kPage = 4096;
@@ -118,4 +118,4 @@ ResultBlock::ResultBlock(std::string_view op, std::size_t bytes, const void* inp
   data_ = static_cast<std::byte*>(block_.data) + skip;
 }
 
-}  // namespace softlane::arrays
+}  // namespace softlane::cpu

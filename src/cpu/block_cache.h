@@ -8,7 +8,7 @@
 #include <cstddef>
 #include <string_view>
 
-namespace softlane::arrays {
+namespace softlane::cpu {
 
 /// The C library reuses smaller blocks well.
 inline constexpr std::size_t kCachedFromBytes = 64 << 10;
@@ -45,4 +45,4 @@ class ResultBlock {
 /// The most bytes that the cache keeps: SOFTLANE_CACHE_MB, or else 512 MiB.
 std::size_t cache_limit();
 
-}  // namespace softlane::arrays
+}  // namespace softlane::cpu
