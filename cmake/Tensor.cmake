@@ -17,6 +17,7 @@ add_library(softlane_tensor OBJECT
   src/tensor/elementwise.cpp
   src/tensor/functions.cpp
   src/tensor/graph.cpp
+  src/tensor/head.cpp
   src/tensor/indexing.cpp
   src/tensor/loss.cpp
   src/tensor/matmul.cpp

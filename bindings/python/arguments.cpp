@@ -48,6 +48,23 @@ ops::DistillationOptions read_distillation_options(std::string_view op, nb::hand
           .teacher_scale = read_option(op, "teacher_scale", config[6])};
 }
 
+ops::HeadOptions read_head_options(std::string_view op, nb::handle memory_budget, nb::handle num_classes) {
+  const auto size = [&](std::string_view name, nb::handle value) {
+    return value.is_none() ? std::nullopt : std::optional(read_integer(op, name, value));
+  };
+  const auto check_signals = [] {
+    const nb::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+  return {.memory_budget = size("memory_budget", memory_budget), .num_classes = size("num_classes", num_classes),
+          .between_chunks = check_signals};
+}
+
+ops::ScoreOptions read_score_options(std::string_view op, nb::handle config) {
+  const ops::LossOptions all = read_loss_options(op, config);
+  return {.ignore_index = all.ignore_index, .softcap = all.softcap, .temperature = all.temperature};
+}
+
 std::int64_t read_seed(std::string_view op, std::string_view name, nb::handle value) {
   std::uint64_t bits = 0;
   const bool is_unsigned =

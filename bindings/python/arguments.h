@@ -6,8 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "softlane/distillation.h"
-#include "softlane/ops.h"
+#include "softlane/head.h"
 
 namespace softlane::python {
 
@@ -45,6 +44,12 @@ ops::LossOptions read_loss_options(std::string_view op, nb::handle config);
 
 /// From a softlane._distillation.DistillationConfig, or a tuple of its fields.
 ops::DistillationOptions read_distillation_options(std::string_view op, nb::handle config);
+
+/// Either may be None. The head looks for Ctrl-C between its chunks.
+ops::HeadOptions read_head_options(std::string_view op, nb::handle memory_budget, nb::handle num_classes);
+
+/// From a LossConfig, of which it takes the options that scores have.
+ops::ScoreOptions read_score_options(std::string_view op, nb::handle config);
 
 /// An integer's low 64 bits, for one from -2^63 to 2^64 - 1.
 std::int64_t read_seed(std::string_view op, std::string_view name, nb::handle value);

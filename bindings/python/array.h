@@ -23,6 +23,7 @@ void import_numpy();
 void define_array_functions(nb::module_& module);
 void define_capsules(nb::module_& module);
 void define_distillation_functions(nb::module_& module);
+void define_head_functions(nb::module_& module);
 void define_sampling_functions(nb::module_& module);
 
 enum class Role {

@@ -50,6 +50,7 @@ void define_module(nb::module_& module) {
   define_array_functions(module);
   define_capsules(module);
   define_distillation_functions(module);
+  define_head_functions(module);
   define_sampling_functions(module);
 
   define(
@@ -68,6 +69,7 @@ void define_module(nb::module_& module) {
   define_tensor_functions(module);
   define_tensor_exchange(module);
   torch::define_calls(module);
+  torch::define_heads(module);
   torch::define_overrides(module);
   // Tensors that a program still holds when it ends are no leak worth a report.
   nb::set_leak_warnings(false);

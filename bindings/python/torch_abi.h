@@ -88,6 +88,7 @@ bool find_storage_layout(void* tensor, void* storage, void* data);
 void move_to_cache(void* tensor, const View& view, const void* input);
 
 void define_calls(nb::module_& module);
+void define_heads(nb::module_& module);
 void define_overrides(nb::module_& module);
 
 }  // namespace softlane::python::torch

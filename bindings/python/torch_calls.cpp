@@ -4,47 +4,12 @@
 #include <algorithm>
 
 #include "arguments.h"
-#include "array.h"
-#include "core/message.h"
-#include "torch_abi.h"
+#include "torch_tensors.h"
 
 namespace softlane::python::torch {
 namespace {
 
 using nb::handle;
-
-MutableView borrow(handle tensor) {
-  nb::dlpack::dltensor found;
-  if (abi.exchange->borrow(tensor.ptr(), &found) != 0) throw nb::python_error();
-  std::optional<MutableView> view = view_of("softlane.torch", "a tensor", found, Role::kTensor);
-  if (!view)
-    core::fail<TypeError>("softlane.torch", "a tensor has a dtype that softlane does not take");
-  return *view;
-}
-
-std::optional<MutableView> borrow_optional(handle tensor) {
-  return tensor.is_none() ? std::nullopt : std::optional(borrow(tensor));
-}
-
-template <class F>
-nb::object run_with_torch(const View& lead, F&& work) {
-  const Context context = context_for(lead.device());
-  std::optional<nb::gil_scoped_release> release;
-  if (lead.numel() >= kReleaseGilFrom) release.emplace();
-  work(context);
-  release.reset();
-  return nb::none();
-}
-
-/// A tensor that may be None, as the pointer that the ops take.
-class Optional {
- public:
-  explicit Optional(handle tensor) : view_(borrow_optional(tensor)) {}
-  const MutableView* operator*() const { return view_ ? &*view_ : nullptr; }
-
- private:
-  std::optional<MutableView> view_;
-};
 
 nb::object softmax(handle x, handle out, handle dim, bool is_log, handle scale, handle mask,
                    handle causal) {
@@ -87,18 +52,14 @@ nb::object logsumexp(handle x, handle out, handle dim, handle scale, handle bias
 
 /// The arguments that all passes of a loss share.
 struct Loss {
-  /// `shard` is None, or the fields of an ops::Shard.
   Loss(std::string_view op, handle x, handle labels, handle weight, handle sample_weight,
-       handle config, handle shard)
+       handle config)
       : logits(borrow(x)),
         target(borrow(labels)),
         options(read_loss_options(op, config)),
         names{.op = op} {
     options.weight = borrow_optional(weight);
     options.sample_weight = borrow_optional(sample_weight);
-    if (shard.is_none()) return;
-    options.shard = {nb::cast<std::int64_t>(shard[0]), nb::cast<std::int64_t>(shard[1]),
-                     nb::cast<bool>(shard[2])};
   }
 
   MutableView logits;
@@ -114,9 +75,8 @@ class NamedResults {
     using Field = const MutableView* ops::LossResults::*;
     static constexpr std::pair<std::string_view, Field> kFields[] = {
         {"loss", &ops::LossResults::loss},       {"statistics", &ops::LossResults::statistics},
-        {"grad", &ops::LossResults::grad},       {"logprob", &ops::LossResults::logprob},
-        {"entropy", &ops::LossResults::entropy}, {"correct", &ops::LossResults::correct},
-        {"summary", &ops::LossResults::summary}};
+        {"logprob", &ops::LossResults::logprob},
+        {"entropy", &ops::LossResults::entropy}, {"correct", &ops::LossResults::correct}};
     for (const auto& [key, tensor] : tensors) {
       const auto name = nb::cast<std::string_view>(key);
       const auto* const found = std::ranges::find(kFields, name, [](auto& f) { return f.first; });
@@ -130,26 +90,24 @@ class NamedResults {
   const ops::LossResults& operator*() const { return results_; }
 
  private:
-  std::optional<MutableView> views_[7];
+  std::optional<MutableView> views_[5];
   ops::LossResults results_;
 };
 
 void loss_forward(std::string_view op, handle x, handle target, handle weight, handle sample_weight,
-                  handle config, const nb::dict& wanted, handle grad_output, handle shard) {
-  const Loss loss(op, x, target, weight, sample_weight, config, shard);
+                  handle config, const nb::dict& wanted) {
+  const Loss loss(op, x, target, weight, sample_weight, config);
   const NamedResults results(wanted);
-  const Optional upstream(grad_output);
   run_with_torch(loss.logits, [&](const Context& context) {
-    ops::loss_forward(loss.logits, loss.target, *results, loss.options, {*upstream}, context,
+    ops::loss_forward(loss.logits, loss.target, *results, loss.options, {}, context,
                       loss.names);
   });
 }
 
 /// With an entropy, `grad` is the gradient of the logprob rather than of the loss.
 void loss_backward(handle x, handle target, handle weight, handle sample_weight, handle config,
-                   handle statistics, handle entropy, handle grad, handle entropy_grad, handle out,
-                   handle shard) {
-  const Loss loss("cross_entropy", x, target, weight, sample_weight, config, shard);
+                   handle statistics, handle entropy, handle grad, handle entropy_grad, handle out) {
+  const Loss loss("cross_entropy", x, target, weight, sample_weight, config);
   const MutableView saved = borrow(statistics);
   const MutableView upstream = borrow(grad);
   const MutableView output = borrow(out);
@@ -163,32 +121,33 @@ void loss_backward(handle x, handle target, handle weight, handle sample_weight,
   });
 }
 
-void merge_shards(handle summaries, handle config, const nb::dict& wanted) {
-  const MutableView all = borrow(summaries);
-  const NamedResults results(wanted);
-  ops::LossOptions options = read_loss_options("merge_shards", config);
-  options.shard = {.with_entropy = (*results).entropy != nullptr};
-  run_with_torch(
-      all, [&](const Context& context) { ops::merge_shards(all, *results, options, context); });
+/// The arguments that both passes of a distillation share.
+struct Distillation {
+  Distillation(handle x, handle target, handle sample_weight, handle config)
+      : student(borrow(x)), teacher(borrow(target)), options(read_distillation_options("distillation_loss", config)) {
+    options.sample_weight = borrow_optional(sample_weight);
+  }
+
+  void run(const ops::DistillationResults& results, const View* upstream = nullptr,
+           const ops::DistillationStage& stage = {}) const {
+    run_with_torch(student, [&](const Context& context) {
+      ops::distillation_loss(student, teacher, results, options, upstream, context, stage);
+    });
+  }
+
+  MutableView student;
+  MutableView teacher;
+  ops::DistillationOptions options;
+};
+
+void distill(handle student, handle teacher, handle sample_weight, handle config, handle loss, handle summary) {
+  Distillation(student, teacher, sample_weight, config).run({.loss = *Optional(loss), .summary = *Optional(summary)});
 }
 
-/// `wanted` has the fields of DistillationResults, and `stage` the number of a stage's Kind.
-void distill(handle student, handle teacher, handle sample_weight, handle config, handle wanted,
-             handle grad_output, int stage, handle summaries) {
-  const MutableView input = borrow(student);
-  const MutableView target = borrow(teacher);
-  ops::DistillationOptions options = read_distillation_options("distillation_loss", config);
-  options.sample_weight = borrow_optional(sample_weight);
-  const Optional loss(wanted[0]);
-  const Optional grad(wanted[1]);
-  const Optional entropy(wanted[2]);
-  const Optional summary(wanted[3]);
-  const Optional upstream(grad_output);
-  const Optional earlier(summaries);
-  run_with_torch(input, [&](const Context& context) {
-    ops::distillation_loss(input, target, {*loss, *grad, *entropy, *summary}, options, *upstream,
-                           context, {static_cast<ops::DistillationStage::Kind>(stage), *earlier});
-  });
+void distill_backward(handle student, handle teacher, handle sample_weight, handle config,
+                      handle summaries, handle grad_output, handle out) {
+  Distillation(student, teacher, sample_weight, config)
+      .run({.grad = *Optional(out)}, *Optional(grad_output), {ops::DistillationStage::Kind::kFinish, *Optional(summaries)});
 }
 
 View borrow_option(std::string_view /*name*/, handle tensor, bool /*is_integer*/) {
@@ -231,12 +190,6 @@ void top_logprobs(handle x, handle values, handle indices, handle temperature) {
 
 void check_top_logprobs(handle x, handle k) {
   ops::selection_shape(borrow(x), read_integer("top_logprobs", "k", k));
-}
-
-/// The last dim of a shard's summary.
-std::int64_t summary_values() {
-  const View row(nullptr, DType::kFloat32, 0);
-  return ops::loss_result_form(ops::LossResult::kSummary, row, row).shape[0];
 }
 
 void check_softmax_options(handle scale, handle causal) {
@@ -288,14 +241,13 @@ void define_calls(nb::module_& module) {
   define(module, "torch_logsumexp", logsumexp);
   define(module, "torch_loss_forward", loss_forward);
   define(module, "torch_loss_backward", loss_backward);
-  define(module, "torch_merge_shards", merge_shards);
   define(module, "torch_distill", distill);
+  define(module, "torch_distill_backward", distill_backward);
   module.attr("torch_distillation_summary_values") = ops::kDistillationSummaryValues;
   define(module, "torch_sample", sample);
   define(module, "torch_filter_logits", filter_logits);
   define(module, "torch_top_logprobs", top_logprobs);
   define(module, "torch_check_top_logprobs", check_top_logprobs);
-  module.attr("torch_summary_values") = summary_values();
   define(module, "check_softmax_options", check_softmax_options);
   define(module, "check_logsumexp_options", check_logsumexp_options);
   define(module, "check_loss_options", check_loss_options);

@@ -1,8 +1,8 @@
 /* softlane for C, and for languages that call C. Link with `pkg-config --cflags --libs softlane`.
  *
- * The functions are those of ops.h, sampling.h and distillation.h, which describe them in full.
- * Each checks its arguments before it writes anything, returns a status, and may be called from
- * several threads at once. Null stands for an array that is left out, or for the default options.
+ * The functions are those of ops.h, sampling.h, distillation.h and head.h, which describe them in
+ * full. Each checks its arguments before it writes anything, returns a status, and may be called
+ * from several threads at once. Null stands for an array that is left out, or for default options.
  * `stream` is the cudaStream_t for arrays on a GPU, and is ignored on the CPU.
  *
  * Start a struct of options from its SOFTLANE_..._DEFAULTS. Its first field is its size, so that a
@@ -142,6 +142,35 @@ softlane_status softlane_distillation_loss(const softlane_array* student,
                                            const softlane_array* loss, const softlane_array* grad,
                                            const softlane_distillation_options* options,
                                            void* stream);
+
+/* An output layer on its hidden states, whose logits are input weight^T + bias. */
+typedef struct softlane_linear {
+  size_t size;
+  const softlane_array* input;
+  const softlane_array* weight;
+  const softlane_array* bias;
+  /* Where the gradients go. Those that are null are not computed. A teacher has none. */
+  const softlane_array* grad_input;
+  const softlane_array* grad_weight;
+  const softlane_array* grad_bias;
+  /* 0 means the default. A teacher has those of its student. */
+  int64_t memory_budget;
+  int64_t num_classes;
+} softlane_linear;
+#define SOFTLANE_LINEAR_DEFAULTS \
+  { sizeof(softlane_linear), NULL, NULL, NULL, NULL, NULL, NULL, 0, 0 }
+
+/* The heads: the same losses on a layer's logits, which are made a few tokens at a time. */
+softlane_status softlane_linear_cross_entropy(const softlane_linear* linear, const softlane_array* target,
+                                              const softlane_array* loss, const softlane_loss_options* options, void* stream);
+/* The next two take the options' ignore_index, softcap, temperature and grad_output. */
+softlane_status softlane_linear_token_logprobs(const softlane_linear* linear, const softlane_array* target,
+                                               const softlane_array* logprob, const softlane_array* entropy,
+                                               const softlane_loss_options* options, void* stream);
+softlane_status softlane_linear_gather_logprobs(const softlane_linear* linear, const softlane_array* index,
+                                                const softlane_array* logprobs, const softlane_loss_options* options, void* stream);
+softlane_status softlane_linear_distillation_loss(const softlane_linear* student, const softlane_linear* teacher,
+                                                  const softlane_array* loss, const softlane_distillation_options* options, void* stream);
 
 typedef struct softlane_sampling_options {
   size_t size;

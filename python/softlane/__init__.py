@@ -17,6 +17,12 @@ from softlane._functions import (
     softmax_backward,
     token_logprobs,
 )
+from softlane._heads import (
+    linear_cross_entropy,
+    linear_cross_entropy_with_grad,
+    linear_distillation_loss,
+    linear_distillation_loss_with_grad,
+)
 from softlane._native import Tensor
 from softlane._sampling import filter_logits, sample, top_logprobs
 from softlane._tensor.composed import (
@@ -144,6 +150,10 @@ __all__ = [
     "inference_mode",
     "int64",
     "is_grad_enabled",
+    "linear_cross_entropy",
+    "linear_cross_entropy_with_grad",
+    "linear_distillation_loss",
+    "linear_distillation_loss_with_grad",
     "linspace",
     "load",
     "log",

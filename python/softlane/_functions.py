@@ -18,7 +18,7 @@ def _class_dims(op: str, dim: Any, axis: Any, unset: int | None = -1) -> Any:
     return dim if axis is None else axis
 
 
-def _beside(x: Tensor, other: Any) -> Any:
+def beside(x: Tensor, other: Any) -> Any:
     """Returns a list as a tensor on the device of `x`, and anything else as it is."""
     return tensor(other, device=x.device) if isinstance(other, list) else other
 
@@ -53,7 +53,7 @@ def softmax(
         dim = _class_dims("softmax", dim, axis)
         if is_plain:
             return x.softmax(dim, dtype)
-        return _native.tensor_softmax(x, dim, dtype, scale, _beside(x, mask), causal)
+        return _native.tensor_softmax(x, dim, dtype, scale, beside(x, mask), causal)
     if is_plain:
         return _native.softmax(x, dim, axis, dtype, out)
     return _native.scaled_softmax(x, dim, axis, dtype, out, scale, mask, causal)
@@ -97,7 +97,7 @@ def logsumexp(
     """
     if type(x) is not ndarray and isinstance(x, Tensor):
         dim = _class_dims("logsumexp", dim, axis)
-        return _native.tensor_logsumexp(x, dim, bool(keepdim), scale, _beside(x, bias))
+        return _native.tensor_logsumexp(x, dim, bool(keepdim), scale, beside(x, bias))
     return _native.logsumexp(x, dim, axis, bool(keepdim), scale, bias)
 
 
@@ -181,7 +181,7 @@ def cross_entropy(
     # The fields of a LossConfig, which is slow to make for a small call.
     config = ignore_index, reduction, label_smoothing, dim, softcap, temperature, z_loss
     if type(logits) is not ndarray and isinstance(logits, Tensor):
-        labels = _beside(logits, target)
+        labels = beside(logits, target)
         return _native.tensor_cross_entropy(logits, labels, weight, sample_weight, config, dtype)
     return _native.cross_entropy(
         False, logits, target, weight, sample_weight, config, dtype, None, None
@@ -231,19 +231,32 @@ def token_logprobs(
     temperature: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
+    linear_weight: ArrayLike | None = None,
+    linear_bias: ArrayLike | None = None,
+    memory_budget: int | None = None,
+    num_classes: int | None = None,
 ) -> TokenLogprobs:
     """Returns each label's log-probability, its row's entropy, and whether it is the row's argmax.
 
     The first two are float32, or float64 for such logits. An ignored token gets 0, 0 and False.
-    The options are those of `cross_entropy`.
+    The options are those of `cross_entropy`, and the last four those of `linear_cross_entropy`.
 
     Args:
-        logits: Scores for each class, with the classes last.
+        logits: Scores for each class, with the classes last. With `linear_weight`, these are the
+            hidden states instead.
         target: An integer label for each row.
     """
     config = LossConfig(ignore_index, "none", dim=-1, softcap=softcap, temperature=temperature)
+    if linear_weight is not None:
+        head = (logits, linear_weight, linear_bias), (memory_budget, num_classes)
+        if isinstance(logits, Tensor):
+            return TokenLogprobs(*_native.tensor_linear_token_logprobs(*head, beside(logits, target), config))
+        return TokenLogprobs(*_native.linear_token_logprobs(*head, target, config))
+    if linear_bias is not None or num_classes is not None:
+        name = "num_classes" if linear_bias is None else "linear_bias"
+        raise ValueError(f"token_logprobs: {name} is given, but linear_weight is not")
     if isinstance(logits, Tensor):
         return TokenLogprobs(
-            *_native.tensor_token_logprobs(logits, _beside(logits, target), config)
+            *_native.tensor_token_logprobs(logits, beside(logits, target), config)
         )
     return TokenLogprobs(*_native.token_logprobs(logits, target, config))

@@ -17,11 +17,8 @@ from torch import Tensor
 
 from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
-from softlane.torch import CallCounts, gather_logprobs, head
+from softlane.torch import CallCounts, head
 from softlane.torch._arguments import is_supported
-from softlane.torch.head._checks import autocast_type, learners
-from softlane.torch.head._chunks import default_budget
-from softlane.torch.head._distillation import distill_head
 
 __all__ = ["call_counts", "disable", "enable"]
 
@@ -35,16 +32,15 @@ class _LeftToTrl(Exception):
     """Says why softlane does not take a call."""
 
 
-def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> head.Layer:
     if hidden.device.type not in _devices:
         raise _LeftToTrl(f"its tensors are on {hidden.device.type}; see enable(cuda=True)")
     if not (is_supported(hidden) and is_supported(weight)) or hasattr(weight, "ds_id"):
         raise _LeftToTrl("its output layer's weight is quantized or sharded")
     # TRL computes in the dtype of the hidden states.
-    return tuple(
-        x if x is None or autocast_type(x) == autocast_type(hidden) else x.to(hidden.dtype)
-        for x in (hidden, weight, bias)
-    )
+    if torch.float64 in (hidden.dtype, weight.dtype):
+        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    return head.Layer(hidden, weight, bias, dtype=head.autocast_type(hidden) or hidden.dtype)
 
 
 def _log_probs(
@@ -66,19 +62,12 @@ def _log_probs(
     # A scale before the cap is another cap and another temperature.
     cap = None if final_logit_softcapping is None else final_logit_softcapping / logit_scale
     config = LossConfig(-100, "none", 0.0, -1, cap, temperature / logit_scale, 0.0)
-    op = "token_logprobs_and_means" if "mean_logits" in outputs else "token_logprobs"
-    source = layer
-    size = len(hidden) * len(weight) * hidden.itemsize
-    is_one_chunk = size <= default_budget(hidden.device) and autocast_type(hidden).itemsize > 2
-    if is_one_chunk and any(learners(layer)):
-        # Keeping them spares the backward pass one of four matrix products.
-        source = torch.nn.functional.linear(*layer), None, None
-    call = head.Call(op, config, None, None)
-    logprob, entropy, correct, *means = call.run(*source, targets, None, None)
+    task = head.Scores(targets, config, "mean_logits" in outputs)
+    logprob, entropy, correct, *means = head.run("token_logprobs", layer, task)
     scores = None
     if score_ids is not None:
-        options = {"softcap": cap, "linear_weight": layer[1], "linear_bias": layer[2]}
-        scores = gather_logprobs(layer[0], score_ids, temperature=config.temperature, **options)
+        picks = head.Picks(score_ids, config._replace(ignore_index=-1))
+        (scores,) = head.run("gather_logprobs", layer, picks)
     return (
         logprob,
         entropy if "entropy" in outputs else None,
@@ -108,7 +97,8 @@ def _divergence(
     caps = student_final_logit_softcapping, teacher_final_logit_softcapping
     scales = student_logit_scale, teacher_logit_scale
     config = DistillationConfig(beta, temperature, *caps, "none", *scales)
-    return distill_head((*student, *teacher), None, config, None, None, None)
+    constant = head.Teacher._make([*(x if x is None else x.detach() for x in teacher[:3]), teacher.dtype])
+    return tuple(head.run("linear_distillation_loss", student, head.Divergence(constant, None, config)))
 
 
 class _StandIn:

@@ -132,6 +132,7 @@ class BackwardPass {
     if (!own.is_needed) return;
     Tensor grad = own.is_wanted ? own.grad : std::move(own.grad);
     const std::unique_lock turn = take_turn(node);
+    if (!node.leaf.defined()) ++node.passes;
     if (node.leaf.defined() && !is_selective_)
       return accumulate_into_leaf(node.leaf, std::move(grad));
     bool has_run = false;

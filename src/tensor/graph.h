@@ -43,6 +43,8 @@ struct Node {
   Derivative derivative;
   std::vector<Saved> values;
   bool is_freed = false;
+  /// The backward passes that have come to it, for a derivative that finds all gradients at once.
+  std::uint64_t passes = 0;
   /// For the node that a leaf's gradient ends in.
   Tensor leaf;
   /// Held by the backward pass that runs this node.

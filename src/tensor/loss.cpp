@@ -42,16 +42,6 @@ Tensor target_gradient(const Tensor& grad, const Tensor& logits, const Tensor& w
   return map_like(terms, {MapOp::kMask, terms.dtype()}, {counts, terms});
 }
 
-/// A mask of booleans or integers counts as the weights of its rows.
-Tensor as_weights(const Tensor& x) {
-  return x.defined() && !is_floating(x.dtype()) ? x.to(DType::kFloat32) : x;
-}
-
-void refuse_learned_weights(std::string_view op, Inputs weights) {
-  if (!is_tracked(weights)) return;
-  fail<Error>(op, "a weight requires a gradient, but the loss has none for it; pass its detach()");
-}
-
 ops::LossOptions with_weights(ops::LossOptions options, const Tensor& weight,
                               const Tensor& sample_weight) {
   options.weight = view_of(weight);

@@ -42,6 +42,16 @@ inline std::optional<View> view_of(const Tensor& x) {
   return x.defined() ? std::optional<View>(x.data()) : std::nullopt;
 }
 
+/// A mask of booleans or integers counts as the weights of its rows.
+inline Tensor as_weights(const Tensor& x) {
+  return x.defined() && !is_floating(x.dtype()) ? x.to(DType::kFloat32) : x;
+}
+
+inline void refuse_learned_weights(std::string_view op, Inputs weights) {
+  if (!is_tracked(weights)) return;
+  core::fail<Error>(op, "a weight requires a gradient, but the loss has none for it; pass its detach()");
+}
+
 /// Calls an op on views, whose errors become those of a tensor.
 template <class F>
 void call_op(const Tensor& lead, F&& op) {

@@ -1,7 +1,7 @@
 """softlane for PyTorch programs: the softmax family with PyTorch's signatures, and `enable()`."""
 
 from softlane._loss import TokenLogprobs
-from softlane.torch import _version_1  # noqa: F401
+from softlane.torch import _version_1, _version_2  # noqa: F401
 from softlane.torch.distillation import distillation_loss, gather_logprobs, linear_distillation_loss
 from softlane.torch.enable import CallCounts, call_counts, disable, enable
 from softlane.torch.functional import (

@@ -87,7 +87,7 @@ def as_weights(x: Any) -> Any:
 def check_constant(op: str, **tensors: Tensor | None) -> None:
     """Raises if one of these would be asked for a gradient, which the op does not have."""
     for name, x in tensors.items():
-        if x is not None and x.requires_grad and torch.is_grad_enabled():
+        if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{op}: {name} requires a gradient, but must be a constant; pass its detach()"
             )

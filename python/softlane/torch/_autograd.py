@@ -16,12 +16,17 @@ from softlane import _native
 from softlane.torch import _compat, _operators, _reference
 from softlane.torch._arguments import is_strided, is_supported, reduced_shape
 from softlane.torch._compat import is_direct
-from softlane.torch._operators import library, ops
+from softlane.torch._library import flat, library, ops, packed
 
 
 def is_one_kernel() -> bool:
     """Returns whether nothing will differentiate or transform this backward pass."""
     return not (torch.is_grad_enabled() or _compat.is_transformed())
+
+
+def padded(ctx: Any, gradients: Any) -> tuple[Any, ...]:
+    """Returns the gradients of the first inputs, and None for each of the others."""
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 class Op:
@@ -31,7 +36,12 @@ class Op:
         self.kernel = kernel = getattr(_operators, name)
         self.operator, self.reference = getattr(ops, name).default, getattr(_reference, name)
         self.tensors, self.check = tensors, check
-        torch.library.register_autograd(self.operator, backward, setup_context=save, lib=library)
+        torch.library.register_autograd(
+            self.operator,
+            backward,
+            setup_context=lambda ctx, inputs, output: save(ctx, packed(kernel, inputs), output),
+            lib=library,
+        )
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             output = kernel(*inputs)
@@ -60,9 +70,11 @@ class Op:
         """For logits that pass `is_supported`, and other tensors that pass `is_strided`."""
         tensors = arguments[: self.tensors]
         if torch.compiler.is_compiling():
-            return self.operator(*arguments)
+            return self.operator(*flat(*arguments))
         if not is_direct(*tensors):
-            return (self.by_reference if _compat.is_transformed() else self.operator)(*arguments)
+            if _compat.is_transformed():
+                return self.by_reference(*arguments)
+            return self.operator(*flat(*arguments))
         if torch.is_grad_enabled():
             for x in tensors:
                 if x is not None and x.requires_grad:
@@ -130,7 +142,7 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _save_loss(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.dtype, ctx.config = inputs[4], inputs[5:]
+    ctx.dtype, ctx.config = inputs[4:]
     ctx.mark_non_differentiable(*output[1::2])
     ctx.set_materialize_grads(False)
     # A copy of the entropy, so that the result may be changed in place.
@@ -144,40 +156,41 @@ def _loss_backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor 
         grad = saved[4].new_zeros(())
     grads = grad, others[1] if len(others) > 1 else None
     needed, direct = ctx.needs_input_grad[:4], is_direct(*grads, *saved)
-    unused = [None] * (len(config) + 4)
     if is_one_kernel() and not any(needed[1:]):
-        return (_operators if direct else ops).loss_backward(*saved, *grads, *config), *unused
+        if direct:
+            return padded(ctx, [_operators.loss_backward(*saved, *grads, config)])
+        return padded(ctx, [ops.loss_backward(*saved, *grads, *config)])
 
     def by_reference(*tensors: Any) -> list[Tensor | None]:
         op = _reference.loss if saved[5] is None else _reference.token_logprobs
-        upstream = tensors[4].expand(saved[4].shape[:-1] if config[1] == "none" else ()), tensors[5]
-        function = lambda *inputs: op(*inputs, dtype, *config)  # noqa: E731
+        upstream = tensors[4].expand(saved[4].shape[:-1] if config.reduction == "none" else ()), tensors[5]
+        function = lambda *inputs: op(*inputs, dtype, config)  # noqa: E731
         return _reference.gradients(function, tensors[:4], needed, upstream)
 
     if not direct or any(needed[1:]):
-        return *by_reference(*saved[:4], *grads), *unused[3:]
-    kernel = functools.partial(_operators.loss_backward, *saved, *grads, *config)
-    return _Differentiable.apply(kernel, by_reference, *saved[:4], *grads), *unused
+        return padded(ctx, by_reference(*saved[:4], *grads))
+    kernel = functools.partial(_operators.loss_backward, *saved, *grads, config)
+    return padded(ctx, [_Differentiable.apply(kernel, by_reference, *saved[:4], *grads)])
 
 
 def _save_distillation(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.config = inputs[3:]
+    ctx.config = inputs[3]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:3], output[1])
 
 
 def _distillation_backward(ctx: Any, grad: Tensor | None, *_others: Any) -> tuple[Any, ...]:
-    saved, unused = ctx.saved_tensors, [None] * (len(ctx.config) + 2)
+    saved, config = ctx.saved_tensors, ctx.config
     if grad is None:
-        return None, *unused
+        return padded(ctx, [])
     if is_one_kernel() and not _compat.is_batched(grad):
-        kernel = (_operators if is_direct(grad, *saved) else ops).distillation_backward
-        return kernel(*saved, grad, *ctx.config), *unused
-    found = _reference.gradients(
-        lambda x: _reference.distillation(x, *saved[1:3], *ctx.config), saved[:1], [True], [grad]
-    )
-    return *found, *unused
+        if is_direct(grad, *saved):
+            return padded(ctx, [_operators.distillation_backward(*saved, grad, config)])
+        return padded(ctx, [ops.distillation_backward(*saved, grad, *config)])
+    student, teacher, sample_weight, _ = saved
+    function = lambda x: _reference.distillation(x, teacher, sample_weight, config)  # noqa: E731
+    return padded(ctx, _reference.gradients(function, [student], [True], [grad]))
 
 
 softmax = Op(
@@ -190,13 +203,13 @@ logsumexp = Op(
 )  # fmt: skip
 loss = Op(
     "loss", 4, _save_loss, _loss_backward,
-    lambda *arguments: _native.check_loss_options("cross_entropy", arguments[5:]),
+    lambda *arguments: _native.check_loss_options("cross_entropy", arguments[-1]),
 )  # fmt: skip
 token_logprobs = Op(
     "token_logprobs", 4, _save_loss, _loss_backward,
-    lambda *arguments: _native.check_loss_options("token_logprobs", arguments[5:]),
+    lambda *arguments: _native.check_loss_options("token_logprobs", arguments[-1]),
 )  # fmt: skip
 distillation = Op(
     "distillation", 3, _save_distillation, _distillation_backward,
-    lambda *arguments: _native.check_distillation_options("distillation_loss", arguments[3:]),
+    lambda *arguments: _native.check_distillation_options("distillation_loss", arguments[-1]),
 )  # fmt: skip

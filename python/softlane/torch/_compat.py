@@ -80,15 +80,6 @@ def is_direct(*tensors: Tensor | None) -> bool:
     return True
 
 
-def is_eager(*tensors: Tensor | None) -> bool:
-    """The same, but a dispatch mode may watch, such as a counter of operations, if none traces."""
-    keys = torch._C._TorchDispatchModeKey
-    if any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)):
-        return False
-    with torch.utils._python_dispatch._disable_current_modes():
-        return is_direct(*tensors)
-
-
 def direct_apply(function: Any) -> Any:
     """Returns an autograd Function's `apply` without the look for transforms, which is slow."""
     return super(torch.autograd.Function, function).apply

@@ -14,7 +14,7 @@ from torch import Tensor
 from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
 from softlane.torch._arguments import class_dim, compute_type, is_supported, reduced_shape
-from softlane.torch._operators import ops
+from softlane.torch._library import ops
 
 
 def _widened(x: Tensor, *others: torch.dtype) -> Tensor:
@@ -133,14 +133,14 @@ def scaled_logsumexp(
     return z.logsumexp(dim, keepdim).to(dtype)
 
 
-def row_weights(labels: Tensor, weight: Any, sample_weight: Any, ignore_index: int) -> Tensor:
+def _row_weights(labels: Tensor, weight: Any, ignore_index: int) -> Tensor:
     """Returns what each row counts for in a mean. The labels are int64."""
     counts = labels != ignore_index
     own = counts if weight is None else _widened(weight)[labels.where(counts, 0)]
-    return (own if sample_weight is None else own * sample_weight).where(counts, 0)
+    return own.where(counts, 0)
 
 
-def divided(total: Tensor, norm: Tensor) -> Tensor:
+def _divided(total: Tensor, norm: Tensor) -> Tensor:
     """Returns a mean. If the weights sum to 0 it is NaN, with a gradient of 0."""
     return (total / norm.where(norm != 0, 1)).where(norm != 0, math.nan)
 
@@ -159,10 +159,9 @@ def _loaded(x: Tensor, counts: Tensor | None, dim: int, config: LossConfig) -> T
 
 
 def loss(
-    x: Tensor, target: Tensor, weight: Any, sample_weight: Any, dtype: Any, *options: Any
+    x: Tensor, target: Tensor, weight: Any, sample_weight: Any, dtype: Any, config: LossConfig
 ) -> tuple[Tensor]:
     """Returns the cross-entropy with all its options."""
-    config = LossConfig(*options)
     dim, smoothing = class_dim(x, config.dim), config.label_smoothing
     x = _widened(x, target.dtype, dtype)
     weight, rows = (None if w is None else w.to(x.dtype) for w in (weight, sample_weight))
@@ -180,7 +179,7 @@ def loss(
         z = _loaded(x, counts, dim, config)
         log_p, own = (
             _softmax(z, [dim], True),
-            row_weights(labels, weight, None, config.ignore_index),
+            _row_weights(labels, weight, config.ignore_index),
         )
         own = own.to(z.dtype).where(counts, 0)
         picked = log_p.gather(dim, labels.where(counts, 0).unsqueeze(dim)).squeeze(dim)
@@ -194,19 +193,50 @@ def loss(
         losses, own = losses * rows, own * rows
     losses = losses if counts is None else losses.where(counts, 0)
     if config.reduction == "mean":
-        return (divided(losses.sum(), own.sum()).to(dtype),)
+        return (_divided(losses.sum(), own.sum()).to(dtype),)
     return ((losses if config.reduction == "none" else losses.sum()).to(dtype),)
 
 
-def token_logprobs(x: Tensor, target: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def token_logprobs(x: Tensor, target: Tensor, _weight: Any, _sample_weight: Any, _dtype: Any, config: LossConfig) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each row's logprob and entropy, and whether its label is its argmax."""
-    config, labels = LossConfig(*arguments[3:]), target.long()
+    labels = target.long()
     dim, counts = class_dim(x, config.dim), labels != config.ignore_index
     z = _loaded(_widened(x), counts, dim, config)
     log_p = _softmax(z, [dim], True)
     logprob = log_p.gather(dim, labels.where(counts, 0).unsqueeze(dim)).squeeze(dim)
     entropy = -_weighed(log_p.exp(), log_p).sum(dim)
     return logprob.where(counts, 0), entropy.where(counts, 0), counts & (z.argmax(dim) == labels)
+
+
+def mean_logits(x: Tensor, target: Tensor, config: LossConfig) -> Tensor:
+    """Returns each row's mean after the cap and the temperature, without a gradient."""
+    return _loaded(_widened(x.detach()), target != config.ignore_index, -1, config).mean(-1)
+
+
+def linear(layer: Any, counts: Tensor | None = None, num_classes: int | None = None) -> Tensor:
+    """Returns all logits of a head's Layer. Tokens that do not count are taken as zeros."""
+    x, classes = layer.input, slice(num_classes)
+    if layer.linear_weight is None:
+        return x[..., classes]
+    dtype = layer.dtype or x.dtype
+    # As in the kernels. On a CPU, PyTorch has no product of halves with a float32 result.
+    operand = compute_type(dtype) if x.is_cpu else dtype
+
+    def product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        states = states if counts is None else states.where(counts.unsqueeze(-1), 0)
+        own = states, weight[classes], None if bias is None else bias[classes]
+        return torch.nn.functional.linear(*(t if t is None else t.to(dtype).to(operand) for t in own))
+
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        logits = product(x, layer.linear_weight, layer.linear_bias)
+        if layer.low_rank_input is None:
+            return logits
+        return logits + product(layer.low_rank_input, layer.low_rank_weight, None)
+
+
+def scale_gradient(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns their product, in which a zero stays one even for an infinite factor."""
+    return (gradient * factor).where(gradient != 0, 0).to(dtype)
 
 
 def gather_logprobs(x: Tensor, index: Tensor, config: LossConfig) -> Tensor:
@@ -222,10 +252,9 @@ def _divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 def distillation(
-    student: Tensor, teacher: Tensor, sample_weight: Any, *options: Any
+    student: Tensor, teacher: Tensor, sample_weight: Any, config: DistillationConfig
 ) -> tuple[Tensor, Tensor]:
     """Returns the distillation loss, and the student's entropies without a gradient."""
-    config = DistillationConfig(*options)
     beta, counts = config.beta, None if sample_weight is None else sample_weight != 0
 
     def log_probs(x: Tensor, scale: float, softcap: float | None) -> Tensor:
@@ -245,7 +274,7 @@ def distillation(
     entropy = -_weighed(log_s.exp(), log_s).sum(-1).detach().where(weights != 0, 0)
     losses = losses * weights
     if config.reduction == "mean":
-        return divided(losses.sum(), weights.sum()), entropy
+        return _divided(losses.sum(), weights.sum()), entropy
     return losses if config.reduction == "none" else losses.sum(), entropy
 
 

@@ -9,15 +9,15 @@ from torch import Tensor
 from softlane._loss import LossConfig
 from softlane.torch import _autograd, _compat
 from softlane.torch._arguments import batch_shape, class_dim, compute_type
-from softlane.torch._operators import library, ops
+from softlane.torch._library import flat, forward_to, ops
 
 _LOSS = "Tensor x, Tensor target, Tensor? weight, int ignore_index, str reduction, float smoothing"
 
 
 def _loss(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Any:
-    arguments = x, target, weight, None, options[3], *LossConfig(*options[:3])
+    arguments = x, target, weight, None, options[3], LossConfig(*options[:3])
     if not _compat.is_transformed():
-        return ops.loss(*arguments)
+        return ops.loss(*flat(*arguments))
     # Under a transform, no backward operator reads the statistics.
     wide = compute_type(x.dtype, target.dtype, options[3])
     statistics = x.new_full((*batch_shape(x, class_dim(x)), 2), torch.nan, dtype=wide)
@@ -42,9 +42,7 @@ _FORWARDS = {
 }
 
 for _schema, _forward in _FORWARDS.items():
-    _name = library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
-    for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
-        library.impl(_name, _forward, _key)
+    forward_to(_schema, _forward)
 
 for _name in ("_enable", "_functions", "_heads", "_with_options"):
     sys.modules[f"softlane.torch.{_name}"] = sys.modules["softlane.torch"]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from softlane._distillation import DistillationConfig
@@ -15,7 +14,6 @@ from softlane.torch._arguments import (
     check_shape,
     check_tensors,
 )
-from softlane.torch.head._distillation import distill_head
 
 
 def distillation_loss(
@@ -44,7 +42,7 @@ def distillation_loss(
     check_shape(op, "sample_weight", sample_weight, student.shape[:-1], "one weight for each row")
     config = DistillationConfig(beta, temperature, softcap, teacher_softcap, reduction)
     weights = None if sample_weight is None else sample_weight.detach()
-    return _autograd.distillation.checked(student, teacher.detach(), weights, *config)[0]
+    return _autograd.distillation.checked(student, teacher.detach(), weights, config)[0]
 
 
 def linear_distillation_loss(
@@ -80,8 +78,13 @@ def linear_distillation_loss(
     config = DistillationConfig(
         beta, temperature, softcap, teacher_softcap, reduction, scale, teacher_scale
     )
-    layers = input, linear_weight, linear_bias, teacher_input, teacher_weight, teacher_bias
-    return distill_head(layers, sample_weight, config, memory_budget, group, num_classes)[0]
+    op, weights = "linear_distillation_loss", as_weights(head.whole(sample_weight))
+    check_tensors(op, linear_weight=linear_weight)
+    check_constant(op, sample_weight=weights)
+    layer, group = head.local_layer(op, input, linear_weight, linear_bias, group)
+    teacher = head.local_teacher(op, teacher_input, teacher_weight, teacher_bias)
+    task = head.Divergence(teacher, weights, config)
+    return head.run(op, layer, task, group, memory_budget, num_classes)[0]
 
 
 def gather_logprobs(
@@ -106,14 +109,6 @@ def gather_logprobs(
     """
     op, index = "gather_logprobs", head.whole(index)
     check_tensors(op, index=index)
-    check_tensors(op, logits=logits, index=index)
-    if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
-        raise TypeError(f"{op}: index has dtype {index.dtype}, but must hold integers")
-    shape = *logits.shape[:-1], index.shape[-1] if index.ndim else 1
-    check_shape(op, "index", index, shape, "some classes for each row of logits")
-    index = index.long()
-    # Any one of a row's classes serves as its label. A row that has none is ignored.
-    target = torch.nn.functional.pad(index, (0, 1), value=-1).amax(-1)
-    config = LossConfig(-1, "none", 0.0, -1, softcap, temperature, 0.0)
-    call = head.Call(op, config, group, num_classes, memory_budget, index)
-    return call.run(logits, linear_weight, linear_bias, target, None, None)[0]
+    layer, group = head.local_layer(op, logits, linear_weight, linear_bias, group)
+    task = head.Picks(index, LossConfig(-1, "none", 0.0, -1, softcap, temperature, 0.0))
+    return head.run(op, layer, task, group, memory_budget, num_classes)[0]

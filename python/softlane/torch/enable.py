@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from softlane import _native, cuda
+from softlane._loss import LossConfig
 from softlane.torch import _autograd, _compat, _operators
 from softlane.torch._arguments import FLOATS, is_pytorchs_loss, result_type
 
@@ -70,9 +71,9 @@ def _cross_entropy_loss(
     _counts["softlane"] += 1
     # A GPU's autocast does not cast for this op, but for the steps that PyTorch makes of it.
     dtype = result_type(x, on_cpu_too=True)
-    options = dtype, ignore_index, _REDUCTIONS[reduction], smoothing, None, None, 1.0, 0.0
+    config = LossConfig(ignore_index, _REDUCTIONS[reduction], smoothing)
     if not learns:
-        return _operators.loss_alone(x, target, weight, None, *options)
+        return _operators.loss_alone(x, target, weight, None, dtype, config)
     # PyTorch's loss saves tensors of its own in the place of these, so a program may change them.
     if not target.is_contiguous() or (smoothing != 0 and target.is_floating_point()):
         target = target.clone()
@@ -80,7 +81,7 @@ def _cross_entropy_loss(
         x = _compat.cached(x.new_empty(x.shape), x).copy_(x)
     else:
         x = x.clone(memory_format=torch.contiguous_format)
-    return _autograd.loss.apply_directly(x, target, weight, None, *options)[0]
+    return _autograd.loss.apply_directly(x, target, weight, None, dtype, config)[0]
 
 
 def _counted(name: str, key: str) -> Callable[..., Tensor]:

@@ -18,8 +18,10 @@ from softlane.torch._arguments import (
     FLOATS,
     FLOATS_TEXT,
     as_weights,
+    check_constant,
     check_floating,
     check_tensors,
+    class_dim,
     compute_type,
     is_pytorchs_loss,
     is_strided,
@@ -123,6 +125,12 @@ def logsumexp(
     return _autograd.logsumexp(input, None, dims, keepdim, result_type(input), None)
 
 
+def _loss_task(op: str, target: Any, weight: Any, sample_weight: Any, config: LossConfig) -> head.Loss:
+    if weight is not None or sample_weight is not None:
+        check_constant(op, weight=weight, sample_weight=sample_weight)
+    return head.Loss(head.whole(target), head.whole(weight), head.whole(sample_weight), config)
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -163,11 +171,13 @@ def cross_entropy(
     _check_dtype(op, dtype)
     if size_average is not None or reduce is not None:
         reduction = _compat.legacy_reduction(size_average, reduce)
-    config = ignore_index, reduction, label_smoothing, dim, softcap, temperature, z_loss
+    config = LossConfig(ignore_index, reduction, label_smoothing, dim, softcap, temperature, z_loss)
     is_split = type(input) is not Tensor and head.is_split(input, target, dim)
     if is_split or group is not None or num_classes is not None:
-        call = head.Call(op, LossConfig(*config), group, num_classes)
-        (loss,) = call.run(input, None, None, target, weight, sample_weight)
+        check_tensors(op, input=input)
+        layer, group = head.local_logits(op, input, class_dim(input) if dim is None else dim, group)
+        task = _loss_task(op, target, weight, sample_weight, config._replace(dim=-1))
+        (loss,) = head.run(op, layer, task, group, None, num_classes)
         return loss.to(dtype or result_type(input, on_cpu_too=True))
 
     if softcap is None and z_loss == 0 and temperature == 1 and sample_weight is dim is None:
@@ -192,7 +202,7 @@ def cross_entropy(
         own, run = result_type(input, on_cpu_too=True), _autograd.loss.checked
     if dtype is None:
         dtype = torch.promote_types(own, target.dtype) if target.is_floating_point() else own
-    return run(input, target, weight, sample_weight, dtype, *config)[0]
+    return run(input, target, weight, sample_weight, dtype, config)[0]
 
 
 def linear_cross_entropy(
@@ -229,17 +239,17 @@ def linear_cross_entropy(
             budget. The other fields change nothing, as sums are always float32 or wider.
     """
     op = "linear_cross_entropy"
-    check_tensors(op, linear_weight=linear_weight)
-    check_tensors(op, input=input)
+    if not (isinstance(input, Tensor) and isinstance(linear_weight, Tensor)):
+        check_tensors(op, linear_weight=linear_weight)
+        check_tensors(op, input=input)
     ignored = -100 if ignore_index is None else ignore_index
     if options is not None and not hasattr(options, "batch_chunk_size"):
         raise TypeError(
             f"{op}: options is a {type(options).__name__}, but must be LinearCrossEntropyOptions"
         )
-    classes = tuple(linear_weight.shape[:-1])
-    shape = (*input.shape[:-1], *classes)
-    is_dense = isinstance(target, Tensor) and target.is_floating_point() and target.shape == shape
-    if (is_dense or len(classes) > 1) and group is num_classes is None:
+    is_floating = isinstance(target, Tensor) and target.is_floating_point()
+    is_dense = is_floating and target.shape == (*input.shape[:-1], *linear_weight.shape[:-1])
+    if (is_dense or linear_weight.ndim > 2) and group is num_classes is None:
         logits = head.logits_at_once(op, input, linear_weight, linear_bias)
         if is_dense and ignored >= 0:
             raise ValueError(f"{op}: ignore_index is {ignored}, but probabilities can have none")
@@ -248,11 +258,12 @@ def linear_cross_entropy(
             dtype=compute_type(logits.dtype), softcap=softcap, z_loss=z_loss,
             temperature=temperature, dim=input.ndim - 1,
         )  # fmt: skip
-    if memory_budget is None and options is not None and options.batch_chunk_size and classes:
-        memory_budget = max(options.batch_chunk_size * classes[0] * input.itemsize, 1)
+    if memory_budget is None and options is not None and options.batch_chunk_size and linear_weight.ndim:
+        memory_budget = max(options.batch_chunk_size * len(linear_weight) * input.itemsize, 1)
     config = LossConfig(ignored, reduction, label_smoothing, -1, softcap, temperature, z_loss)
-    call = head.Call(op, config, group, num_classes, memory_budget)
-    return call.run(input, linear_weight, linear_bias, target, weight, None)[0]
+    layer, group = head.local_layer(op, input, linear_weight, linear_bias, group)
+    task = _loss_task(op, target, weight, None, config)
+    return head.run(op, layer, task, group, memory_budget, num_classes)[0]
 
 
 def token_logprobs(
@@ -282,10 +293,11 @@ def token_logprobs(
     if head.is_dtensor(logits) or any(
         option is not None for option in (linear_weight, linear_bias, group, num_classes)
     ):
-        call = head.Call(op, config, group, num_classes, memory_budget)
-        return TokenLogprobs(*call.run(logits, linear_weight, linear_bias, target, None, None))
+        layer, group = head.local_layer(op, logits, linear_weight, linear_bias, group)
+        task = head.Scores(head.whole(target), config)
+        return TokenLogprobs(*head.run(op, layer, task, group, memory_budget, num_classes))
     target = head.whole(target)
     head.check_labels(op, logits, target, -1)
     dtype = compute_type(logits.dtype)
-    results = _autograd.token_logprobs.checked(logits, target, None, None, dtype, *config)
+    results = _autograd.token_logprobs.checked(logits, target, None, None, dtype, config)
     return TokenLogprobs(results[0], *results[-2:])

@@ -6,6 +6,7 @@ for them.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from softlane import _native
 from softlane._sampling import Sample, TopLogprobs
 from softlane.torch._arguments import FLOATS, check_floating, check_tensors, compute_type
 from softlane.torch._compat import is_direct, is_transformed
-from softlane.torch._operators import library, operator, ops, result_like
+from softlane.torch._library import library, operator, ops
+from softlane.torch._operators import result_like
 from softlane.torch.functional import log_softmax
 
-_FILTERS = "Tensor?[] by_row, float temperature, int top_k, float top_p, float min_p"
 # What None stands for.
 _OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
@@ -35,36 +36,33 @@ def _empty_picks(x: Tensor, *last: int) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=compute_type(x.dtype))
 
 
-@operator(
-    f"(Tensor x, {_FILTERS}, int seed, int offset) -> (Tensor, Tensor)",
-    lambda x, *_options: _empty_picks(x),
-)
-def sample_tokens(x: Tensor, by_row: Any, *numbers: Any) -> tuple[Tensor, Tensor]:
+@operator(lambda x, *_options: _empty_picks(x))
+def sample_tokens(
+    x: Tensor, by_row: Sequence[Tensor | None], temperature: float, top_k: int, top_p: float, min_p: float, seed: int, offset: int
+) -> tuple[Tensor, Tensor]:
     """Returns the tokens and their log-probabilities."""
-    options, results = _joined(by_row, numbers), _empty_picks(x)
-    _native.torch_sample(x, *results, options, *options[4:])
+    *filters, seeds, offsets = _joined(by_row, (temperature, top_k, top_p, min_p, seed, offset))
+    results = _empty_picks(x)
+    _native.torch_sample(x, *results, filters, seeds, offsets)
     return results
 
 
-@operator(
-    f"(Tensor x, int min_keep, {_FILTERS}) -> Tensor", lambda x, *_options: torch.empty_like(x)
-)
-def filtered_logits(x: Tensor, min_keep: int, by_row: Any, *numbers: Any) -> Tensor:
+@operator(lambda x, *_options: torch.empty_like(x))
+def filtered_logits(
+    x: Tensor, min_keep: int, by_row: Sequence[Tensor | None], temperature: float, top_k: int, top_p: float, min_p: float
+) -> Tensor:
     """Returns the logits after the temperature and the filters."""
-    result = result_like(x, x.dtype)
-    _native.torch_filter_logits(x, result, _joined(by_row, numbers), min_keep)
+    result, filters = result_like(x, x.dtype), _joined(by_row, (temperature, top_k, top_p, min_p))
+    _native.torch_filter_logits(x, result, filters, min_keep)
     return result
 
 
-@operator(
-    "(Tensor x, int k, Tensor?[] by_row, float temperature) -> (Tensor, Tensor)",
-    lambda x, k, *_options: _empty_picks(x, k),
-)
-def best_logprobs(x: Tensor, k: int, by_row: Any, *numbers: Any) -> tuple[Tensor, Tensor]:
+@operator(lambda x, k, *_options: _empty_picks(x, k))
+def best_logprobs(x: Tensor, k: int, by_row: Sequence[Tensor | None], temperature: float) -> tuple[Tensor, Tensor]:
     """Returns the best classes and their log-probabilities."""
     _native.torch_check_top_logprobs(x, k)
     indices, values = _empty_picks(x, k)
-    _native.torch_top_logprobs(x, values, indices, *_joined(by_row, numbers))
+    _native.torch_top_logprobs(x, values, indices, *_joined(by_row, [temperature]))
     return indices, values
 
 

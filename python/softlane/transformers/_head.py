@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from softlane.torch import _compat, linear_cross_entropy
+from softlane._loss import LossConfig
+from softlane.torch import _compat
+from softlane.torch.head import Loss, run
 from softlane.transformers import _layer
 from softlane.transformers._counts import count_fused, count_unfused
 
@@ -61,14 +63,14 @@ class _Call:
         self.model, self.head = model, head
         self.hidden: Any = None
 
-    def fused(self, labels: Tensor, divisor: Any = None, **options: Any) -> Tensor:
+    def fused(self, labels: Tensor, divisor: Any = None, weight: Any = None, **options: Any) -> Tensor:
         """Returns the loss. With a `divisor`, that is the sum divided by it."""
-        hidden, weight, bias = _layer.operands(self.model, self.hidden.flatten(0, -2))
+        layer = _layer.operands(self.model, self.hidden.flatten(0, -2))
         options |= _layer.logit_options(self.model)
         if divisor is not None:
             options["reduction"] = "sum"
-        labels = labels.flatten().to(hidden.device)
-        loss = linear_cross_entropy(hidden, weight, labels, linear_bias=bias, **options)
+        task = Loss(labels.flatten().to(layer.input.device), weight, None, LossConfig(dim=-1, **options))
+        (loss,) = run("linear_cross_entropy", layer, task)
         count_fused()
         return loss if divisor is None else loss / torch.as_tensor(divisor, device=loss.device)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from softlane.torch import _compat
+from softlane.torch.head import Layer, autocast_type
 
 
 def _is_peft(module: Any, name: str) -> bool:
@@ -41,23 +42,23 @@ def obstacle(head: Any, own_hook: Any) -> str | None:
     return None
 
 
-def operands(model: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns hidden states, a weight and a bias, whose linear layer gives the model's logits."""
+def operands(model: Any, hidden: Tensor) -> Layer:
+    """Returns the layer that gives the model's logits from these hidden states."""
     head = model.get_output_embeddings()
     linear, adapters = _parts(head)
-    states, weights = [hidden], [linear.weight]
-    # An adapter's rank becomes a few more features.
+    bias, further = linear.bias, further_bias(model)
+    if further is not None:
+        bias = further.to(linear.weight) if bias is None else bias + further.to(bias)
+    dtype = autocast_type(hidden)
+    if not adapters:
+        return Layer(hidden, linear.weight, bias, dtype=dtype)
+    states, weights = [], []
     for name in adapters:
         down = head.lora_A[name]
         dropped = head.lora_dropout[name](hidden.to(down.weight.dtype))
         states.append((down(dropped) * head.scaling[name]).to(hidden.dtype))
         weights.append(head.lora_B[name].weight.to(linear.weight.dtype))
-    bias, further = linear.bias, further_bias(model)
-    if further is not None:
-        bias = further.to(linear.weight) if bias is None else bias + further.to(bias)
-    if not adapters:
-        return hidden, linear.weight, bias
-    return torch.cat(states, -1), torch.cat(weights, -1), bias
+    return Layer(hidden, linear.weight, bias, torch.cat(states, -1), torch.cat(weights, -1), dtype)
 
 
 def further_bias(model: Any) -> Tensor | None:

@@ -1,17 +1,17 @@
-"""The loss heads of language models: logits that come in chunks, or are split over processes."""
+"""The loss heads of language models: logits that come in chunks, or are split over processes.
 
-import contextlib
-from dataclasses import dataclass
+The library checks a call, and runs its loop over chunks. This package translates, and chooses the
+route: straight to the library, to an operator if something traces or watches, or to the reference
+under a transform.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softlane import _native
-from softlane._loss import LossConfig
-from softlane.torch import _compat
+from softlane.torch import _compat, _reference
 from softlane.torch._arguments import (
-    check_constant,
     check_floating,
     check_shape,
     check_tensors,
@@ -20,13 +20,16 @@ from softlane.torch._arguments import (
     is_supported,
     reduced_shape,
 )
-from softlane.torch._operators import loss_alone, ops
-from softlane.torch.head import _checks, _chunks, _gather, _operators, _shards
+from softlane.torch._library import flat
+from softlane.torch.head import _autograd, _checks, _kernels, _shards
+from softlane.torch.head._layer import OPERANDS, Layer, Options, Teacher, autocast_type
 from softlane.torch.head._shards import is_dtensor, whole
+from softlane.torch.head._tasks import Divergence, Loss, Picks, Scores, Task
 
-__all__ = ["Call", "check_labels", "is_dtensor", "is_split", "logits_at_once", "whole"]
-
-_SMALL_BYTES = 16 << 20
+__all__ = [
+    "Divergence", "Layer", "Loss", "Options", "Picks", "Scores", "Teacher", "autocast_type", "check_labels",
+    "is_dtensor", "is_split", "local_layer", "local_logits", "local_teacher", "logits_at_once", "run", "whole",
+]
 
 
 def is_split(logits: Any, target: Any, dim: int | None) -> bool:
@@ -37,15 +40,16 @@ def is_split(logits: Any, target: Any, dim: int | None) -> bool:
     return is_shard and not target.is_floating_point()
 
 
-def check_labels(op: str, x: Any, target: Any, dim: int) -> None:
-    """Raises unless `target` has an integer label for each row of the floating tensor `x`."""
-    check_tensors(op, target=target)
-    check_tensors(op, input=x, target=target)
-    check_floating(op, input=x)
+def _check_dim(op: str, x: Any, dim: int) -> None:
     if not -x.ndim <= dim < x.ndim:
         raise IndexError(f"{op}: input has shape {tuple(x.shape)}, but needs a dim {dim}")
-    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
-        raise TypeError(f"{op}: target has dtype {target.dtype}, but must hold integer labels")
+
+
+def check_labels(op: str, x: Any, target: Any, dim: int) -> None:
+    """Raises unless `target` has an integer label for each row of the floating tensor `x`."""
+    _checks.check_integers(op, "target", x, target)
+    check_floating(op, input=x)
+    _check_dim(op, x, dim)
     batch = reduced_shape(x, [dim], False)
     check_shape(op, "target", target, batch, "one label for each row of the input")
 
@@ -54,95 +58,66 @@ def logits_at_once(op: str, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
     """Returns all logits, for a weight that may have further dims between classes and features."""
     check_tensors(op, input=x, linear_bias=bias)
     check_shape(op, "linear_bias", bias, weight.shape[:-1], "one value for each class")
-    layer = x, weight.flatten(0, -2), None if bias is None else bias.flatten()
+    flat_bias = None if bias is None else bias.flatten()
+    layer = Layer(x, weight.flatten(0, -2), flat_bias, dtype=autocast_type(x))
     _checks.check_layer(op, layer)
-    every = torch.ones((), dtype=torch.bool, device=x.device)
-    logits = _operators.linear(layer, every, _checks.autocast_type(x), None)
-    return logits.unflatten(-1, weight.shape[:-1])
+    return _reference.linear(layer).unflatten(-1, weight.shape[:-1])
 
 
-@dataclass
-class Call:
-    """The options of one call of a head."""
+def local_logits(op: str, x: Any, dim: int, group: Any) -> tuple[Layer, Any]:
+    """Returns this process's logits as a Layer, and the group that has the other classes."""
+    check_tensors(op, input=x)
+    _check_dim(op, x, dim)
+    x, group = _shards.shard_of(op, "input", x, dim, group)
+    return Layer(x.movedim(dim, -1)), group
 
-    op: str
-    config: LossConfig
-    group: Any
-    num_classes: Any
-    memory_budget: Any = None
-    # For gather_logprobs.
-    index: Any = None
 
-    def run(self, x: Any, weight: Any, bias: Any, *others: Any) -> tuple[Tensor, ...]:
-        """Returns the loss, or the three results of `token_logprobs`.
+def local_layer(op: str, x: Any, weight: Any, bias: Any, group: Any, names: Any = _checks.STUDENT) -> tuple[Layer, Any]:
+    """Returns this process's rows of a linear layer, and the group that has the others."""
+    if weight is None:
+        layer, group = local_logits(op, x, -1, group)
+        return Layer(layer.input, None, bias), group
+    weight, group = _shards.shard_of(op, names[1], weight, 0, group)
+    bias, _ = _shards.shard_of(op, names[2], bias, 0, None)
+    return Layer(whole(x), weight, bias, None, None, autocast_type(x)), group
 
-        `weight` and `bias` are the linear layer's. The others are the labels and their two weights.
-        """
-        op, (target, *weights) = self.op, map(whole, others)
+
+def local_teacher(op: str, x: Any, weight: Any, bias: Any) -> Teacher:
+    """Returns this process's rows of a teacher's layer, which get no gradient."""
+    check_tensors(op, teacher_input=x)
+    check_tensors(op, teacher_weight=weight, teacher_bias=bias)
+    layer, _ = local_layer(op, x, weight, bias, None, _checks.TEACHER)
+    return Teacher._make([*(t if t is None else t.detach() for t in layer[:3]), layer.dtype])
+
+
+def run(op: str, layer: Layer, task: Task, group: Any = None, memory_budget: Any = None, num_classes: Any = None) -> Any:
+    """Returns the task's results, with their gradients in autograd's care."""
+    operands, x = layer[:OPERANDS], layer.input
+    tensors = *operands, *task.tensors()
+    is_direct = not torch.compiler.is_compiling() and _compat.is_direct(*tensors) and is_supported(x)
+    if not is_direct or group is not None:
         check_tensors(op, input=x)
-        dim = class_dim(x) if self.config.dim is None else self.config.dim
-        if weight is None:
-            x, group = _shards.shard_of(op, "input", x, dim, self.group)
-        else:
-            (x, weight, bias), group = _checks.local_layer(op, (x, weight, bias), self.group)
-        given = [t for t in (weight, bias, target, *weights) if t is not None]
-        is_fused = is_supported(x) and all(map(is_strided, given)) and not _compat.is_transformed()
-        with _checks.on_every_rank(op, group, x.device):
-            check_labels(op, x, target, dim)
-            self._check((x, weight, bias), weights, target.shape)
-            _checks.check_fused(op, group, is_fused)
-
-        shape, x, labels = target.shape, x.movedim(dim, -1), target.long()
-        if weight is not None:
-            x = x.reshape(labels.numel(), x.shape[-1])
-        layer = x, weight, bias
-        learns = _checks.learners(layer)
-        if is_fused and group is None and not any(learns) and self._is_small(layer, given):
-            logits = torch.nn.functional.linear(*layer).view(*shape, len(weight))
-            config = self.config._replace(dim=-1)
-            # The route below raises it again, in the words of this op.
-            with contextlib.suppress(IndexError, ValueError):
-                return (loss_alone(logits, labels, *weights, x.dtype, *config),)
-        arguments = (
-            *layer, labels, *weights, op, x.dtype if weight is None else _checks.autocast_type(x),
-            self.memory_budget or _chunks.default_budget(x.device),
-            None if group is None else group.group_name, self.num_classes,
-            learns, *self.config[:3], -1, *self.config[4:],
-        )  # fmt: skip
-        if self.index is not None and is_fused:
-            return (ops.gather_logprobs(self.index, *arguments)[0],)
-        if self.index is not None:
-            return (_gather.reference(self.index, *arguments),)
+        with _shards.on_every_rank(op, group, x.device):
+            _checks.check_layer(op, layer)
+            task.check(op, layer)
+            _checks.check_sizes(op, memory_budget=memory_budget, num_classes=num_classes)
+            is_fused = is_supported(x) and all(t is None or is_strided(t) for t in tensors) and not _compat.is_transformed()
+            # The reference knows of no other process.
+            if group is not None and not is_fused:
+                raise TypeError(f"{op}: with a group, all tensors must be plain ones in memory")
         if not is_fused:
-            results = _operators.reference(*arguments)
-        else:
-            is_eager = not torch.compiler.is_compiling() and _compat.is_eager(x, *given)
-            results = (_operators.SoftlaneHead.apply if is_eager else ops.head_loss)(*arguments)
-            # All but the statistics, and what follows the results for the tokens.
-            results = (results[0], *results[2 : len(_operators.Head.of(arguments).names)])
-        return tuple(y.view(shape) if self.config.reduction == "none" else y for y in results)
+            return task.reference(layer, num_classes)
 
-    def _is_small(self, layer: Any, given: Any) -> bool:
-        """Returns whether this is a loss on too few logits to repay the loop over chunks."""
-        x, weight, _ = layer
-        if self.op != "linear_cross_entropy" or torch.compiler.is_compiling():
-            return False
-        size = len(x) * len(weight) * x.itemsize
-        is_plain = (
-            x.is_cpu
-            and x.itemsize == _checks.autocast_type(x).itemsize > 2
-            and self.num_classes is None
-        )
-        is_small = 0 < size <= min(self.memory_budget or _SMALL_BYTES, _SMALL_BYTES)
-        return is_plain and is_small and _compat.is_direct(x, *given)
-
-    def _check(self, layer: Any, weights: Any, rows: Any) -> None:
-        op, named = self.op, dict(zip(("weight", "sample_weight"), weights, strict=True))
-        if not torch.compiler.is_compiling():
-            _native.check_loss_options(op, self.config)
-        _checks.check_sizes(op, memory_budget=self.memory_budget, num_classes=self.num_classes)
-        _checks.check_layer(op, layer)
-        check_tensors(op, input=layer[0], **named)
-        check_floating(op, **named)
-        check_constant(op, **named)
-        check_shape(op, "sample_weight", weights[1], rows, "one weight for each row of the input")
+    options = Options(memory_budget, num_classes, None if group is None else group.group_name)
+    learners = _autograd.NOTHING
+    if torch.is_grad_enabled():
+        learners = [t is not None and t.requires_grad for t in operands]
+    if not is_direct:
+        early = _autograd.early_gradients(layer, task, learners)
+        found = _kernels.OPERATORS[type(task)](*flat(layer, task, options, (None, None), early))
+        return found[: len(found) - sum(early)]
+    if any(learners):
+        return _autograd.apply_directly(*operands, (op, layer, task, options))
+    results = task.empty(layer)
+    task.run(layer, _kernels.pass_for(layer, options), results)
+    return results

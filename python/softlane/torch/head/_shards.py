@@ -1,46 +1,42 @@
-"""Which classes a process holds, and what it tells the others that hold the rest."""
+"""Classes that are split over processes: DTensors, and the collectives that a head needs."""
 
-import itertools
 import sys
-import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-class RankSummary(NamedTuple):
-    """What a process says of its call before the work starts."""
-
-    has_failed: int = 1
-    columns: int = 0
-    budget: int = 0
-    # The first of the lowest and of the highest labels, and their places.
-    lowest: int = 0
-    lowest_at: int = 0
-    highest: int = -1
-    highest_at: int = 0
-    # A checksum of the labels and the options, which must be the same everywhere.
-    checksum: int = 0
+from softlane import _native
+from softlane.torch import _compat
+from softlane.torch._library import operator
 
 
-class Vocabulary(NamedTuple):
-    """This process's classes among all. Padding is not counted."""
+class Shards:
+    """What the library calls back. Its arrays are DLPack capsules."""
 
-    first: int
-    own: int
-    classes: int
-    # The most classes that a process has, and the least memory that one has for a chunk.
-    widest: int
-    budget: int
+    def __init__(self, name: str) -> None:
+        self.group = _compat.process_group(name)
+        self.size, self.rank = dist.get_world_size(self.group), dist.get_rank(self.group)
+
+    def all_gather(self, own: Any, everyone: Any) -> None:
+        """Stacks every process's array in `everyone`."""
+        # A collective may hold on to its tensors, and these two are only lent.
+        torch.from_dlpack(everyone).copy_(_all_gather(self.group, torch.from_dlpack(own).clone()))
 
 
-def all_gather(group: Any, own: Tensor) -> Tensor:
-    """Returns every process's tensor, along a new first dim."""
+def _all_gather(group: Any, own: Tensor) -> Tensor:
     everyone = own.new_empty(dist.get_world_size(group), *own.shape)
-    dist.all_gather(list(everyone.unbind()), own.contiguous(), group)
+    dist.all_gather(list(everyone.unbind()), own, group)
     return everyone
+
+
+@operator(lambda x, _group: torch.empty_like(x))
+def sum_over_ranks(x: Tensor, group: str) -> Tensor:
+    """Returns the sum of every process's tensor."""
+    total = x.clone()
+    dist.all_reduce(total, group=_compat.process_group(group))
+    return total
 
 
 def is_dtensor(x: Any) -> bool:
@@ -70,64 +66,21 @@ def shard_of(op: str, name: str, x: Any, dim: int, group: Any) -> tuple[Any, Any
     return x.to_local(), x.device_mesh.get_group(split[0])
 
 
-def refuse(group: Any, device: Any) -> None:
-    """Tells the others, which wait in `validate_across_ranks`, that this process has failed."""
-    all_gather(group, torch.tensor(RankSummary(), device=device))
+class on_every_rank:
+    """An error in its `with` block fails the group's other processes too, which would else wait."""
 
-
-def validate_across_ranks(
-    op: str,
-    group: Any,
-    labels: Tensor,
-    ignore_index: int,
-    sizes: Any,
-    alike: Any,
-    name: str = "target",
-) -> Vocabulary:
-    """Raises on every process if any has a bad label, or other tokens or options.
-
-    `sizes` are this process's columns, its budget, and `num_classes` or None. `alike` holds what
-    must be the same on all processes. It reads the labels, and so waits for a GPU.
-    """
-    (columns, budget, num_classes), flat, found = sizes, labels.flatten(), [0, 0, -1, 0]
-    if len(flat):
-        counts = flat != ignore_index
-        found = torch.stack(
-            [*flat.where(counts, 0).min(0), *flat.where(counts, -1).max(0)]
-        ).tolist()
-    everyone = [RankSummary(0, columns, budget, *found)]
-    if group is not None:
-        tokens = (flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum().item()
-        checksum = zlib.crc32(repr((tokens, labels.shape, num_classes, alike)).encode())
-        own = torch.tensor(everyone[0]._replace(checksum=checksum), device=flat.device)
-        everyone = [RankSummary(*row) for row in all_gather(group, own).tolist()]
-    for rank, other in enumerate(everyone):
-        if other.has_failed:
-            raise RuntimeError(f"{op}: rank {rank} of the group has refused its arguments")
-
-    ends = list(itertools.accumulate((other.columns for other in everyone), initial=0))
-    classes = num_classes or ends[-1]
-    for rank, other in enumerate(everyone):
-        if other.lowest < 0 or other.highest >= classes:
-            label, at = other[3:5] if other.lowest < 0 else other[5:7]
-            at = min(at, max(len(flat) - 1, 0))
-            index = [int(i) for i in torch.unravel_index(torch.tensor(at), labels.shape)]
-            raise IndexError(
-                f"{op}: {name}{index or ''} is {label}{'' if group is None else f' on rank {rank}'}"
-                f", but there are {classes} classes (valid: 0..{classes - 1}, or "
-                f"{'ignore_index' if name == 'target' else ignore_index})"
+    def __init__(self, op: str, group: Any, device: torch.device) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"{op}: group is a {type(group).__name__}, but must be a ProcessGroup that this "
+                "process belongs to, such as torch.distributed.group.WORLD"
             )
-    for rank, other in enumerate(everyone):
-        if other.checksum != everyone[0].checksum:
-            raise ValueError(
-                f"{op}: rank {rank} has another target or other options than rank 0, but all ranks "
-                "of the group must be given the same tokens, and need the input's gradient alike"
-            )
-    if not 0 < classes <= ends[-1]:
-        raise ValueError(
-            f"{op}: num_classes is {classes}, but must be from 1 to the {ends[-1]} that are there"
-        )
-    bounds = [min(end, classes) for end in ends]
-    widths = [end - start for start, end in itertools.pairwise(bounds)]
-    rank, budget = 0 if group is None else dist.get_rank(group), min(x.budget for x in everyone)
-    return Vocabulary(bounds[rank], widths[rank], classes, max(widths), budget)
+        self.group, self.device = group, device
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, _error: Any, _traceback: Any) -> None:
+        if kind is not None and self.group is not None:
+            size = _native.torch_shard_agreement_values
+            _all_gather(self.group, torch.zeros(size, dtype=torch.int64, device=self.device))
