@@ -28,8 +28,8 @@ PYTHON_TESTS = tests/python tests/tensor tests/pytorch tests/onnx tests/stored
 
 # The tools that each stage of the tests cannot do without, beside Python and a compiler.
 STAGES = lint test-cpp test-python test-cuda test-sanitize test-threads test-neon test-package
-NEEDS_test-sanitize = gtest openblas
-NEEDS_test-cpp = $(NEEDS_test-sanitize) $(if $(filter avx512,$(BEST_ISA)),,simde)
+NEEDS_test-sanitize = gtest openblas $(if $(filter x86_64,$(shell uname -m)),simde)
+NEEDS_test-cpp = $(NEEDS_test-sanitize)
 NEEDS_test-cuda = $(NEEDS_test-cpp) nvcc boost-context cuobjdump
 NEEDS_test-neon = aarch64 qemu
 NEEDS_test-package = $(NEEDS_test-cpp) pkg-config
@@ -170,7 +170,7 @@ test-threads: $(VENV)/.has-build
 	setarch -R build/threads/tests/cpp/support/check_contract RandomCases \
 		OutputIsTheInput/{softmax,softmax_backward,dense_loss}_float32 WithMasks/softmax_float32 \
 		OnEveryPlan/{softmax,softmax_backward,index_loss}_float32 \
-		{EveryPlanAndForm,TrainingOps,WithExtras}/index_loss_float32
+		{EveryPlanAndForm,TrainingOps,WithExtras}/index_loss_float32 Remainder/softmax_bfloat16
 
 test-neon: $(VENV)/.has-build
 	@$(GET_TOOLS) $(NEEDS_test-neon)

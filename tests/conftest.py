@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # On a CPU with a matrix unit the products would be PyTorch's, which round the logits.
+    os.environ["SOFTLANE_PRODUCTS"] = "own"
     path = config.getoption("--test-runtime")
     if path is not None:
         spec = importlib.util.spec_from_file_location("softlane._native", path)

@@ -7,6 +7,7 @@ set(SOFTLANE_TEST_FILTER "*" CACHE STRING "The GoogleTest filter that ctest pass
 string(JOIN ":" emulated_filter Contract.*float32 Contract.*EveryWidth/softmax_*16
   Contract.*SpecialValues/* Contract.*Misalignment/* Contract.*PairOfLayouts/* Contract.*MixedTypes/*
   Contract.*RandomCases/* Contract.*WithMasks/* Contract.*WithExtras/*16 Contract.*OnEveryPlan/*
+  Contract.Multiplies*
   Determinism.ForAnyLayout*
   LargeBatches.*Streaming* Isa.* FloatMode.* Conver* Shapes.* Values.* Tensors.* Threads.*)
 
@@ -16,7 +17,7 @@ if(CMAKE_CROSSCOMPILING)
     Contract.*SpecialValues/softmax_* Contract.*SpecialValues/dense_* Contract.*EveryWidth/softmax_float32
     Contract.*Misalignment/softmax_* Contract.*MixedTypes/* Contract.*RandomCases/* Contract.*WithMasks/*
     Contract.*WithExtras/*float32 Contract.*Options*float32 Contract.*OnEveryPlan/*float32
-    Contract.*OnEveryPlan/softmax_b* Determinism.ForAnyLayout*float32 Isa.*
+    Contract.*OnEveryPlan/softmax_b* Contract.Multiplies* Determinism.ForAnyLayout*float32 Isa.*
     FloatMode.* Conver* Shapes.* Values.* Tensors.* Threads.*-Tensors.AGraphDeeper*)
   # Debian's googletest package has the sources.
   set(INSTALL_GTEST OFF)
@@ -27,7 +28,7 @@ else()
 endif()
 
 add_library(test_suite OBJECT
-  contract_test.cpp convert_test.cpp determinism_test.cpp errors_test.cpp large_test.cpp
+  contract_test.cpp convert_test.cpp determinism_test.cpp errors_test.cpp head_test.cpp large_test.cpp
   plan_test.cpp runtime_test.cpp shapes_test.cpp)
 softlane_compile_settings(test_suite)
 target_link_libraries(test_suite PUBLIC test_support GTest::gmock GTest::gtest GTest::gtest_main)
@@ -65,6 +66,8 @@ endfunction()
 include(CheckCXXSourceRuns)
 if("avx512" IN_LIST SOFTLANE_ISAS)
   check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512bw\"); }" HOST_HAS_AVX512)
+  check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512bf16\") || __builtin_cpu_is(\"intel\"); }"
+    HOST_MULTIPLIES_PAIRS)
 endif()
 
 foreach(isa IN LISTS SOFTLANE_ISAS)
@@ -79,21 +82,33 @@ foreach(isa IN LISTS SOFTLANE_ISAS)
     softlane_add_for_isa(every_exp_${isa} ${isa} "${SOFTLANE_FLAGS_${isa}}" every_exp.cpp)
     target_link_libraries(every_exp_${isa} PRIVATE softlane::ops)
     add_test(NAME exp_${isa} COMMAND every_exp_${isa} 1009)
-  else()
-    add_executable(softlane_tests_emulated avx512_emulation/cpu_features.cpp
-      ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp
-      $<TARGET_OBJECTS:softlane_common> $<TARGET_OBJECTS:softlane_tests_emulated_avx512>)
-    softlane_compile_settings(softlane_tests_emulated)
-    softlane_add_absent_cuda(softlane_tests_emulated)
-    softlane_add_kernels(softlane_tests_emulated avx512
-      "${SOFTLANE_FLAGS_avx2};-O1;-fno-schedule-insns;-Wno-psabi;-isystem;${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation")
-    target_compile_definitions(softlane_tests_emulated_avx512 PRIVATE SOFTLANE_QUICK_BUILD)
-    find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h REQUIRED)
-    target_include_directories(softlane_tests_emulated_avx512 SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
-    target_link_libraries(softlane_tests_emulated PRIVATE test_suite ${SOFTLANE_RUNTIME_LIBRARIES})
-    add_suite(avx512_emulated softlane_tests_emulated avx512 ${emulated_filter})
   endif()
 endforeach()
+
+# What this CPU cannot run of AVX-512 is emulated: all of it, or only the products of bfloat16 pairs.
+if("avx512" IN_LIST SOFTLANE_ISAS AND NOT HOST_MULTIPLIES_PAIRS)
+  add_executable(softlane_tests_emulated avx512_emulation/cpu_features.cpp
+    ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp $<TARGET_OBJECTS:softlane_common>)
+  softlane_compile_settings(softlane_tests_emulated)
+  softlane_add_absent_cuda(softlane_tests_emulated)
+  set(flags ${SOFTLANE_FLAGS_avx2} -O1 -fno-schedule-insns -Wno-psabi
+    -isystem ${CMAKE_CURRENT_SOURCE_DIR}/avx512_emulation)
+  if(HOST_HAS_AVX512)
+    softlane_add_for_isa(softlane_tests_emulated avx512 "${flags};-DSOFTLANE_WITH_PAIRS"
+      ${PROJECT_SOURCE_DIR}/src/cpu/kernels/product.cpp)
+    target_sources(softlane_tests_emulated PRIVATE
+      "$<FILTER:$<TARGET_OBJECTS:softlane_cpu_avx512>,EXCLUDE,product>")
+    set(emulated_filter Contract.Multiplies*bfloat16:Contract.Heads*bfloat16)
+  else()
+    softlane_add_kernels(softlane_tests_emulated avx512 "${flags}" -DSOFTLANE_WITH_PAIRS)
+  endif()
+  target_sources(softlane_tests_emulated PRIVATE $<TARGET_OBJECTS:softlane_tests_emulated_avx512>)
+  target_compile_definitions(softlane_tests_emulated_avx512 PRIVATE SOFTLANE_QUICK_BUILD)
+  find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h REQUIRED)
+  target_include_directories(softlane_tests_emulated_avx512 SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
+  target_link_libraries(softlane_tests_emulated PRIVATE test_suite ${SOFTLANE_RUNTIME_LIBRARIES})
+  add_suite(avx512_emulated softlane_tests_emulated avx512 ${emulated_filter})
+endif()
 
 add_executable(allocation_test allocation_test.cpp)
 softlane_compile_settings(allocation_test)

@@ -118,9 +118,9 @@ def check_traffic():
 
             patch.setattr(dist, name, spy)
         hidden, weight = torch.randn(20, 8, requires_grad=True), torch.randn(100, 8)
-        options = {"group": GROUP, "memory_budget": 4000}
+        options = {"group": GROUP, "memory_budget": 12 * 640}
         st.linear_cross_entropy(hidden, weight, torch.arange(20), **options).backward()
-    assert sent == [(8,), (10, 7), (10, 7), (20, 8)]
+    assert sent == [(4,), (8, 7), (8, 7), (4, 7), (20, 8)]
 
 
 def check_distillation(names, reduction, bounds):
@@ -175,7 +175,7 @@ def check_faults():
     is_last = RANK == RANKS - 1
     good = {"input": torch.ones(3, 2), "linear_weight": torch.ones(5, 2), "target": torch.arange(3)}
     for change, error, message in [
-        ({"target": torch.tensor([0, 99, 2])}, IndexError, rf"\[1\] is 99 on rank {RANKS - 1}"),
+        ({"target": torch.tensor([0, 99, 2])}, ValueError, f"rank {RANKS - 1} has another target"),
         ({"target": torch.tensor([1, 0, 2])}, ValueError, "must be given the same tokens"),
         ({"z_loss": 0.1}, ValueError, "other options than rank 0"),
         ({"softcap": -1}, ValueError if is_last else RuntimeError, "softcap is -1|has refused"),
@@ -185,6 +185,8 @@ def check_faults():
             st.linear_cross_entropy(**good | (change if is_last else {}), group=GROUP)
         loss = st.linear_cross_entropy(**good, group=GROUP)
         assert loss.item() == pytest.approx(math.log(5 * RANKS))
+    with pytest.raises(IndexError, match=rf"\[1\] is 99, but there are {5 * RANKS} classes"):
+        st.linear_cross_entropy(**good | {"target": torch.tensor([0, 99, 2])}, group=GROUP)
 
 
 torch.manual_seed(0)

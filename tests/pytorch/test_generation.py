@@ -42,7 +42,7 @@ def test_gradients_generators_and_compile(st, torch, place):
 @pytest.mark.slow
 def test_real_logits_keep_what_transformers_keeps(st, torch, transformers, pretrained):
     tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained)
-    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained).float()
     with torch.no_grad():
         x = model(**tokenizer("Once upon a time, 2 + 2 was", return_tensors="pt")).logits[0]
     for logits in (x, x.bfloat16()):

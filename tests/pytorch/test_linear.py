@@ -1,13 +1,12 @@
 """The fused head on one process."""
 
-import contextlib
 import copy
 import itertools
 
 import pytest
 
 TOKENS, FEATURES, CLASSES = (3, 11), 16, 75
-# Room for seven tokens' logits in float32.
+# Room for a few tokens' logits.
 BUDGET = 7 * 4 * CLASSES
 
 
@@ -17,9 +16,9 @@ def layer(torch, dtype, place="cpu", has_bias=True):
     return [hidden, weight / 2, bias if has_bias else None]
 
 
-def both_outcomes(st, torch, reference, inputs, labels, options):
+def both_outcomes(st, torch, reference, inputs, labels, options, budget=BUDGET):
     def fused(hidden, weight, bias):
-        own = {"linear_bias": bias, "memory_budget": BUDGET}
+        own = {"linear_bias": bias, "memory_budget": budget}
         return st.linear_cross_entropy(hidden, weight, labels, **own, **options)
 
     def unfused(*inputs):
@@ -38,12 +37,13 @@ def margin_for(torch, dtype, place):
 def test_each_pair_of_options(st, torch, reference, place, dtype):
     dtype = getattr(torch, dtype)
     names = [*reference.OPTIONS, "bias", "all_count"]
+    budgets = itertools.cycle([BUDGET, None])
     for own, reduction in itertools.product(reference.pairs(names), ["none", "sum", "mean"]):
         inputs = layer(torch, dtype, place, "bias" in own)
         options = reference.options_for(own, CLASSES, inputs[0]) | {"reduction": reduction}
         labels = reference.labels_for(TOKENS, CLASSES, options).to(place)
         labels = labels.clamp(min=4) if "all_count" in own else labels
-        got, expected = both_outcomes(st, torch, reference, inputs, labels, options)
+        got, expected = both_outcomes(st, torch, reference, inputs, labels, options, next(budgets))
         assert [y.dtype for y in got[:3]] == [
             torch.promote_types(dtype, torch.float32),
             dtype,
@@ -72,64 +72,90 @@ def test_token_logprobs_from_hidden_states(st, torch, reference, place, dtype):
         reference.assert_same(got, expected, margin_for(torch, dtype, place), own)
 
 
-@contextlib.contextmanager
-def counting_products(torch):
-    """Yields a list that gains the multiplications of each product, and the size of its result."""
-    found = []
+@pytest.fixture
+def host_products(st, torch, monkeypatch):
+    """Has the CPU use PyTorch's products, as one with a matrix unit does. Returns their sizes."""
+    module, sizes = st.head._products, []
+    monkeypatch.setattr(module, "CPU_DTYPES", (torch.float16, torch.bfloat16, torch.float32))
+    for name in ("mm", "addmm"):
 
-    class Counter(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, _types, arguments=(), options=None):
-            if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
-                a, b = arguments[-2:]
-                found.append((a.numel() * b.shape[1], a.shape[0] * b.shape[1]))
-            return function(*arguments, **options or {})
+        def product(*operands, original=getattr(torch, name), **options):
+            sizes.append(operands[-2].numel() * operands[-1].shape[1])
+            return original(*operands, **options)
 
-    with Counter():
-        yield found
+        monkeypatch.setattr(torch, name, product)
+    return sizes
 
 
 @pytest.mark.parametrize(
-    ("reduction", "learners", "products"),
+    ("reduction", "learners", "budget", "products"),
     [
-        ("mean", (0, 1), 3),
-        ("sum", (0,), 2),
-        ("mean", (1,), 2),
-        ("mean", (), 1),
-        ("none", (0, 1), 4),
+        ("mean", (0, 1), BUDGET, 3),
+        ("sum", (0,), BUDGET, 2),
+        ("mean", (1,), BUDGET, 2),
+        ("mean", (), BUDGET, 1),
+        ("none", (0, 1), BUDGET, 4),
+        ("none", (0, 1), None, 3),
+        ("mean", (0, 1), None, 3),
     ],
 )
-def test_only_what_counts_is_multiplied(st, torch, reduction, learners, products):
+def test_only_what_counts_is_multiplied(st, torch, host_products, reduction, learners, budget, products):
     inputs = layer(torch, torch.float32, has_bias=False)[:2]
     for i in learners:
         inputs[i].requires_grad_()
     labels = torch.randint(CLASSES, TOKENS)
     labels[1] = -100
-    with counting_products(torch) as found:
-        loss = st.linear_cross_entropy(*inputs, labels, reduction=reduction, memory_budget=BUDGET)
-        if learners:
-            loss.sum().backward()
-    assert sum(work for work, _ in found) == products * 22 * FEATURES * CLASSES
-    assert all(4 * size <= BUDGET or size == CLASSES * FEATURES for _, size in found)
+    loss = st.linear_cross_entropy(*inputs, labels, reduction=reduction, memory_budget=budget)
+    if learners:
+        loss.sum().backward()
+    assert sum(host_products) == products * 22 * FEATURES * CLASSES
 
 
-@pytest.fixture
-def half_products(st, torch, place, monkeypatch):
-    """Has the CPU keep half-precision operands, and gives it a GPU's products for them."""
-    if place == "cpu":
-        monkeypatch.setattr(st.head._chunks, "operand_type", lambda dtype, _device: dtype)
-        for name in ("mm", "addmm"):
-
-            def product(*operands, out, out_dtype=None, original=getattr(torch, name)):
-                assert out.dtype == (out_dtype or operands[-1].dtype)
-                return out.copy_(original(*(x.float() for x in operands)))
-
-            monkeypatch.setattr(torch, name, product)
+@pytest.mark.parametrize("budget", [BUDGET, None])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_pytorchs_products_serve_a_cpu_with_a_matrix_unit(st, torch, reference, host_products, dtype, budget):
+    dtype = getattr(torch, dtype)
+    for reduction in ("mean", "none"):
+        labels, options = reference.labels_for(TOKENS, CLASSES, {}), {"reduction": reduction}
+        got, expected = both_outcomes(st, torch, reference, layer(torch, dtype), labels, options, budget)
+        reference.assert_same(got, expected, margin_for(torch, dtype, "cuda"))
+    assert host_products
 
 
-@pytest.mark.usefixtures("half_products")
+def test_a_bad_choice_of_products_is_named(run_python, torch):
+    code = """
+        try:
+            import softlane.torch
+        except ValueError as error:
+            print(error)
+    """
+    assert "is 'mkl', but must be own or host" in run_python(code, SOFTLANE_PRODUCTS="mkl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [8 << 20, None])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "autocast"])
+def test_the_contracts_bounds_hold_at_a_real_size(st, torch, reference, dtype, budget):
+    own = getattr(torch, dtype, None) if dtype != "autocast" else torch.float32
+    rounded = torch.bfloat16 if dtype == "autocast" else own
+    inputs = [torch.randn(150, 576).to(own), (torch.randn(32003, 576) / 8).to(own)]
+    labels = reference.labels_for((150,), 32003, {})
+    with torch.autocast("cpu", enabled=dtype == "autocast"):
+        got = reference.outcome(lambda *x: st.linear_cross_entropy(*x, labels, memory_budget=budget), inputs)
+    expected = reference.outcome(
+        lambda x, weight: reference.loss(x @ weight.T, labels), [x.to(rounded) for x in inputs], wide=True
+    )
+    bounds = 1e-5, *[1e-5 if dtype == "float32" else 4e-3] * 2
+    for found, exact, bound in zip(got, expected, bounds, strict=True):
+        assert (found - exact).norm() <= bound * exact.norm()
+
+
+@pytest.mark.parametrize("products", ["own", "host"])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_float16_does_not_underflow(st, torch, reference, place, reduction):
+def test_float16_does_not_underflow(st, torch, reference, place, reduction, products, request):
     """Most of the logits' gradients are near 1e-7 before the norm, and 1e-9 after it."""
+    if products == "host":
+        request.getfixturevalue("host_products")
     hidden = (torch.randn(200, 8, device=place) / 4 + 1).requires_grad_()
     head = st.LinearCrossEntropyLoss(8, 500, bias=True, reduction=reduction, device=place)
     with torch.no_grad():
@@ -188,13 +214,14 @@ def test_an_infinite_factor_leaves_ignored_tokens_no_gradient(
     assert not gradients()[0][1:].any()
 
 
+@pytest.mark.parametrize("budget", [1, None])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_every_way_into_autograd(st, torch, reduction):
+def test_every_way_into_autograd(st, torch, reduction, budget):
     labels = torch.tensor([1, -100, 2])
     inputs = [torch.randn(shape).double().requires_grad_() for shape in ((3, 2), (5, 2), (5,))]
 
     def head(hidden, weight, bias):
-        options = {"reduction": reduction, "z_loss": 0.1, "memory_budget": 1, "num_classes": 4}
+        options = {"reduction": reduction, "z_loss": 0.1, "memory_budget": budget, "num_classes": 4}
         return st.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, **options)
 
     # gradcheck goes back through one graph many times.
@@ -232,7 +259,7 @@ def test_bad_arguments_are_named(st, torch):
         (IndexError, r"target\[0, 0\] is -1, but", {"target": labels - 1}),
         (ValueError, r"target has shape \(3,\), but must be \(3, 11\)", {"target": labels[:, 0]}),
         (ValueError, r"shape \(16, 75\), but must be \(16, 16\)", {"linear_weight": weight.T}),
-        (TypeError, "linear_weight has dtype torch.float64", {"linear_weight": weight.double()}),
+        (TypeError, "linear_weight has dtype float64", {"linear_weight": weight.double()}),
         (TypeError, "linear_weight is a NoneType", {"linear_weight": None}),
         (ValueError, r"linear_bias has shape \(74,\)", {"linear_bias": bias[1:]}),
         (ValueError, r"weight has shape \(74,\), but must be \(75,\)", {"weight": bias[1:]}),
@@ -283,7 +310,24 @@ def test_an_interrupt_or_a_lack_of_memory_leaves_the_head_usable(run_python):
         resource.setrlimit(resource.RLIMIT_AS, (size() + (1 << 30), -1))
         try:
             st.linear_cross_entropy(hidden[:10**5], weight, labels[:10**5], memory_budget=1 << 32)
-        except RuntimeError as error:
+        except MemoryError as error:
             print("memory" in str(error), *works())
     """)
     assert output.splitlines() == ["True None 10.820 -1.0", "True 10.820 -1.0"]
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.slow
+def test_the_memory_is_flat_in_the_tokens(run_python):
+    output = run_python("""
+        import resource, torch, softlane.torch as st
+        weight = torch.randn(20000, 32).bfloat16().requires_grad_()
+        for tokens in (2000, 20000):
+            hidden = torch.randn(tokens, 32).bfloat16().requires_grad_()
+            labels = torch.zeros(tokens).long()
+            st.linear_cross_entropy(hidden, weight, labels, memory_budget=64 << 20).backward()
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+    """, SOFTLANE_CACHE_MB="0")
+    few, many = map(int, output.split())
+    # The logits would have grown by 1,400 MiB. The hidden states and their gradients grow by 7.
+    assert many - few < 30

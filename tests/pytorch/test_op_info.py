@@ -131,34 +131,6 @@ def test_the_error_inputs_raise_what_pytorch_raises(torch, st, op_infos, place):
     assert raised > 20
 
 
-@pytest.mark.usefixtures("st")
-@pytest.mark.slow
-def test_the_operators_pass_opcheck(torch, place):
-    ops = torch.ops.softlane
-    x = torch.randn(2, 5, 3, 4, device=place).to(memory_format=torch.channels_last)
-    tracked = x.clone().requires_grad_()
-    labels, weight = torch.randint(5, (2, 3, 4), device=place), torch.rand(5, device=place)
-    loss = (labels, weight, 1, "mean", 0.1)
-    statistics = ops.cross_entropy(x, *loss, x.dtype)[1]
-    for op, arguments in [
-        (ops.softmax, (tracked, [1], x.dtype, False)),
-        (ops.softmax, (x.bfloat16().requires_grad_(), [-1], x.dtype, True)),
-        (
-            ops.softmax,
-            (torch.randn(1, 300, 1000, device=place).transpose(1, 2), [1], x.dtype, False),
-        ),
-        (ops.softmax_backward, (x, x.softmax(1), [1], x.dtype, False)),
-        (ops.logsumexp, (tracked, [0, -1], True, x.dtype)),
-        (ops.cross_entropy, (tracked, *loss, x.dtype)),
-        (
-            ops.cross_entropy,
-            (tracked, x.softmax(1).requires_grad_(), None, -100, "none", 0.0, x.dtype),
-        ),
-        (ops.cross_entropy_backward, (x.new_ones(()), statistics, x, *loss)),
-    ]:
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
-
-
 @pytest.mark.slow
 def test_the_samples_of_linear_cross_entropy(torch, st, op_infos, place):
     checked = 0

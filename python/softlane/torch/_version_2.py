@@ -45,7 +45,7 @@ class _Head:
         needed = [is_early and is_on for is_on in self.learns]
         found = _call(self.layer, self.task, self.options, Upstream(), needed)
         count, first = len(found) - sum(needed), found[0]
-        statistics = first.new_full((*self.layer.input.shape[:-1], 2), torch.nan)
+        statistics = first.new_zeros((*self.layer.input.shape[:-1], 2))
         vocabulary = torch.zeros(5, dtype=torch.int64, device="cpu")
         factor = [first.new_ones(())] if any(needed) else []
         return [first, statistics, *found[1:count], vocabulary, *found[count:], *factor]

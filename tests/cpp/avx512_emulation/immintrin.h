@@ -73,6 +73,39 @@ inline simde__m512 scalef_ps(simde__m512 a, simde__m512 x) {
   return a;
 }
 
+/// To nearest, ties to even. A subnormal number becomes a zero, and a NaN stays one.
+inline simde__m512i cvtne2ps_pbh(simde__m512 high, simde__m512 low) {
+  unsigned floats[32];
+  unsigned short halves[32];
+  std::memcpy(floats, &low, sizeof(low));
+  std::memcpy(floats + 16, &high, sizeof(high));
+  for (int i = 0; i < 32; ++i) {
+    const unsigned x = floats[i];
+    const unsigned size = x & 0x7fffffffU;
+    halves[i] = size > 0x7f800000U ? x >> 16 | 0x40U : size < 0x800000U ? x >> 31 << 15 : (x + 0x7fffU + (x >> 16 & 1U)) >> 16;
+  }
+  simde__m512i result;
+  std::memcpy(&result, halves, sizeof(result));
+  return result;
+}
+
+/// Each lane adds the product of the upper halves, and then that of the lower ones.
+inline simde__m512 dpbf16_ps(simde__m512 sums, simde__m512i a, simde__m512i b) {
+  __m256 total[2];
+  __m256i left[2];
+  __m256i right[2];
+  std::memcpy(total, &sums, sizeof(sums));
+  std::memcpy(left, &a, sizeof(a));
+  std::memcpy(right, &b, sizeof(b));
+  const auto upper = [](__m256i x) { return _mm256_castsi256_ps(_mm256_and_si256(x, _mm256_set1_epi32(-65536))); };
+  const auto lower = [](__m256i x) { return _mm256_castsi256_ps(_mm256_slli_epi32(x, 16)); };
+  for (int i = 0; i < 2; ++i) {
+    total[i] = _mm256_fmadd_ps(upper(left[i]), upper(right[i]), total[i]);
+    total[i] = _mm256_fmadd_ps(lower(left[i]), lower(right[i]), total[i]);
+  }
+  return join<simde__m512>(total[0], total[1]);
+}
+
 /// Faults on a misaligned address, as the instruction does.
 inline void stream_si512(void* to, simde__m512i x) {
   if (reinterpret_cast<unsigned long>(to) % 64 != 0) __builtin_trap();
@@ -88,6 +121,9 @@ inline void stream_si512(void* to, simde__m512i x) {
 #undef _mm512_stream_si512
 #undef _mm512_reduce_ps
 #undef _mm512_scalef_ps
+#define __m512bh simde__m512i
+#define _mm512_cvtne2ps_pbh avx512_emulation::cvtne2ps_pbh
+#define _mm512_dpbf16_ps avx512_emulation::dpbf16_ps
 #define _mm512_reduce_ps(x, rounding) avx512_emulation::reduce_ps(x)
 #define _mm512_scalef_ps avx512_emulation::scalef_ps
 #define _mm512_maskz_loadu_epi16 avx512_emulation::maskz_loadu_epi16

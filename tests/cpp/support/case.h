@@ -109,6 +109,7 @@ std::string name_of(Op op, DType dtype);
 /// What a case that does not hold throws.
 class Broken : public std::runtime_error {
  public:
+  using std::runtime_error::runtime_error;
   Broken(const Case& c, const std::string& what);
 };
 

@@ -7,6 +7,7 @@
 #include "support/full_card.h"
 #include "support/heads.h"
 #include "support/last_dim.h"
+#include "support/linear.h"
 #include "support/plan_shapes.h"
 #include "support/plan_sweep.h"
 #include "support/random_cases.h"
@@ -301,6 +302,7 @@ enum class Scope {
   kIndexLoss,
   kRowResultsOfHalves,
   kOnCpu,
+  kProducts,
   kOnGpu
 };
 
@@ -335,6 +337,8 @@ constexpr Row kTable[] = {
     {"HoldsForRandomCases", holds_for_random_cases, Scope::kEveryOp},
     {"SamplesRandomCases", samples_random_cases, Scope::kSoftmax},
     {"DistillsRandomCases", distills_random_cases, Scope::kSoftmax},
+    {"HeadsHoldForRandomCases", heads_hold_for_random_cases, Scope::kSoftmax},
+    {"MultipliesAtEveryRemainder", multiplies_at_every_remainder, Scope::kProducts},
     {"GivesFloat32ResultsOfHalves", gives_float32_results_of_halves, Scope::kRowResultsOfHalves},
     {"HoldsOnEveryPlan", holds_on_every_plan, Scope::kOnCpu},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
@@ -348,6 +352,7 @@ bool applies(Scope scope, Op op, DType dtype) {
   }
   if (scope == Scope::kOnGpu) return tests_run_on_gpu();
   if (scope == Scope::kOnCpu) return !tests_run_on_gpu();
+  if (scope == Scope::kProducts) return op == Op::kSoftmax && !tests_run_on_gpu();
   if (scope == Scope::kSoftmax) return op == Op::kSoftmax;
   if (scope == Scope::kLogSumExp) return op == Op::kLogSumExp;
   if (scope == Scope::kIndexLoss) return op == Op::kIndexLoss;

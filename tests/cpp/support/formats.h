@@ -19,6 +19,9 @@ double largest(DType dtype);
 /// The gap between neighbouring values at the size of `x`.
 double ulp(DType dtype, double x);
 
+/// The largest relative error of a rounding.
+inline double unit_roundoff(DType dtype) { return ulp(dtype, 1) / 2; }
+
 /// Stores the nearest value, ties to even. Integer types too.
 void encode(DType dtype, double x, std::byte* to);
 
