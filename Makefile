@@ -43,7 +43,7 @@ LEFT_OUT = $(foreach stage,$(STAGES),$(if $(filter $(MISSING),$(NEEDS_$(stage)))
 HAS_NVCC = $(or $(IN_CI),$(if $(filter nvcc boost-context,$(MISSING)),,$(shell command -v nvcc)))
 
 .NOTPARALLEL:
-.PHONY: demo quick test stages bench dist build format clean configure-tests $(STAGES)
+.PHONY: demo quick test stages bench bench-products dist build format clean configure-tests $(STAGES)
 
 demo: build $(VENV)/.has-demo
 	python examples/digits.py
@@ -91,8 +91,15 @@ bench: build $(VENV)/.has-bench
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
 	$(if $(ARGS),,export LLAMA_LIBRARY="$${LLAMA_LIBRARY:-$$(scripts/find-llama)}"; \
-		for part in drop_in tensors heads sampling distillation beside_scipy in_onnxruntime jobs; do \
+		for part in drop_in tensors heads head_sizes sampling distillation beside_scipy in_onnxruntime jobs; do \
 			python -m benchmarks.$$part || exit; done)
+	$(if $(ARGS),,$(MAKE) bench-products)
+
+bench-products: ISA = $$(python -c 'import softlane._native as n; print(n.isa())')
+bench-products: build
+	cmake --build build/release --target time_products_$(ISA)
+	build/release/benchmarks/time_products_$(ISA) 2048 576 49152
+	build/release/benchmarks/time_products_$(ISA) 512 2048 128256
 
 # An sdist, and from that a manylinux wheel for this machine's C library or a later one.
 dist: $(VENV)/.has-dist

@@ -4,6 +4,7 @@ With --model, it also fine-tunes a pretrained language model with and without `p
 """
 
 import argparse
+import itertools
 import json
 import math
 import subprocess
@@ -20,26 +21,29 @@ import softlane.torch as st
 from benchmarks.timing import median_seconds
 
 Calls = dict[str, Callable[[], Any]]
+# Tokens, features and classes.
+HEADS = [[2048, 576, 49152], [512, 2048, 128256]]
 
 
-def head_calls(tokens: int, features: int, classes: int) -> Calls:
-    """Each gives the gradients of the hidden states and of the weight."""
-    hidden = torch.randn(tokens, features).requires_grad_()
-    weight = torch.randn(classes, features).mul_(3 / math.sqrt(features)).requires_grad_()
-    labels = torch.randint(classes, (tokens,))
+def head_calls(tokens: int, features: int, classes: int, dtype: torch.dtype = torch.float32, learns: bool = True) -> Calls:
+    """Each gives the gradients of the hidden states and of the weight, or else the loss."""
+    hidden = torch.randn(tokens, features, dtype=dtype).requires_grad_(learns)
+    weight = torch.randn(classes, features, dtype=dtype).mul_(3 / math.sqrt(features))
+    operands, labels = (hidden, weight.requires_grad_(learns)), torch.randint(classes, (tokens,))
 
-    def with_backward(loss: Callable[..., Any], **options: Any) -> Callable[[], Any]:
-        return lambda: torch.autograd.grad(
-            loss(hidden, weight, labels, **options), (hidden, weight)
-        )
+    def call_of(loss: Callable[..., Any], **options: Any) -> Callable[[], Any]:
+        if not learns:
+            return lambda: [loss(*operands, labels, **options)]
+        return lambda: torch.autograd.grad(loss(*operands, labels, **options), operands)
 
     calls = {
-        "softlane": with_backward(st.linear_cross_entropy),
-        "pytorch": with_backward(lambda x, w, y: functional.cross_entropy(x @ w.T, y)),
+        "softlane": call_of(st.linear_cross_entropy),
+        "pytorch": call_of(lambda x, w, y: functional.cross_entropy(functional.linear(x, w), y)),
+        "softlane's loss": call_of(lambda x, w, y: st.cross_entropy(functional.linear(x, w), y)),
     }
     if hasattr(functional, "linear_cross_entropy"):
         options = torch.nn.LinearCrossEntropyOptions()
-        calls["chunked"] = with_backward(functional.linear_cross_entropy, options=options)
+        calls["chunked"] = call_of(functional.linear_cross_entropy, options=options)
     return calls
 
 
@@ -81,13 +85,15 @@ def compare(title: str, calls: Calls, rounds: int, **unchecked: Callable[[], Any
     expected = calls["pytorch"]()
     for name, call in calls.items():
         for got, wanted in zip(call(), expected, strict=True):
-            if not (got.float() - wanted.float()).abs().max() <= 1e-3 * wanted.float().abs().max():
+            # PyTorch rounds logits and log-probabilities of half precision.
+            margin = (0.1 if wanted.itemsize == 2 else 1e-3) * wanted.float().abs().max()
+            if not (got.float() - wanted.float()).abs().max() <= margin:
                 raise SystemExit(f"{title}: the result of {name} is wrong")
     del expected
     seconds = median_seconds(calls | unchecked, rounds, torch.get_num_threads())
     own = seconds.pop("softlane")
     ratios = "  ".join(f"{other / own:5.2f}x {name}" for name, other in seconds.items())
-    print(f"{title:34} {own * 1e3:9.2f} ms  {ratios}", flush=True)
+    print(f"{title:36} {own * 1e3:9.2f} ms  {ratios}", flush=True)
 
 
 def peak_bytes() -> int:
@@ -110,14 +116,14 @@ def weigh_head(name: str, *sizes: int) -> int:
 
 
 def fine_tune(name: str, is_patched: bool) -> dict[str, Any]:
-    """Takes ten steps of AdamW on 2 x 512 tokens of softlane's own docs."""
+    """Takes ten steps of AdamW on 2 x 512 tokens of softlane's docs, in the model's own dtype."""
     import transformers  # noqa: PLC0415 - only this needs it
 
     from softlane.transformers import patch  # noqa: PLC0415
 
     text = "".join(page.read_text() for page in sorted(Path("docs").glob("*.md")))
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).train()
     optimizer = torch.optim.AdamW((patch(model) if is_patched else model).parameters(), 1e-5)
     losses, seconds = [], []
     for batch in tokens[0, : 10 * 1024].view(10, 2, 512):
@@ -142,7 +148,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def main() -> None:
     """Prints a row for each case."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--head", type=int, nargs=3, default=[4096, 576, 49152], metavar="N")
+    parser.add_argument("--head", type=int, nargs=3, action="append", metavar="N")
     parser.add_argument("--logits", type=int, nargs=2, default=[512, 50257], metavar="N")
     parser.add_argument("--attention", type=int, nargs=2, default=[12, 1024], metavar="N")
     parser.add_argument("--rounds", type=int, default=15)
@@ -152,10 +158,11 @@ def main() -> None:
     torch.manual_seed(0)
     compare(f"token_logprobs {options.logits}", token_calls(*options.logits), options.rounds)
     compare(f"causal softmax {options.attention}", causal_calls(*options.attention), options.rounds)
-    products = bare_products(*options.head)
-    compare(f"head {options.head}", head_calls(*options.head), options.rounds, products=products)
+    shapes = options.head or HEADS
+    for shape, dtype in itertools.product(shapes, ("bfloat16", "float32")):
+        compare(f"head {shape} {dtype}", head_calls(shape[0], shape[1], shape[2], getattr(torch, dtype)), options.rounds)
 
-    tokens, *rest = options.head
+    tokens, *rest = shapes[0]
     cases = [(name, tokens) for name in head_calls(1, 1, 1)] + [("softlane", 10 * tokens)]
     for name, count in [] if options.no_memory else cases:
         megabytes = in_new_process(weigh_head, name, count, *rest) / 1e6

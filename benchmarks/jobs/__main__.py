@@ -13,17 +13,25 @@ from benchmarks.heads import in_new_process, peak_bytes
 from benchmarks.jobs import Pair, general, language
 from benchmarks.timing import median_seconds
 
-JOBS: dict[str, Callable[[bool], Pair]] = {
-    "Sinkhorn, 2000 points": general.transport,
+_LANGUAGE: dict[str, Callable[..., Pair]] = {
     "Generation, small Qwen3": partial(language.generation, "qwen3"),
     "Generation, SmolLM2-135M": partial(language.generation, "pretrained"),
     "Fine-tuning, small Llama": partial(language.fine_tuning, "llama"),
     "Fine-tuning, SmolLM2-135M": partial(language.fine_tuning, "pretrained"),
+    "Fine-tuning, Gemma-3-270M's shape": partial(language.fine_tuning, "gemma"),
     "TRL SFT, small Llama": partial(language.trl_training, "SFT", "llama"),
     "TRL SFT, SmolLM2-135M": partial(language.trl_training, "SFT", "pretrained"),
     "TRL DPO, small Llama": partial(language.trl_training, "DPO", "llama"),
     "TRL distillation, small Llama": partial(language.distillation, "llama"),
     "TRL distillation, loss alone": partial(language.distillation, "llama", with_models=False),
+}
+JOBS: dict[str, Callable[[bool], Pair]] = {
+    **{
+        f"{name}, {dtype}": partial(job, getattr(torch, dtype))
+        for name, job in _LANGUAGE.items()
+        for dtype in ("bfloat16", "float32")
+    },
+    "Sinkhorn, 2000 points": general.transport,
     "Two-tower recommender": general.recommender,
     "Segmentation, 150 classes": general.segmentation,
     "ResNet-18": general.resnet,
@@ -74,7 +82,7 @@ def main() -> None:
         ratios[name] = found[0] / found[1]
         times = f"{found[0] * 1e3:7.0f} -> {found[1] * 1e3:5.0f} ms"
         peaks = f"{found[2] / 1e9:.2f} -> {found[3] / 1e9:.2f} GB"
-        print(f"{name:32} {times} {ratios[name]:6.2f}x   peak {peaks}", flush=True)
+        print(f"{name:44} {times} {ratios[name]:6.2f}x   peak {peaks}", flush=True)
     flags.output.mkdir(parents=True, exist_ok=True)
     (flags.output / "jobs.json").write_text(json.dumps(ratios, indent=1))
     draw(ratios, flags.output / "jobs.png")

@@ -1,4 +1,4 @@
-"""Jobs on language models. Each step of training has 512 tokens."""
+"""Jobs on language models. Each step of training has 512 tokens, or at Gemma's shape 1,024."""
 
 import tempfile
 from collections.abc import Callable
@@ -17,19 +17,27 @@ from softlane.transformers import patch, unpatch
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Random models, whose head is most of their work.
 _RANDOM = {"llama": (2, 128, 49152), "qwen3": (4, 256, 151936)}
+# The shape of Gemma-3-270M.
+_GEMMA = {
+    "num_hidden_layers": 18, "hidden_size": 640, "vocab_size": 262144, "intermediate_size": 2048,
+    "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 512,
+}  # fmt: skip
 
 
-def model_of(kind: str, is_small: bool) -> Any:
+def model_of(kind: str, is_small: bool, dtype: torch.dtype) -> Any:
     """Returns the pretrained model, or a random one of this kind."""
+    if kind == "gemma" and not is_small:
+        config = transformers.Gemma3TextConfig(**_GEMMA)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     if kind == "pretrained" and not is_small:
-        return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=dtype)
     layers, features, classes = (1, 16, 100) if is_small else _RANDOM[kind]
     config = transformers.AutoConfig.for_model(
         "llama" if is_small else kind, num_hidden_layers=layers, hidden_size=features,
         vocab_size=classes, intermediate_size=3 * features, num_attention_heads=4,
         num_key_value_heads=4, head_dim=features // 4, pad_token_id=0, eos_token_id=1,
     )  # fmt: skip
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def _with_patch(model: Any, call: Callable[[], Any], **options: bool) -> Pair:
@@ -47,24 +55,25 @@ def _with_patch(model: Any, call: Callable[[], Any], **options: bool) -> Pair:
     return as_class(stock), as_class(patched)
 
 
-def fine_tuning(kind: str, is_small: bool) -> Pair:
+def fine_tuning(kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
     """A step of a plain training loop."""
-    model = model_of(kind, is_small).train()
-    tokens = torch.randint(model.config.vocab_size, (4, 8 if is_small else 128))
+    model = model_of(kind, is_small, dtype).train()
+    length = 8 if is_small else 256 if kind == "gemma" else 128
+    tokens = torch.randint(model.config.vocab_size, (4, length))
     return _with_patch(model, training_step(model, lambda: model(tokens, labels=tokens).loss))
 
 
-def generation(kind: str, is_small: bool) -> Pair:
+def generation(kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
     """16 new tokens for each of 32 prompts of one token, with top-p 0.9 and no top-k."""
-    model = model_of(kind, is_small).eval()
+    model = model_of(kind, is_small, dtype).eval()
     model.generation_config.eos_token_id = None
     prompts = torch.randint(3, model.config.vocab_size, (32, 1))
     options = {"do_sample": True, "top_p": 0.9, "top_k": 0, "max_new_tokens": 16}
     return _with_patch(model, lambda: model.generate(prompts, **options), loss=False, sampling=True)
 
 
-def trl_training(name: str, kind: str, is_small: bool) -> Pair:
-    """A step of TRL's SFT or DPO trainer, with the optimizer's."""
+def trl_training(name: str, kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
+    """A step of TRL's SFT or DPO trainer, with the optimizer's. bfloat16 has autocast, as in TRL."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(100)}))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -82,20 +91,24 @@ def trl_training(name: str, kind: str, is_small: bool) -> Pair:
         bf16=False, activation_checkpointing=False, report_to=[],
     )  # fmt: skip
     trainer = getattr(trl, f"{name}Trainer")(
-        model=model_of(kind, is_small),
+        model=model_of(kind, is_small, dtype),
         args=settings,
         train_dataset=datasets.Dataset.from_dict(columns if is_dpo else {"text": texts(127)}),
         processing_class=tokenizer,
-        **({"ref_model": model_of(kind, is_small)} if is_dpo else {}),
+        **({"ref_model": model_of(kind, is_small, dtype)} if is_dpo else {}),
     )
     batch, model = next(iter(trainer.get_train_dataloader())), trainer.model.train()
-    step = training_step(model, lambda: trainer.compute_loss(model, dict(batch)))
-    return under(softlane.trl.enable, step)
+
+    def loss() -> Any:
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            return trainer.compute_loss(model, dict(batch))
+
+    return under(softlane.trl.enable, training_step(model, loss))
 
 
-def distillation(kind: str, is_small: bool, with_models: bool = True) -> Pair:
+def distillation(kind: str, dtype: torch.dtype, is_small: bool, with_models: bool = True) -> Pair:
     """A step on the loss of TRL's distillation trainer, or that loss and its gradients alone."""
-    student, teacher = model_of(kind, is_small).train(), model_of(kind, is_small).eval()
+    student, teacher = model_of(kind, is_small, dtype).train(), model_of(kind, is_small, dtype).eval()
     tokens = torch.randint(student.config.vocab_size, (4, 8 if is_small else 128))
     module = trl.trainer.distillation_trainer
 

@@ -139,8 +139,8 @@ OPERATORS = {
     "logsumexp": "scaled_logsumexp",
     "cross_entropy": "loss",
     "token_logprobs": "token_logprobs",
-    "head": "head_loss",
-    "head's token_logprobs": "head_loss",
+    "head": "linear_loss",
+    "head's token_logprobs": "linear_scores",
 }
 
 
