@@ -23,8 +23,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
     print(" " * 36 + "".join(f"{tokens:6}" for tokens in flags.tokens))
-    for dtype, (features, classes), learns in itertools.product(flags.dtypes, flags.layer or LAYERS, (False, True)):
-        print(f"{dtype:8} {features:5} x {classes:6} {'gradients' if learns else 'loss':12}", end="")
+    for dtype, (features, classes), learns in itertools.product(
+        flags.dtypes, flags.layer or LAYERS, (False, True)
+    ):
+        print(
+            f"{dtype:8} {features:5} x {classes:6} {'gradients' if learns else 'loss':12}", end=""
+        )
         for tokens in flags.tokens:
             calls = head_calls(tokens, features, classes, getattr(torch, dtype), learns)
             pair = {name: calls[name] for name in ("softlane", "pytorch")}

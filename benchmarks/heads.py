@@ -25,7 +25,13 @@ Calls = dict[str, Callable[[], Any]]
 HEADS = [[2048, 576, 49152], [512, 2048, 128256]]
 
 
-def head_calls(tokens: int, features: int, classes: int, dtype: torch.dtype = torch.float32, learns: bool = True) -> Calls:
+def head_calls(
+    tokens: int,
+    features: int,
+    classes: int,
+    dtype: torch.dtype = torch.float32,
+    learns: bool = True,
+) -> Calls:
     """Each gives the gradients of the hidden states and of the weight, or else the loss."""
     hidden = torch.randn(tokens, features, dtype=dtype).requires_grad_(learns)
     weight = torch.randn(classes, features, dtype=dtype).mul_(3 / math.sqrt(features))
@@ -160,7 +166,11 @@ def main() -> None:
     compare(f"causal softmax {options.attention}", causal_calls(*options.attention), options.rounds)
     shapes = options.head or HEADS
     for shape, dtype in itertools.product(shapes, ("bfloat16", "float32")):
-        compare(f"head {shape} {dtype}", head_calls(shape[0], shape[1], shape[2], getattr(torch, dtype)), options.rounds)
+        compare(
+            f"head {shape} {dtype}",
+            head_calls(shape[0], shape[1], shape[2], getattr(torch, dtype)),
+            options.rounds,
+        )
 
     tokens, *rest = shapes[0]
     cases = [(name, tokens) for name in head_calls(1, 1, 1)] + [("softlane", 10 * tokens)]

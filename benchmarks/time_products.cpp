@@ -25,12 +25,16 @@ double run_at_peak(const float* numbers) {
   parallel_for(default_pool(), get_num_threads(), [numbers](int /*thread*/) {
     const V a = load<float, V>(numbers);
     V sums[kPeakSums];
-    unrolled<kPeakSums>([&](int i) SOFTLANE_INLINE_LAMBDA { sums[i] = load<float, V>(numbers + i); });
+    unrolled<kPeakSums>([&](int i)
+                            SOFTLANE_INLINE_LAMBDA { sums[i] = load<float, V>(numbers + i); });
     for (std::int64_t step = 0; step < kPeakSteps; ++step) {
       const V b = repeated(numbers + step % 64);
-      unrolled<kPeakSums>([&](int i) SOFTLANE_INLINE_LAMBDA { sums[i] = Format::multiply_add(a, b, sums[i]); });
+      unrolled<kPeakSums>(
+          [&](int i) SOFTLANE_INLINE_LAMBDA { sums[i] = Format::multiply_add(a, b, sums[i]); });
     }
-    unrolled<kPeakSums>([&](int i) SOFTLANE_INLINE_LAMBDA { [[maybe_unused]] const volatile auto kept = sums[i].part[0]; });
+    unrolled<kPeakSums>([&](int i) SOFTLANE_INLINE_LAMBDA {
+      [[maybe_unused]] const volatile auto kept = sums[i].part[0];
+    });
   });
   return 2.0 * get_num_threads() * kPeakSteps * kPeakSums * V::kSize * Format::kDepth;
 }
@@ -49,7 +53,8 @@ std::vector<double> median_seconds(const std::vector<std::function<void()>>& cal
     for (std::size_t i = 0; i < calls.size(); ++i) {
       const auto start = std::chrono::steady_clock::now();
       calls[i]();
-      times[i].push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      times[i].push_back(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
   }
   std::vector<double> medians;
@@ -65,11 +70,15 @@ void report(DType dtype, std::int64_t tokens, std::int64_t features, std::int64_
   const Context context;
   ops::head::Matrices matrices("time_products", {}, options, context);
   std::vector<float> numbers(tokens + features + classes + 128);
-  for (std::size_t i = 0; i < numbers.size(); ++i) numbers[i] = std::sin(static_cast<float>(i * i % 10007)) / 4;
+  for (std::size_t i = 0; i < numbers.size(); ++i)
+    numbers[i] = std::sin(static_cast<float>(i * i % 10007)) / 4;
   const auto filled = [&](DType own, std::int64_t rows, std::int64_t columns) {
     const auto bytes = static_cast<std::ptrdiff_t>(size_of(own));
-    const StridedMatrix x{matrices.allocate(rows * columns * bytes), own, rows, columns, columns * bytes, bytes};
-    matrices.copy({{{reinterpret_cast<std::byte*>(numbers.data()), DType::kFloat32, rows, columns, 4, 4}}, x});
+    const StridedMatrix x{
+        matrices.allocate(rows * columns * bytes), own, rows, columns, columns * bytes, bytes};
+    matrices.copy(
+        {{{reinterpret_cast<std::byte*>(numbers.data()), DType::kFloat32, rows, columns, 4, 4}},
+         x});
     return x;
   };
   const StridedMatrix input = filled(dtype, tokens, features);
@@ -86,21 +95,30 @@ void report(DType dtype, std::int64_t tokens, std::int64_t features, std::int64_
   double peak_operations = 0;
   const std::vector<double> seconds = median_seconds({
       [&] { peak_operations = run_at_peak(dtype, numbers.data()); },
-      [&] { matrices.multiply({{input}, {weight}, logits}); },
-      [&] { matrices.multiply({gradient, {weight.transposed()}, of_input}); },
-      [&] { matrices.multiply({gradient.transposed(), {input.transposed()}, of_weight}); },
       [&] {
-        ops::linear_cross_entropy({matrices.view_of(input), matrices.view_of(weight)}, {labels.data(), tokens},
-                                  {&loss, {}}, {}, {{&grad_input, &grad_weight}});
+        matrices.multiply({{input}, {weight}, logits});
+      },
+      [&] {
+        matrices.multiply({gradient, {weight.transposed()}, of_input});
+      },
+      [&] {
+        matrices.multiply({gradient.transposed(), {input.transposed()}, of_weight});
+      },
+      [&] {
+        ops::linear_cross_entropy({matrices.view_of(input), matrices.view_of(weight)},
+                                  {labels.data(), tokens}, {&loss, {}}, {},
+                                  {{&grad_input, &grad_weight}});
       },
   });
   const double peak = peak_operations / seconds[0];
   const double at_peak = 2 * static_cast<double>(tokens * features * classes) / peak;
   const double products = seconds[1] + seconds[2] + seconds[3];
-  std::printf("%-8s peak %.0f GFLOP/s; products %.0f%% of it (logits %.0f%%, input %.0f%%, weight %.0f%%); "
-              "head %.2fx its products\n",
-              std::string(name_of(dtype)).c_str(), peak / 1e9, 300 * at_peak / products, 100 * at_peak / seconds[1],
-              100 * at_peak / seconds[2], 100 * at_peak / seconds[3], seconds[4] / products);
+  std::printf(
+      "%-8s peak %.0f GFLOP/s; products %.0f%% of it (logits %.0f%%, input %.0f%%, weight %.0f%%); "
+      "head %.2fx its products\n",
+      std::string(name_of(dtype)).c_str(), peak / 1e9, 300 * at_peak / products,
+      100 * at_peak / seconds[1], 100 * at_peak / seconds[2], 100 * at_peak / seconds[3],
+      seconds[4] / products);
 }
 
 }  // namespace
@@ -113,6 +131,7 @@ int main(int count, char** arguments) {
     return 2;
   }
   for (const softlane::DType dtype : {softlane::DType::kBFloat16, softlane::DType::kFloat32}) {
-    softlane::cpu::SOFTLANE_ISA::report(dtype, std::stoll(arguments[1]), std::stoll(arguments[2]), std::stoll(arguments[3]));
+    softlane::cpu::SOFTLANE_ISA::report(dtype, std::stoll(arguments[1]), std::stoll(arguments[2]),
+                                        std::stoll(arguments[3]));
   }
 }

@@ -108,7 +108,10 @@ def trl_training(name: str, kind: str, dtype: torch.dtype, is_small: bool) -> Pa
 
 def distillation(kind: str, dtype: torch.dtype, is_small: bool, with_models: bool = True) -> Pair:
     """A step on the loss of TRL's distillation trainer, or that loss and its gradients alone."""
-    student, teacher = model_of(kind, is_small, dtype).train(), model_of(kind, is_small, dtype).eval()
+    student, teacher = (
+        model_of(kind, is_small, dtype).train(),
+        model_of(kind, is_small, dtype).eval(),
+    )
     tokens = torch.randint(student.config.vocab_size, (4, 8 if is_small else 128))
     module = trl.trainer.distillation_trainer
 

@@ -104,11 +104,17 @@ class Reader {
   }
 
   ops::DistillationOptions distillation_options(const softlane_distillation_options& o) const {
-    return {o.beta, o.temperature, cap(o.softcap), cap(o.teacher_softcap), optional("sample_weight", o.sample_weight), reduction(o.reduction)};
+    return {o.beta,
+            o.temperature,
+            cap(o.softcap),
+            cap(o.teacher_softcap),
+            optional("sample_weight", o.sample_weight),
+            reduction(o.reduction)};
   }
 
   softlane_linear layer(std::string_view name, const softlane_linear* given) const {
-    if (given == nullptr) core::fail<ValueError>(op_, name, " is null, but must be a softlane_linear");
+    if (given == nullptr)
+      core::fail<ValueError>(op_, name, " is null, but must be a softlane_linear");
     return options(given, SOFTLANE_LINEAR_DEFAULTS);
   }
 
@@ -126,14 +132,18 @@ const MutableView* or_null(const std::optional<MutableView>& view) {
 
 /// Calls `op(linear, arguments..., gradients, options, context)`, which is one of the heads.
 template <class Op, class... Arguments>
-void run_head(Op op, const Reader& read, const softlane_linear& layer, const softlane_array* grad_output,
-              const Context& context, const Arguments&... arguments) {
+void run_head(Op op, const Reader& read, const softlane_linear& layer,
+              const softlane_array* grad_output, const Context& context,
+              const Arguments&... arguments) {
   const auto input = read.optional("grad_input", layer.grad_input);
   const auto weight = read.optional("grad_weight", layer.grad_weight);
   const auto bias = read.optional("grad_bias", layer.grad_bias);
   const auto upstream = read.optional("grad_output", grad_output);
-  const auto size = [](std::int64_t given) { return given == 0 ? std::nullopt : std::optional(given); };
-  op(read.linear(layer), arguments..., ops::HeadGradients{{or_null(input), or_null(weight), or_null(bias)}, or_null(upstream)},
+  const auto size = [](std::int64_t given) {
+    return given == 0 ? std::nullopt : std::optional(given);
+  };
+  op(read.linear(layer), arguments...,
+     ops::HeadGradients{{or_null(input), or_null(weight), or_null(bias)}, or_null(upstream)},
      ops::HeadOptions{size(layer.memory_budget), size(layer.num_classes)}, context);
 }
 
@@ -264,16 +274,16 @@ softlane_status softlane_distillation_loss(const softlane_array* student,
     const MutableView result = read.array("loss", loss);
     const auto gradient = read.optional("grad", grad);
     const auto upstream = read.optional("grad_output", o.grad_output);
-    ops::distillation_loss(
-        read.array("student", student), read.array("teacher", teacher),
-        {&result, or_null(gradient)},
-read.distillation_options(o),
-        or_null(upstream), context);
+    ops::distillation_loss(read.array("student", student), read.array("teacher", teacher),
+                           {&result, or_null(gradient)}, read.distillation_options(o),
+                           or_null(upstream), context);
   });
 }
 
-softlane_status softlane_linear_cross_entropy(const softlane_linear* linear, const softlane_array* target,
-                                              const softlane_array* loss, const softlane_loss_options* options, void* stream) {
+softlane_status softlane_linear_cross_entropy(const softlane_linear* linear,
+                                              const softlane_array* target,
+                                              const softlane_array* loss,
+                                              const softlane_loss_options* options, void* stream) {
   return guarded("linear_cross_entropy", stream, [&](Reader read, Context context) {
     const auto o = read.options(options, SOFTLANE_LOSS_DEFAULTS);
     run_head(ops::linear_cross_entropy, read, read.layer("linear", linear), o.grad_output, context,
@@ -281,34 +291,45 @@ softlane_status softlane_linear_cross_entropy(const softlane_linear* linear, con
   });
 }
 
-softlane_status softlane_linear_token_logprobs(const softlane_linear* linear, const softlane_array* target,
-                                               const softlane_array* logprob, const softlane_array* entropy,
+softlane_status softlane_linear_token_logprobs(const softlane_linear* linear,
+                                               const softlane_array* target,
+                                               const softlane_array* logprob,
+                                               const softlane_array* entropy,
                                                const softlane_loss_options* options, void* stream) {
   return guarded("token_logprobs", stream, [&](Reader read, Context context) {
     const auto o = read.options(options, SOFTLANE_LOSS_DEFAULTS);
     const MutableView result = read.array("logprob", logprob);
     const auto entropies = read.optional("entropy", entropy);
     run_head(ops::linear_token_logprobs, read, read.layer("linear", linear), o.grad_output, context,
-             read.array("target", target), ops::TokenScores{&result, or_null(entropies)}, score_options(o));
+             read.array("target", target), ops::TokenScores{&result, or_null(entropies)},
+             score_options(o));
   });
 }
 
-softlane_status softlane_linear_gather_logprobs(const softlane_linear* linear, const softlane_array* index,
-                                                const softlane_array* logprobs, const softlane_loss_options* options, void* stream) {
+softlane_status softlane_linear_gather_logprobs(const softlane_linear* linear,
+                                                const softlane_array* index,
+                                                const softlane_array* logprobs,
+                                                const softlane_loss_options* options,
+                                                void* stream) {
   return guarded("gather_logprobs", stream, [&](Reader read, Context context) {
     const auto o = read.options(options, SOFTLANE_LOSS_DEFAULTS);
-    run_head(ops::linear_gather_logprobs, read, read.layer("linear", linear), o.grad_output, context,
-             read.array("index", index), read.array("logprobs", logprobs), score_options(o));
+    run_head(ops::linear_gather_logprobs, read, read.layer("linear", linear), o.grad_output,
+             context, read.array("index", index), read.array("logprobs", logprobs),
+             score_options(o));
   });
 }
 
-softlane_status softlane_linear_distillation_loss(const softlane_linear* student, const softlane_linear* teacher,
-                                                  const softlane_array* loss, const softlane_distillation_options* options, void* stream) {
+softlane_status softlane_linear_distillation_loss(const softlane_linear* student,
+                                                  const softlane_linear* teacher,
+                                                  const softlane_array* loss,
+                                                  const softlane_distillation_options* options,
+                                                  void* stream) {
   return guarded("linear_distillation_loss", stream, [&](Reader read, Context context) {
     const auto o = read.options(options, SOFTLANE_DISTILLATION_DEFAULTS);
     const MutableView result = read.array("loss", loss);
-    run_head(ops::linear_distillation_loss, read, read.layer("student", student), o.grad_output, context,
-             read.linear(read.layer("teacher", teacher)), ops::DistillationResults{.loss = &result}, read.distillation_options(o));
+    run_head(ops::linear_distillation_loss, read, read.layer("student", student), o.grad_output,
+             context, read.linear(read.layer("teacher", teacher)),
+             ops::DistillationResults{.loss = &result}, read.distillation_options(o));
   });
 }
 

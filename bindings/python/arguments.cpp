@@ -48,7 +48,8 @@ ops::DistillationOptions read_distillation_options(std::string_view op, nb::hand
           .teacher_scale = read_option(op, "teacher_scale", config[6])};
 }
 
-ops::HeadOptions read_head_options(std::string_view op, nb::handle memory_budget, nb::handle num_classes) {
+ops::HeadOptions read_head_options(std::string_view op, nb::handle memory_budget,
+                                   nb::handle num_classes) {
   const auto size = [&](std::string_view name, nb::handle value) {
     return value.is_none() ? std::nullopt : std::optional(read_integer(op, name, value));
   };
@@ -56,7 +57,8 @@ ops::HeadOptions read_head_options(std::string_view op, nb::handle memory_budget
     const nb::gil_scoped_acquire acquired;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
-  return {.memory_budget = size("memory_budget", memory_budget), .num_classes = size("num_classes", num_classes),
+  return {.memory_budget = size("memory_budget", memory_budget),
+          .num_classes = size("num_classes", num_classes),
           .between_chunks = check_signals};
 }
 

@@ -46,7 +46,8 @@ ops::LossOptions read_loss_options(std::string_view op, nb::handle config);
 ops::DistillationOptions read_distillation_options(std::string_view op, nb::handle config);
 
 /// Either may be None. The head looks for Ctrl-C between its chunks.
-ops::HeadOptions read_head_options(std::string_view op, nb::handle memory_budget, nb::handle num_classes);
+ops::HeadOptions read_head_options(std::string_view op, nb::handle memory_budget,
+                                   nb::handle num_classes);
 
 /// From a LossConfig, of which it takes the options that scores have.
 ops::ScoreOptions read_score_options(std::string_view op, nb::handle config);

@@ -7,9 +7,9 @@
 #include <array>
 #include <memory>
 
-#include "cpu/block_cache.h"
 #include "core/layout.h"
 #include "core/message.h"
+#include "cpu/block_cache.h"
 
 namespace softlane::python {
 
@@ -19,8 +19,8 @@ extern "C" int PyTraceMalloc_Untrack(unsigned domain, std::uintptr_t address);
 
 namespace {
 
-using cpu::kCachedFromBytes;
 using core::fail;
+using cpu::kCachedFromBytes;
 using Code = nb::dlpack::dtype_code;
 
 /// The DType of each DLPack type code, by log2 of the size in bytes.

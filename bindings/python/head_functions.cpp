@@ -1,4 +1,5 @@
-// The heads on Python arrays and on softlane's tensors. The documented signatures are in softlane/_heads.py.
+// The heads on Python arrays and on softlane's tensors. The documented signatures are in
+// softlane/_heads.py.
 #include <deque>
 
 #include "arguments.h"
@@ -35,7 +36,8 @@ class HeadArrays {
   }
 
   ops::Linear read_linear(const LayerNames& names, handle layer) {
-    return {borrow(names[0], layer[0]), borrow(names[1], layer[1]), borrow_if_given(names[2], layer[2])};
+    return {borrow(names[0], layer[0]), borrow(names[1], layer[1]),
+            borrow_if_given(names[2], layer[2])};
   }
 
   /// Of the same kind as the hidden states.
@@ -46,9 +48,11 @@ class HeadArrays {
   /// The results then end with the layer's three gradients.
   void ask_for_gradients(handle grad_output) {
     const auto like = [&](const Array& operand) {
-      return &results_.emplace_back(call_, operand, operand.view().dtype(), operand.view().shape()).view();
+      return &results_.emplace_back(call_, operand, operand.view().dtype(), operand.view().shape())
+                  .view();
     };
-    gradients_.grads = {like(arrays_[0]), like(arrays_[1]), linear_.bias ? like(arrays_[2]) : nullptr};
+    gradients_.grads = {like(arrays_[0]), like(arrays_[1]),
+                        linear_.bias ? like(arrays_[2]) : nullptr};
     upstream_ = borrow_if_given("grad_output", grad_output);
     if (upstream_) gradients_.grad_output = &*upstream_;
   }
@@ -56,7 +60,9 @@ class HeadArrays {
   /// Calls `op(linear, arguments..., gradients, options, context)`, and returns the results.
   template <class Op, class... Arguments>
   nb::list run(Op op, const Arguments&... arguments) {
-    call_.run(linear_.weight.value(), [&](const Context& context) { op(linear_, arguments..., gradients_, options_, context); });
+    call_.run(linear_.weight.value(), [&](const Context& context) {
+      op(linear_, arguments..., gradients_, options_, context);
+    });
     nb::list all;
     for (Array& result : results_) all.append(result.reduced_result());
     if (gradients_.grads.input != nullptr && !linear_.bias) all.append(nb::none());
@@ -73,8 +79,9 @@ class HeadArrays {
   ops::HeadGradients gradients_;
 };
 
-nb::list linear_cross_entropy(bool with_grad, handle layer, handle sizes, handle target, handle weight,
-                              handle sample_weight, handle config, handle dtype, handle grad_output) {
+nb::list linear_cross_entropy(bool with_grad, handle layer, handle sizes, handle target,
+                              handle weight, handle sample_weight, handle config, handle dtype,
+                              handle grad_output) {
   constexpr std::string_view kOp = "linear_cross_entropy";
   HeadArrays head(kOp, layer, sizes);
   const View labels = head.borrow("target", target, Role::kTarget);
@@ -92,7 +99,8 @@ nb::list linear_token_logprobs(handle layer, handle sizes, handle target, handle
   HeadArrays head(kOp, layer, sizes);
   const View labels = head.borrow("target", target, Role::kTarget);
   const ops::ResultForm form = ops::head_result_form(head.linear(), ops::Reduction::kNone);
-  const ops::TokenScores scores{&head.add_result(form), &head.add_result(form), &head.add_result({DType::kBool, form.shape})};
+  const ops::TokenScores scores{&head.add_result(form), &head.add_result(form),
+                                &head.add_result({DType::kBool, form.shape})};
   return head.run(ops::linear_token_logprobs, labels, scores, read_score_options(kOp, config));
 }
 
@@ -103,22 +111,27 @@ nb::list linear_distillation_loss(bool with_grad, handle layer, handle sizes, ha
   const ops::Linear teacher = head.read_linear(kTeacherNames, teacher_layer);
   ops::DistillationOptions options = read_distillation_options(kOp, config);
   options.sample_weight = head.borrow_if_given("sample_weight", sample_weight);
-  const MutableView& loss = head.add_result(ops::head_result_form(head.linear(), options.reduction, &teacher));
+  const MutableView& loss =
+      head.add_result(ops::head_result_form(head.linear(), options.reduction, &teacher));
   if (with_grad) head.ask_for_gradients(grad_output);
-  return head.run(ops::linear_distillation_loss, teacher, ops::DistillationResults{.loss = &loss}, options);
+  return head.run(ops::linear_distillation_loss, teacher, ops::DistillationResults{.loss = &loss},
+                  options);
 }
 
-detail::LayerTensors read_layer_tensors(std::string_view op, const LayerNames& names, handle layer) {
-  return {read_tensor(op, names[0], layer[0]), read_tensor(op, names[1], layer[1]), read_optional_tensor(op, names[2], layer[2])};
+detail::LayerTensors read_layer_tensors(std::string_view op, const LayerNames& names,
+                                        handle layer) {
+  return {read_tensor(op, names[0], layer[0]), read_tensor(op, names[1], layer[1]),
+          read_optional_tensor(op, names[2], layer[2])};
 }
 
-nb::object tensor_linear_cross_entropy(handle layer, handle sizes, handle target, handle weight, handle sample_weight,
-                                       handle config, handle dtype) {
+nb::object tensor_linear_cross_entropy(handle layer, handle sizes, handle target, handle weight,
+                                       handle sample_weight, handle config, handle dtype) {
   constexpr std::string_view kOp = "linear_cross_entropy";
   const Tensor loss = detail::linear_cross_entropy(
       read_layer_tensors(kOp, kStudentNames, layer), read_tensor(kOp, "target", target),
-      read_optional_tensor(kOp, "weight", weight), read_optional_tensor(kOp, "sample_weight", sample_weight),
-      read_loss_options(kOp, config), read_head_options(kOp, sizes[0], sizes[1]));
+      read_optional_tensor(kOp, "weight", weight),
+      read_optional_tensor(kOp, "sample_weight", sample_weight), read_loss_options(kOp, config),
+      read_head_options(kOp, sizes[0], sizes[1]));
   return nb::cast(loss.to(read_dtype(kOp, dtype, loss.dtype())));
 }
 
@@ -130,12 +143,14 @@ nb::object tensor_linear_token_logprobs(handle layer, handle sizes, handle targe
   return nb::make_tuple(scores.logprob, scores.entropy, scores.correct);
 }
 
-nb::object tensor_linear_distillation_loss(handle layer, handle sizes, handle teacher, handle sample_weight, handle config) {
+nb::object tensor_linear_distillation_loss(handle layer, handle sizes, handle teacher,
+                                           handle sample_weight, handle config) {
   constexpr std::string_view kOp = "linear_distillation_loss";
   return nb::cast(detail::linear_distillation_loss(
-      read_layer_tensors(kOp, kStudentNames, layer), read_layer_tensors(kOp, kTeacherNames, teacher),
-      read_optional_tensor(kOp, "sample_weight", sample_weight), read_distillation_options(kOp, config),
-      read_head_options(kOp, sizes[0], sizes[1])));
+      read_layer_tensors(kOp, kStudentNames, layer),
+      read_layer_tensors(kOp, kTeacherNames, teacher),
+      read_optional_tensor(kOp, "sample_weight", sample_weight),
+      read_distillation_options(kOp, config), read_head_options(kOp, sizes[0], sizes[1])));
 }
 
 }  // namespace

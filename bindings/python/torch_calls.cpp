@@ -74,9 +74,11 @@ class NamedResults {
   explicit NamedResults(const nb::dict& tensors) {
     using Field = const MutableView* ops::LossResults::*;
     static constexpr std::pair<std::string_view, Field> kFields[] = {
-        {"loss", &ops::LossResults::loss},       {"statistics", &ops::LossResults::statistics},
+        {"loss", &ops::LossResults::loss},
+        {"statistics", &ops::LossResults::statistics},
         {"logprob", &ops::LossResults::logprob},
-        {"entropy", &ops::LossResults::entropy}, {"correct", &ops::LossResults::correct}};
+        {"entropy", &ops::LossResults::entropy},
+        {"correct", &ops::LossResults::correct}};
     for (const auto& [key, tensor] : tensors) {
       const auto name = nb::cast<std::string_view>(key);
       const auto* const found = std::ranges::find(kFields, name, [](auto& f) { return f.first; });
@@ -99,14 +101,14 @@ void loss_forward(std::string_view op, handle x, handle target, handle weight, h
   const Loss loss(op, x, target, weight, sample_weight, config);
   const NamedResults results(wanted);
   run_with_torch(loss.logits, [&](const Context& context) {
-    ops::loss_forward(loss.logits, loss.target, *results, loss.options, {}, context,
-                      loss.names);
+    ops::loss_forward(loss.logits, loss.target, *results, loss.options, {}, context, loss.names);
   });
 }
 
 /// With an entropy, `grad` is the gradient of the logprob rather than of the loss.
 void loss_backward(handle x, handle target, handle weight, handle sample_weight, handle config,
-                   handle statistics, handle entropy, handle grad, handle entropy_grad, handle out) {
+                   handle statistics, handle entropy, handle grad, handle entropy_grad,
+                   handle out) {
   const Loss loss("cross_entropy", x, target, weight, sample_weight, config);
   const MutableView saved = borrow(statistics);
   const MutableView upstream = borrow(grad);
@@ -124,7 +126,9 @@ void loss_backward(handle x, handle target, handle weight, handle sample_weight,
 /// The arguments that both passes of a distillation share.
 struct Distillation {
   Distillation(handle x, handle target, handle sample_weight, handle config)
-      : student(borrow(x)), teacher(borrow(target)), options(read_distillation_options("distillation_loss", config)) {
+      : student(borrow(x)),
+        teacher(borrow(target)),
+        options(read_distillation_options("distillation_loss", config)) {
     options.sample_weight = borrow_optional(sample_weight);
   }
 
@@ -140,14 +144,17 @@ struct Distillation {
   ops::DistillationOptions options;
 };
 
-void distill(handle student, handle teacher, handle sample_weight, handle config, handle loss, handle summary) {
-  Distillation(student, teacher, sample_weight, config).run({.loss = *Optional(loss), .summary = *Optional(summary)});
+void distill(handle student, handle teacher, handle sample_weight, handle config, handle loss,
+             handle summary) {
+  Distillation(student, teacher, sample_weight, config)
+      .run({.loss = *Optional(loss), .summary = *Optional(summary)});
 }
 
 void distill_backward(handle student, handle teacher, handle sample_weight, handle config,
                       handle summaries, handle grad_output, handle out) {
   Distillation(student, teacher, sample_weight, config)
-      .run({.grad = *Optional(out)}, *Optional(grad_output), {ops::DistillationStage::Kind::kFinish, *Optional(summaries)});
+      .run({.grad = *Optional(out)}, *Optional(grad_output),
+           {ops::DistillationStage::Kind::kFinish, *Optional(summaries)});
 }
 
 View borrow_option(std::string_view /*name*/, handle tensor, bool /*is_integer*/) {

@@ -14,7 +14,8 @@ using nb::handle;
 
 /// For a callback, which must not keep it. The caller holds the GIL.
 nb::object lend(const View& view) {
-  const MutableView writable(const_cast<void*>(view.data()), view.dtype(), view.shape(), view.strides(), view.device());
+  const MutableView writable(const_cast<void*>(view.data()), view.dtype(), view.shape(),
+                             view.strides(), view.device());
   return export_view(writable, nb::none()).attr("__dlpack__")();
 }
 
@@ -22,7 +23,9 @@ nb::object lend(const View& view) {
 class GroupShards final : public ops::Shards {
  public:
   explicit GroupShards(handle group)
-      : group_(group), size_(nb::cast<int>(group.attr("size"))), rank_(nb::cast<int>(group.attr("rank"))) {}
+      : group_(group),
+        size_(nb::cast<int>(group.attr("size"))),
+        rank_(nb::cast<int>(group.attr("rank"))) {}
 
   int size() const override { return size_; }
   int rank() const override { return rank_; }
@@ -94,8 +97,10 @@ ops::Linear read_teacher(std::string_view op, const nb::tuple& teacher) {
 class HeadPass {
  public:
   HeadPass(std::string_view op, const nb::tuple& layer, const nb::tuple& pass)
-      : linear_(read_layer(op, layer)), options_(read_head_options(op, pass[0], pass[1])),
-        upstream_(pass[6]), entropy_upstream_(pass[7]) {
+      : linear_(read_layer(op, layer)),
+        options_(read_head_options(op, pass[0], pass[1])),
+        upstream_(pass[6]),
+        entropy_upstream_(pass[7]) {
     if (!pass[2].is_none()) options_.shards = &shards_.emplace(pass[2]);
     if (!pass[3].is_none()) {
       options_.products = &products_.emplace(pass[3]);
@@ -104,7 +109,8 @@ class HeadPass {
     if (!pass[4].is_none()) options_.kept_logits = {borrow(pass[4]), nb::cast<bool>(pass[5])};
     gradients_ = {.grad_output = *upstream_, .entropy_grad = *entropy_upstream_};
     ops::LinearGrads& grads = gradients_.grads;
-    const std::array places = {&grads.input, &grads.weight, &grads.bias, &grads.low_rank_input, &grads.low_rank_weight};
+    const std::array places = {&grads.input, &grads.weight, &grads.bias, &grads.low_rank_input,
+                               &grads.low_rank_weight};
     std::size_t i = 0;
     for (const handle grad : pass[8]) {
       if (!grad.is_none()) *places.at(i) = &grads_.at(i).emplace(borrow(grad));
@@ -137,8 +143,8 @@ class HeadPass {
   ops::HeadGradients gradients_;
 };
 
-void head_loss(const nb::tuple& layer, const nb::tuple& pass, handle target, handle weight, handle sample_weight,
-               handle config, handle loss) {
+void head_loss(const nb::tuple& layer, const nb::tuple& pass, handle target, handle weight,
+               handle sample_weight, handle config, handle loss) {
   const std::string_view op = layer[1].is_none() ? "cross_entropy" : "linear_cross_entropy";
   const HeadPass head(op, layer, pass);
   ops::LossOptions options = read_loss_options(op, config);
@@ -148,36 +154,44 @@ void head_loss(const nb::tuple& layer, const nb::tuple& pass, handle target, han
 }
 
 /// `results` has the first few of the TokenScores.
-void head_scores(const nb::tuple& layer, const nb::tuple& pass, handle target, handle config, const nb::list& results) {
+void head_scores(const nb::tuple& layer, const nb::tuple& pass, handle target, handle config,
+                 const nb::list& results) {
   constexpr std::string_view kOp = "token_logprobs";
-  const auto result = [&](std::size_t i) { return Optional(i < results.size() ? handle(results[i]) : handle(Py_None)); };
+  const auto result = [&](std::size_t i) {
+    return Optional(i < results.size() ? handle(results[i]) : handle(Py_None));
+  };
   HeadPass(kOp, layer, pass)
       .run(ops::linear_token_logprobs, borrow_named(kOp, "target", target),
-           ops::TokenScores{*result(0), *result(1), *result(2), *result(3)}, read_score_options(kOp, config));
+           ops::TokenScores{*result(0), *result(1), *result(2), *result(3)},
+           read_score_options(kOp, config));
 }
 
-void head_picks(const nb::tuple& layer, const nb::tuple& pass, handle index, handle config, handle logprobs) {
+void head_picks(const nb::tuple& layer, const nb::tuple& pass, handle index, handle config,
+                handle logprobs) {
   constexpr std::string_view kOp = "gather_logprobs";
   HeadPass(kOp, layer, pass)
-      .run(ops::linear_gather_logprobs, borrow_named(kOp, "index", index), borrow(logprobs), read_score_options(kOp, config));
+      .run(ops::linear_gather_logprobs, borrow_named(kOp, "index", index), borrow(logprobs),
+           read_score_options(kOp, config));
 }
 
 constexpr std::string_view kDistillationHead = "linear_distillation_loss";
 
-void head_divergence(const nb::tuple& layer, const nb::tuple& pass, const nb::tuple& teacher, handle sample_weight,
-                     handle config, handle loss, handle entropy) {
+void head_divergence(const nb::tuple& layer, const nb::tuple& pass, const nb::tuple& teacher,
+                     handle sample_weight, handle config, handle loss, handle entropy) {
   constexpr std::string_view kOp = kDistillationHead;
   const HeadPass head(kOp, layer, pass);
   ops::DistillationOptions options = read_distillation_options(kOp, config);
   options.sample_weight = borrow_if_given(kOp, "sample_weight", sample_weight);
   head.run(ops::linear_distillation_loss, read_teacher(kOp, teacher),
-           ops::DistillationResults{.loss = *Optional(loss), .entropy = *Optional(entropy)}, options);
+           ops::DistillationResults{.loss = *Optional(loss), .entropy = *Optional(entropy)},
+           options);
 }
 
-std::int64_t kept_logits_bytes(std::string_view op, const nb::tuple& layer, const nb::tuple& pass, bool weight_learns,
-                               handle teacher) {
+std::int64_t kept_logits_bytes(std::string_view op, const nb::tuple& layer, const nb::tuple& pass,
+                               bool weight_learns, handle teacher) {
   const HeadPass head(op, layer, pass);
-  if (teacher.is_none()) return ops::kept_logits_bytes(head.linear(), head.options(), weight_learns);
+  if (teacher.is_none())
+    return ops::kept_logits_bytes(head.linear(), head.options(), weight_learns);
   const ops::Linear other = read_teacher(op, nb::cast<nb::tuple>(teacher));
   return ops::kept_logits_bytes(head.linear(), head.options(), weight_learns, &other);
 }

@@ -22,7 +22,9 @@ inline MutableView borrow_named(std::string_view op, std::string_view name, nb::
   return *view;
 }
 
-inline MutableView borrow(nb::handle tensor) { return borrow_named("softlane.torch", "a tensor", tensor); }
+inline MutableView borrow(nb::handle tensor) {
+  return borrow_named("softlane.torch", "a tensor", tensor);
+}
 
 inline std::optional<MutableView> borrow_optional(nb::handle tensor) {
   return tensor.is_none() ? std::nullopt : std::optional(borrow(tensor));

@@ -161,16 +161,25 @@ typedef struct softlane_linear {
   { sizeof(softlane_linear), NULL, NULL, NULL, NULL, NULL, NULL, 0, 0 }
 
 /* The heads: the same losses on a layer's logits, which are made a few tokens at a time. */
-softlane_status softlane_linear_cross_entropy(const softlane_linear* linear, const softlane_array* target,
-                                              const softlane_array* loss, const softlane_loss_options* options, void* stream);
+softlane_status softlane_linear_cross_entropy(const softlane_linear* linear,
+                                              const softlane_array* target,
+                                              const softlane_array* loss,
+                                              const softlane_loss_options* options, void* stream);
 /* The next two take the options' ignore_index, softcap, temperature and grad_output. */
-softlane_status softlane_linear_token_logprobs(const softlane_linear* linear, const softlane_array* target,
-                                               const softlane_array* logprob, const softlane_array* entropy,
+softlane_status softlane_linear_token_logprobs(const softlane_linear* linear,
+                                               const softlane_array* target,
+                                               const softlane_array* logprob,
+                                               const softlane_array* entropy,
                                                const softlane_loss_options* options, void* stream);
-softlane_status softlane_linear_gather_logprobs(const softlane_linear* linear, const softlane_array* index,
-                                                const softlane_array* logprobs, const softlane_loss_options* options, void* stream);
-softlane_status softlane_linear_distillation_loss(const softlane_linear* student, const softlane_linear* teacher,
-                                                  const softlane_array* loss, const softlane_distillation_options* options, void* stream);
+softlane_status softlane_linear_gather_logprobs(const softlane_linear* linear,
+                                                const softlane_array* index,
+                                                const softlane_array* logprobs,
+                                                const softlane_loss_options* options, void* stream);
+softlane_status softlane_linear_distillation_loss(const softlane_linear* student,
+                                                  const softlane_linear* teacher,
+                                                  const softlane_array* loss,
+                                                  const softlane_distillation_options* options,
+                                                  void* stream);
 
 typedef struct softlane_sampling_options {
   size_t size;

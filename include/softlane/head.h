@@ -73,13 +73,13 @@ class Products {
  public:
   virtual ~Products() = default;
 
-  /// out = a b, or out += a b. Each is a matrix that is not empty, with a stride of 1 along one dim.
-  /// `out` has the dtype of the other two, or is float32.
+  /// out = a b, or out += a b. Each is a matrix that is not empty, with a stride of 1 along one
+  /// dim. `out` has the dtype of the other two, or is float32.
   virtual void multiply(const View& a, const View& b, const MutableView& out, bool adds) = 0;
 };
 
-/// Whether this CPU has a unit for matrices in half precision, which softlane's products do not use:
-/// Intel's AMX, or Arm's BF16 or SME. A library that does use it is then the faster one.
+/// Whether this CPU has a unit for matrices in half precision, which softlane's products do not
+/// use: Intel's AMX, or Arm's BF16 or SME. A library that does use it is then the faster one.
 bool cpu_has_matrix_unit();
 
 /// Room for all logits, so that a later call for the gradients need not make them again.
@@ -158,9 +158,9 @@ ResultForm head_result_form(const Linear& linear, Reduction reduction,
 // a second call. If they are too large, the first call can find the gradients of a sum or a mean,
 // and scale_gradient() finishes them.
 
-/// The bytes of a KeptLogits, or 0 if the logits should not be kept: they exceed the budget. Without
-/// a budget they may also take the room of the float32 sums that a weight in half precision needs
-/// over several chunks, if `weight_learns`.
+/// The bytes of a KeptLogits, or 0 if the logits should not be kept: they exceed the budget.
+/// Without a budget they may also take the room of the float32 sums that a weight in half precision
+/// needs over several chunks, if `weight_learns`.
 std::int64_t kept_logits_bytes(const Linear& linear, const HeadOptions& head, bool weight_learns,
                                const Linear* teacher = nullptr);
 

@@ -250,13 +250,13 @@ def token_logprobs(
     if linear_weight is not None:
         head = (logits, linear_weight, linear_bias), (memory_budget, num_classes)
         if isinstance(logits, Tensor):
-            return TokenLogprobs(*_native.tensor_linear_token_logprobs(*head, beside(logits, target), config))
+            return TokenLogprobs(
+                *_native.tensor_linear_token_logprobs(*head, beside(logits, target), config)
+            )
         return TokenLogprobs(*_native.linear_token_logprobs(*head, target, config))
     if linear_bias is not None or num_classes is not None:
         name = "num_classes" if linear_bias is None else "linear_bias"
         raise ValueError(f"token_logprobs: {name} is given, but linear_weight is not")
     if isinstance(logits, Tensor):
-        return TokenLogprobs(
-            *_native.tensor_token_logprobs(logits, beside(logits, target), config)
-        )
+        return TokenLogprobs(*_native.tensor_token_logprobs(logits, beside(logits, target), config))
     return TokenLogprobs(*_native.token_logprobs(logits, target, config))

@@ -44,8 +44,12 @@ def linear_cross_entropy(
     head = (input, linear_weight, linear_bias), (memory_budget, num_classes)
     if isinstance(input, Tensor):
         labels = beside(input, target)
-        return _native.tensor_linear_cross_entropy(*head, labels, weight, sample_weight, config, dtype)
-    return _native.linear_cross_entropy(False, *head, target, weight, sample_weight, config, dtype, None)[0]
+        return _native.tensor_linear_cross_entropy(
+            *head, labels, weight, sample_weight, config, dtype
+        )
+    return _native.linear_cross_entropy(
+        False, *head, target, weight, sample_weight, config, dtype, None
+    )[0]
 
 
 def linear_cross_entropy_with_grad(
@@ -76,7 +80,11 @@ def linear_cross_entropy_with_grad(
     """
     config = LossConfig(ignore_index, reduction, label_smoothing, -1, softcap, temperature, z_loss)
     head = (input, linear_weight, linear_bias), (memory_budget, num_classes)
-    return tuple(_native.linear_cross_entropy(True, *head, target, weight, sample_weight, config, dtype, grad_output))
+    return tuple(
+        _native.linear_cross_entropy(
+            True, *head, target, weight, sample_weight, config, dtype, grad_output
+        )
+    )
 
 
 def linear_distillation_loss(
@@ -107,7 +115,9 @@ def linear_distillation_loss(
         scale: What the student's logits are multiplied by, before their cap.
         teacher_scale: The same for the teacher.
     """
-    config = DistillationConfig(beta, temperature, softcap, teacher_softcap, reduction, scale, teacher_scale)
+    config = DistillationConfig(
+        beta, temperature, softcap, teacher_softcap, reduction, scale, teacher_scale
+    )
     head = (input, linear_weight, linear_bias), (memory_budget, num_classes)
     others = (teacher_input, teacher_weight, teacher_bias), sample_weight, config
     if isinstance(input, Tensor):
@@ -139,7 +149,9 @@ def linear_distillation_loss_with_grad(
 
     They and `grad_output` are as in `linear_cross_entropy_with_grad`.
     """
-    config = DistillationConfig(beta, temperature, softcap, teacher_softcap, reduction, scale, teacher_scale)
+    config = DistillationConfig(
+        beta, temperature, softcap, teacher_softcap, reduction, scale, teacher_scale
+    )
     head = (input, linear_weight, linear_bias), (memory_budget, num_classes)
     others = (teacher_input, teacher_weight, teacher_bias), sample_weight, config
     return tuple(_native.linear_distillation_loss(True, *head, *others, grad_output))

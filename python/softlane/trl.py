@@ -97,8 +97,12 @@ def _divergence(
     caps = student_final_logit_softcapping, teacher_final_logit_softcapping
     scales = student_logit_scale, teacher_logit_scale
     config = DistillationConfig(beta, temperature, *caps, "none", *scales)
-    constant = head.Teacher._make([*(x if x is None else x.detach() for x in teacher[:3]), teacher.dtype])
-    return tuple(head.run("linear_distillation_loss", student, head.Divergence(constant, None, config)))
+    constant = head.Teacher._make(
+        [*(x if x is None else x.detach() for x in teacher[:3]), teacher.dtype]
+    )
+    return tuple(
+        head.run("linear_distillation_loss", student, head.Divergence(constant, None, config))
+    )
 
 
 class _StandIn:

@@ -6,8 +6,8 @@
 
 #include "arrays/formulas.h"
 #include "arrays/move_element.h"
-#include "cuda/cublas.h"
 #include "core/layout.h"
+#include "cuda/cublas.h"
 
 namespace softlane::arrays {
 

@@ -37,10 +37,12 @@ SOFTLANE_INLINE void take_picks(const PicksProblem& problem, std::int64_t row, I
   // In the precision of the kernels, so that the largest logit is their maximum.
   const Scaler<Real> scaler(problem.scaling);
   const double max = load_result(io, table, table.statistics, 2 * entry);
-  const DoubleWord<double> rest = double_word(load_result(io, table, table.statistics, 2 * entry + 1));
+  const DoubleWord<double> rest =
+      double_word(load_result(io, table, table.statistics, 2 * entry + 1));
   const auto for_each_own = [&](auto f) {
     for (std::int64_t k = 0; k < problem.picks; ++k) {
-      const std::int64_t column = io.load(table.picks + entry * problem.picks + k) - problem.first_class;
+      const std::int64_t column =
+          io.load(table.picks + entry * problem.picks + k) - problem.first_class;
       f(k, column >= 0 && column < problem.logits.columns ? column : -1);
     }
   };
@@ -48,10 +50,12 @@ SOFTLANE_INLINE void take_picks(const PicksProblem& problem, std::int64_t row, I
   if (problem.step == PicksProblem::Step::kRead) {
     const double log_sum = rounded(log1p_double_word(rest));
     return for_each_own([&](std::int64_t k, std::int64_t column) {
-      const double z = column < 0 ? 0 : scaler(static_cast<Real>(io.read_element(problem.logits, row, column)));
+      const double z =
+          column < 0 ? 0 : scaler(static_cast<Real>(io.read_element(problem.logits, row, column)));
       if (problem.picked != nullptr) io.store(problem.picked + row * problem.picks + k, z);
       const double logprob = column < 0 ? 0 : (z > max ? 0 : z - max) - log_sum;
-      io.store(reinterpret_cast<Real*>(table.values) + entry * problem.picks + k, static_cast<Real>(logprob));
+      io.store(reinterpret_cast<Real*>(table.values) + entry * problem.picks + k,
+               static_cast<Real>(logprob));
     });
   }
 
@@ -67,7 +71,8 @@ SOFTLANE_INLINE void take_picks(const PicksProblem& problem, std::int64_t row, I
     const DoubleWord<double> p = exp_of_difference(z > max ? max : z, max) / (rest + 1.0);
     const double before = io.read_element(problem.logits, row, column);
     const bool is_first = !equal(before, before);
-    double gradient = problem.scaling.scale * (is_first ? rounded(p * double_word(-total) + own) : own);
+    double gradient =
+        problem.scaling.scale * (is_first ? rounded(p * double_word(-total) + own) : own);
     if (scaler.is_capped()) gradient *= scaler.through_cap(Real{1}, static_cast<Real>(z));
     io.write_element(problem.logits, row, column, is_first ? gradient : before + gradient);
   });

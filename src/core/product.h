@@ -61,7 +61,8 @@ struct ProductProblem {
   StridedMatrix addend = {};
 };
 
-/// Says where the rows of a matrix lie, if no stride does: row r is the token `tokens[r]` on `axis`.
+/// Says where the rows of a matrix lie, if no stride does: row r is the token `tokens[r]` on
+/// `axis`.
 struct RowMap {
   /// Null for a matrix that has its stride.
   const Axis* axis = nullptr;

@@ -77,9 +77,9 @@ struct TokenLines {
 
   template <class F>
   auto transformed(F&& f) const {
-    return TokenLines<decltype(f(labels))>{f(labels), f(class_weight), f(sample_weight),
-                                           f(grad_output), f(entropy_grad), f(values),
-                                           f(reduced_loss), f(entropy), f(correct), f(mean_logit)};
+    return TokenLines<decltype(f(labels))>{
+        f(labels), f(class_weight), f(sample_weight), f(grad_output), f(entropy_grad),
+        f(values), f(reduced_loss), f(entropy),       f(correct),     f(mean_logit)};
   }
 };
 
@@ -137,7 +137,8 @@ class TokenSteps {
     const auto divisor = settings_.is_mean ? mean_divisor(all.weight.total(), 1) : double_word(1.0);
     const double inverse = rounded(double_word(1.0) / divisor);
     const double peak = all.peak * magnitude(inverse) * maximum(all.largest_weight, 0.0);
-    const double gain = settings_.gain_goal != 0 ? power_of_two_below(settings_.gain_goal / peak) : 1;
+    const double gain =
+        settings_.gain_goal != 0 ? power_of_two_below(settings_.gain_goal / peak) : 1;
     std::int64_t entries = 0;
     for (std::int64_t t = io_.rank(); t < settings_.tokens; t += io_.threads()) {
       Survey unused;
@@ -150,8 +151,8 @@ class TokenSteps {
     const bool is_bad = all.bad_position != kNoBadLabel;
     io_.store(table_.totals,
               TokenTotals{settings_.compacts ? entries : settings_.tokens, all.bad_position,
-                          is_bad ? io_.read_label(lines_.labels, all.bad_position) : 0, all.checksum,
-                          divisor, 1 / gain, 1});
+                          is_bad ? io_.read_label(lines_.labels, all.bad_position) : 0,
+                          all.checksum, divisor, 1 / gain, 1});
   }
 
   /// Writes the caller's results. A token that does not count gets zeros.
@@ -240,11 +241,13 @@ class TokenSteps {
     for (std::int64_t t = io_.rank(); t < settings_.tokens; t += io_.threads()) {
       const Token token = read_token(t, own);
       if (!token.counts) continue;
-      own.weight.add(double_word(token.weight) * double_word(read_or(lines_.class_weight, token.label, 1)));
+      own.weight.add(double_word(token.weight) *
+                     double_word(read_or(lines_.class_weight, token.label, 1)));
       if (has_gain) own.peak = maximum(upstream_size(t) * magnitude(token.weight), own.peak);
     }
     own.largest_weight = by_class ? 0 : 1;
-    for (std::int64_t c = io_.rank(); has_gain && by_class && c < settings_.classes; c += io_.threads()) {
+    for (std::int64_t c = io_.rank(); has_gain && by_class && c < settings_.classes;
+         c += io_.threads()) {
       own.largest_weight = maximum(magnitude(io_.read(lines_.class_weight, c)), own.largest_weight);
     }
     io_.reduce(own, [](Survey& x, const Survey& other) {
@@ -262,9 +265,11 @@ class TokenSteps {
   }
 
   SOFTLANE_INLINE double upstream_size(std::int64_t t) const {
-    if (!settings_.has_picks) return magnitude(upstream(t)) + magnitude(read_or(lines_.entropy_grad, t, 0));
+    if (!settings_.has_picks)
+      return magnitude(upstream(t)) + magnitude(read_or(lines_.entropy_grad, t, 0));
     double size = 0;
-    for (std::int64_t i = t * settings_.labels_per_token; i < (t + 1) * settings_.labels_per_token; ++i) {
+    for (std::int64_t i = t * settings_.labels_per_token; i < (t + 1) * settings_.labels_per_token;
+         ++i) {
       if (is_class(io_.read_label(lines_.labels, i))) size += magnitude(upstream(i));
     }
     return size;
@@ -279,9 +284,11 @@ class TokenSteps {
     put(table_.tokens, entry, token.counts ? t : kNone);
     put(table_.labels, entry, token.counts ? token.label : kNone);
     put(table_.weights, entry, token.counts ? token.weight : 0.0);
-    put(table_.entropy_upstream, entry, token.counts ? factor * read_or(lines_.entropy_grad, t, 0) : 0.0);
+    put(table_.entropy_upstream, entry,
+        token.counts ? factor * read_or(lines_.entropy_grad, t, 0) : 0.0);
     if (!settings_.has_picks) {
-      return put(table_.upstream, entry, token.counts ? settings_.sign * factor * upstream(t) : 0.0);
+      return put(table_.upstream, entry,
+                 token.counts ? settings_.sign * factor * upstream(t) : 0.0);
     }
     const std::int64_t picks = settings_.labels_per_token;
     double total = 0;
@@ -305,7 +312,8 @@ class TokenSteps {
     if (lines_.mean_logit.data == nullptr) return;
     if (!counts) return io_.write(lines_.mean_logit, t, 0);
     // The loss against a uniform target is the logsumexp minus the mean.
-    const DoubleWord<double> log_sum = log1p_double_word(double_word(result(table_.statistics, 2 * entry + 1)));
+    const DoubleWord<double> log_sum =
+        log1p_double_word(double_word(result(table_.statistics, 2 * entry + 1)));
     const double below_max = result(table_.uniform_loss, entry) - rounded(log_sum);
     io_.write(lines_.mean_logit, t, result(table_.statistics, 2 * entry) - below_max);
   }

@@ -19,8 +19,8 @@ bool has_slow_misses();
 /// published timings, Intel's cores do not: it takes as long there as two multiply-adds or more.
 bool has_fast_pairs();
 
-/// Whether it has a unit for matrices in half precision that softlane has no kernel for: Intel's AMX,
-/// or Arm's BF16 or SME.
+/// Whether it has a unit for matrices in half precision that softlane has no kernel for: Intel's
+/// AMX, or Arm's BF16 or SME.
 bool has_matrix_unit();
 
 /// The kernels of softlane::isa().

@@ -32,8 +32,9 @@ void copy_on_threads(const core::CopyProblem& problem, ThreadPool& threads, int 
                      std::ptrdiff_t term_stride = 0) {
   const std::int64_t rows = problem.to.rows;
   const std::int64_t work = rows * problem.to.columns * terms;
-  const auto workers = static_cast<int>(std::clamp<std::int64_t>(
-      std::min(work / (4 * tuning::thresholds.elements_per_thread), rows), 1, std::max(threads.size(), 1)));
+  const auto workers = static_cast<int>(
+      std::clamp<std::int64_t>(std::min(work / (4 * tuning::thresholds.elements_per_thread), rows),
+                               1, std::max(threads.size(), 1)));
   const auto copy = active_kernels().products->copy;
   parallel_for(threads, workers, [&](int worker) {
     copy({problem, rows * worker / workers, rows * (worker + 1) / workers, terms, term_stride});
@@ -49,20 +50,24 @@ ProductTask task_at(int index, const core::ProductProblem& problem, const Produc
   const std::int64_t column = index % plan.column_parts * plan.task_columns;
   const auto operand = [&](core::ProductOperand x, std::int64_t first, std::int64_t count) {
     // Making a pair rounds its halves.
-    if (plan.method == ProductMethod::kPairs) x.precision = x.values.dtype;
-    return x.with(x.values.with_rows(first, count).with_columns(slice * plan.slice_depth, plan.slice_depth));
+    if (plan.has_pairs) x.precision = x.values.dtype;
+    return x.with(
+        x.values.with_rows(first, count).with_columns(slice * plan.slice_depth, plan.slice_depth));
   };
   const auto part = [&](const core::StridedMatrix& x) {
     return x.with_rows(row, plan.task_rows).with_columns(column, plan.task_columns);
   };
   const std::int64_t rows = problem.out.rows;
-  const core::StridedMatrix out = part(plan.slices == 1 ? problem.out : slices.with_rows(slice * rows, rows));
+  const core::StridedMatrix out =
+      part(plan.slices == 1 ? problem.out : slices.with_rows(slice * rows, rows));
   const auto take = [&](std::size_t bytes) {
     return bytes == 0 ? nullptr : std::exchange(scratch, scratch + bytes);
   };
-  return {.problem = {operand(problem.a, row, plan.task_rows), operand(problem.b, column, plan.task_columns),
-                      out, slice == 0 ? part(problem.addend) : core::StridedMatrix{}},
-          .method = plan.method,
+  return {.problem = {operand(problem.a, row, plan.task_rows),
+                      operand(problem.b, column, plan.task_columns), out,
+                      slice == 0 ? part(problem.addend) : core::StridedMatrix{}},
+          .has_few_rows = plan.has_few_rows,
+          .has_pairs = plan.has_pairs,
           .block_depth = plan.block_depth,
           .block_columns = plan.block_columns,
           .packed_a = take(plan.packed_a_bytes),
@@ -78,7 +83,8 @@ void run(const core::CopyProblem& problem, const Context& context) {
   if (problem.to.rows == 0 || problem.to.columns == 0) return;
   const bool is_mapped = problem.from_rows.axis != nullptr || problem.to_rows.axis != nullptr;
   if (!is_mapped && is_dense_down_columns(problem.to)) {
-    return run({problem.from.transposed(), problem.to.transposed(), {}, {}, problem.factor}, context);
+    return run({problem.from.transposed(), problem.to.transposed(), {}, {}, problem.factor},
+               context);
   }
   const KernelFloatMode mode;
   copy_on_threads(problem, threads_of(context));
@@ -93,10 +99,12 @@ void run(const core::ProductProblem& problem, const Context& context) {
   }
   const ProductKernels& kernels = *active_kernels().products;
   ThreadPool& threads = threads_of(context);
-  const bool may_use_pairs = kernels.has_pairs && tuning::thresholds.multiplies_pairs.value_or(has_fast_pairs());
+  const bool may_use_pairs =
+      kernels.has_pairs && tuning::thresholds.multiplies_pairs.value_or(has_fast_pairs());
   const ProductPlan plan(problem, may_use_pairs, threads.size());
 
-  core::StridedMatrix slices = sums_at(nullptr, plan.sum_dtype, plan.slices * out.rows, out.columns);
+  core::StridedMatrix slices =
+      sums_at(nullptr, plan.sum_dtype, plan.slices * out.rows, out.columns);
   const std::size_t slices_bytes = plan.slices == 1 ? 0 : slices.rows * slices.row_stride;
   ThreadWorkspace own_workspace;
   Workspace& workspace = context.workspace != nullptr ? *context.workspace : own_workspace.get();

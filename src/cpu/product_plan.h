@@ -1,7 +1,7 @@
 // How a product is cut into tasks, and what the kernels get for each.
 //
-// The order of a sum depends on the method, on the length of the sum and on the result's width. It
-// never depends on the threads.
+// The order of a sum depends on whether a has few rows, on the length of the sum and on the
+// result's width. It never depends on the threads.
 #pragma once
 
 #include "core/lanes.h"
@@ -10,17 +10,6 @@
 
 namespace softlane::cpu {
 
-enum class ProductMethod {
-  /// For up to kFewRows rows of a.
-  kFewRows,
-  /// Both operands are packed, in the type of the sums.
-  kWidened,
-  /// Both operands are packed, as pairs of bfloat16.
-  kPairs,
-};
-
-inline constexpr int kFewRows = 4;
-
 /// The distance between packed rows. It is a constant, so that a tile needs one pointer for all.
 inline constexpr int kPackedRowBytes = tuning::kMostProductRowBytes + 64;
 
@@ -28,13 +17,17 @@ inline constexpr int kPackedRowBytes = tuning::kMostProductRowBytes + 64;
 inline constexpr int kRowMultiple = 8;
 inline constexpr int kColumnMultiple = 48;
 
-/// The room for `count` elements that are written in whole vectors.
-SOFTLANE_INLINE std::int64_t padded_length(std::int64_t count) { return (count | 15) + 1; }
+/// The room for `count` elements that are written two vectors at a time. It is an odd number of
+/// cache lines of floats, so that rows do not share their sets of the cache.
+SOFTLANE_INLINE std::int64_t padded_length(std::int64_t count) { return (count | 31) + 17; }
 
 /// A part of a product, for one thread. The buffers are aligned to a cache line.
 struct ProductTask {
   core::ProductProblem problem;
-  ProductMethod method;
+  /// Whether b is read where it lies, and not packed.
+  bool has_few_rows;
+  /// Whether what is packed is pairs of bfloat16, and not numbers in the type of the sums.
+  bool has_pairs;
   /// The columns of the operands, and the rows of b, that are packed at a time.
   std::int64_t block_depth;
   std::int64_t block_columns;
@@ -72,7 +65,9 @@ struct ProductPlan {
     return packed_a_bytes + packed_b_bytes + staged_bytes + waiting_bytes + sums_bytes;
   }
 
-  ProductMethod method;
+  /// As in a ProductTask.
+  bool has_few_rows;
+  bool has_pairs;
   DType sum_dtype;
   /// A long sum is cut into slices, whose results are added up at the end.
   int slices;

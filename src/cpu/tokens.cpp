@@ -34,16 +34,19 @@ struct TokenIo {
     return label;
   }
 
-  static void write(const core::Line& line, std::int64_t i, double x) { write_if_wanted(line, i, x); }
+  static void write(const core::Line& line, std::int64_t i, double x) {
+    write_if_wanted(line, i, x);
+  }
 
-  static double read_element(const core::StridedMatrix& matrix, std::int64_t row, std::int64_t column) {
+  static double read_element(const core::StridedMatrix& matrix, std::int64_t row,
+                             std::int64_t column) {
     return core::with_floating(matrix.dtype, [&]<class T>(std::type_identity<T>) {
       return core::convert<double>(core::load_unaligned<T>(matrix.at(row, column)));
     });
   }
 
-  static void write_element(const core::StridedMatrix& matrix, std::int64_t row, std::int64_t column,
-                            double x) {
+  static void write_element(const core::StridedMatrix& matrix, std::int64_t row,
+                            std::int64_t column, double x) {
     core::with_floating(matrix.dtype, [&]<class T>(std::type_identity<T>) {
       core::store_unaligned(matrix.at(row, column), core::convert<T>(without_payload(x)));
     });

@@ -72,6 +72,9 @@ inline constexpr int kStripBytes = 2048;
 /// loads and stores the result once more, and a panel of such rows should stay in L1.
 inline constexpr int kMostProductRowBytes = 1536;
 
+/// Up to this many rows of a product's result, packing the other operand costs more than it saves.
+inline constexpr int kFewRows = 16;
+
 /// The most slices that a product's long sums are cut into, so that threads can share them.
 inline constexpr int kMostSlices = 16;
 

@@ -17,7 +17,8 @@ void check_status(int status) {
 
 int as_int(std::int64_t size) {
   if (size > INT_MAX) {
-    core::fail<ValueError>("matmul", "a size or a stride is ", size, ", but cuBLAS takes up to ", INT_MAX);
+    core::fail<ValueError>("matmul", "a size or a stride is ", size, ", but cuBLAS takes up to ",
+                           INT_MAX);
   }
   return static_cast<int>(size);
 }
@@ -53,10 +54,10 @@ void multiply(const Product& product, Stream stream) {
   const Factor& a = product.a;
   const Factor& b = product.b;
   check_status(gemm(handle, b.is_transposed, a.is_transposed, as_int(product.n), as_int(product.m),
-                    as_int(product.k), number(true), b.data, type, as_int(b.pitch), b.batch_stride, a.data,
-                    type, as_int(a.pitch), a.batch_stride, number(product.adds), product.out,
-                    kTypes.at(static_cast<std::size_t>(product.out_dtype)), as_int(product.out_pitch),
-                    product.m * product.out_pitch, as_int(product.batch),
+                    as_int(product.k), number(true), b.data, type, as_int(b.pitch), b.batch_stride,
+                    a.data, type, as_int(a.pitch), a.batch_stride, number(product.adds),
+                    product.out, kTypes.at(static_cast<std::size_t>(product.out_dtype)),
+                    as_int(product.out_pitch), product.m * product.out_pitch, as_int(product.batch),
                     is_double ? kComputeDouble : kComputeFloat, kAnyAlgorithm));
 }
 

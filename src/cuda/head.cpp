@@ -8,7 +8,8 @@ namespace softlane::cuda {
 namespace {
 
 CopySide side_of(Submission& submission, const core::StridedMatrix& x, const core::RowMap& map) {
-  const Axis rows = map.axis != nullptr ? submission.translate(*map.axis) : Axis{x.row_stride, 0, {}, nullptr};
+  const Axis rows =
+      map.axis != nullptr ? submission.translate(*map.axis) : Axis{x.row_stride, 0, {}, nullptr};
   return {{{x.data, x.dtype, false, rows}, x.column_stride}, map.tokens};
 }
 
@@ -20,7 +21,8 @@ bool is_aligned(const core::StridedMatrix& x) {
 /// For a kernel that strides over `items`, of which a block takes `per_block` at a time.
 std::int64_t blocks_for(const Submission& submission, std::int64_t items, int per_block) {
   const Limits& limits = submission.limits();
-  return std::min({(items - 1) / per_block + 1, std::int64_t{32} * limits.multiprocessors, limits.grid_blocks});
+  return std::min(
+      {(items - 1) / per_block + 1, std::int64_t{32} * limits.multiprocessors, limits.grid_blocks});
 }
 
 }  // namespace
@@ -38,14 +40,18 @@ void run(const core::CopyProblem& problem, Stream stream) {
                                 .factor = problem.factor};
   const std::int64_t pieces = to.rows * ((to.columns - 1) / CopyArguments::kPieceSize + 1);
   submission.launch(runtime().small_kernel(SmallKernel::kCopy),
-                    {blocks_for(submission, pieces, kMostThreads / kWarpSize), kMostThreads}, &arguments);
+                    {blocks_for(submission, pieces, kMostThreads / kWarpSize), kMostThreads},
+                    &arguments);
 }
 
 void run(const core::TokenProblem<core::Line>& problem, Stream stream) {
   Submission submission(stream);
-  const auto lines = problem.lines.transformed([&](const core::Line& line) { return submission.translate(line); });
-  const TokenArguments arguments{{problem.settings, lines, problem.table}, &runtime().label_fault(stream.device)};
-  submission.launch(runtime().small_kernel(SmallKernel::kTokens), {1, kMostThreads, 1, kExchangeBytes}, &arguments);
+  const auto lines =
+      problem.lines.transformed([&](const core::Line& line) { return submission.translate(line); });
+  const TokenArguments arguments{{problem.settings, lines, problem.table},
+                                 &runtime().label_fault(stream.device)};
+  submission.launch(runtime().small_kernel(SmallKernel::kTokens),
+                    {1, kMostThreads, 1, kExchangeBytes}, &arguments);
 }
 
 void run(const core::PicksProblem& problem, Stream stream) {

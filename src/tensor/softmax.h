@@ -49,7 +49,8 @@ inline Tensor as_weights(const Tensor& x) {
 
 inline void refuse_learned_weights(std::string_view op, Inputs weights) {
   if (!is_tracked(weights)) return;
-  core::fail<Error>(op, "a weight requires a gradient, but the loss has none for it; pass its detach()");
+  core::fail<Error>(
+      op, "a weight requires a gradient, but the loss has none for it; pass its detach()");
 }
 
 /// Calls an op on views, whose errors become those of a tensor.

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <utility>
 
-#include "cpu/block_cache.h"
 #include "core/layout.h"
 #include "core/message.h"
+#include "cpu/block_cache.h"
 #include "cuda/memory.h"
 #include "softlane/tensor.h"
 

@@ -15,7 +15,7 @@ Storage::Storage(std::size_t bytes, Device where) : data(small_), device(where),
     data = on_gpu_.data();
   } else if (bytes > sizeof(small_)) {
     block_ = bytes >= cpu::kCachedFromBytes ? cpu::acquire_block(bytes)
-                                               : cpu::MemoryBlock{std::malloc(bytes), 0};
+                                            : cpu::MemoryBlock{std::malloc(bytes), 0};
     data = static_cast<std::byte*>(block_.data);
     if (data == nullptr)
       fail<MemoryError>("softlane", "could not allocate ", bytes, " bytes for a tensor");

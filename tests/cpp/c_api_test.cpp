@@ -73,7 +73,8 @@ TEST_F(FromC, TheHeads) {
   const std::int64_t column[] = {3, 1};
   double one = 1;
   const softlane_array state = {&one, SOFTLANE_FLOAT64, 1, column + 1, nullptr, SOFTLANE_CPU, 0};
-  const softlane_array weight = {logits_.data(), SOFTLANE_FLOAT64, 2, column, nullptr, SOFTLANE_CPU, 0};
+  const softlane_array weight = {logits_.data(), SOFTLANE_FLOAT64, 2, column,
+                                 nullptr,        SOFTLANE_CPU,     0};
   softlane_array grad = weight;
   grad.data = values_.data();
   softlane_linear layer = SOFTLANE_LINEAR_DEFAULTS;
@@ -81,10 +82,12 @@ TEST_F(FromC, TheHeads) {
   layer.weight = &weight;
   softlane_linear teacher = layer;
   layer.grad_weight = &grad;
-  ASSERT_EQ(softlane_linear_cross_entropy(&layer, &target_, &result_, nullptr, nullptr), SOFTLANE_OK);
+  ASSERT_EQ(softlane_linear_cross_entropy(&layer, &target_, &result_, nullptr, nullptr),
+            SOFTLANE_OK);
   EXPECT_NEAR(number_, std::log(4.0), 1e-14);
   EXPECT_THAT(values_, is_near({0.125, -0.75, 0.625}));
-  ASSERT_EQ(softlane_linear_token_logprobs(&layer, &target_, &result_, nullptr, nullptr, nullptr), SOFTLANE_OK);
+  ASSERT_EQ(softlane_linear_token_logprobs(&layer, &target_, &result_, nullptr, nullptr, nullptr),
+            SOFTLANE_OK);
   EXPECT_NEAR(number_, -std::log(4.0), 1e-14);
   EXPECT_THAT(values_, is_near({-0.125, 0.75, -0.625}));
 
@@ -92,15 +95,18 @@ TEST_F(FromC, TheHeads) {
   Three logprobs{};
   const softlane_array index = row_of(picks.data(), SOFTLANE_INT64);
   const softlane_array gathered = row_of(logprobs.data());
-  ASSERT_EQ(softlane_linear_gather_logprobs(&layer, &index, &gathered, nullptr, nullptr), SOFTLANE_OK);
+  ASSERT_EQ(softlane_linear_gather_logprobs(&layer, &index, &gathered, nullptr, nullptr),
+            SOFTLANE_OK);
   EXPECT_THAT(logprobs, is_near({std::log(0.625), 0, std::log(0.125)}));
 
   Three uniform = {0, -std::log(2.0), -std::log(5.0)};
   const softlane_array bias = row_of(uniform.data());
   teacher.bias = &bias;
-  ASSERT_EQ(softlane_linear_distillation_loss(&layer, &teacher, &result_, nullptr, nullptr), SOFTLANE_OK);
+  ASSERT_EQ(softlane_linear_distillation_loss(&layer, &teacher, &result_, nullptr, nullptr),
+            SOFTLANE_OK);
   EXPECT_THAT(values_, is_near({0.125 - 1.0 / 3, 0.25 - 1.0 / 3, 0.625 - 1.0 / 3}));
-  EXPECT_EQ(softlane_linear_distillation_loss(&layer, nullptr, &result_, nullptr, nullptr), SOFTLANE_VALUE_ERROR);
+  EXPECT_EQ(softlane_linear_distillation_loss(&layer, nullptr, &result_, nullptr, nullptr),
+            SOFTLANE_VALUE_ERROR);
   EXPECT_THAT(softlane_last_error(), HasSubstr("teacher is null"));
 }
 

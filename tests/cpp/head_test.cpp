@@ -90,13 +90,15 @@ TEST_F(Heads, TheScratchHoldsTheBudgetAndNoCopyOfTheWeight) {
 
 TEST_F(Heads, AnInterruptionEndsTheCallAndFreesItsMemory) {
   CountingMemory memory;
-  const ops::HeadOptions head{.memory_budget = 1, .memory = &memory, .between_chunks = [] { throw Broken("stop"); }};
+  const ops::HeadOptions head{
+      .memory_budget = 1, .memory = &memory, .between_chunks = [] { throw Broken("stop"); }};
   EXPECT_THROW(call(layer, labels, both, head), Broken);
   EXPECT_EQ(memory.in_use(), 0);
 }
 
 TEST_F(Heads, BadArgumentsAreNamedAndNothingIsWritten) {
-  const auto expect = [&]<class E>(const E& /*kind*/, const char* message, const std::function<void()>& work) {
+  const auto expect = [&]<class E>(const E& /*kind*/, const char* message,
+                                   const std::function<void()>& work) {
     const std::string before = loss.bytes() + dx.bytes() + dw.bytes();
     EXPECT_THAT(work, ThrowsMessage<E>(HasSubstr(message)));
     EXPECT_TRUE(loss.bytes() + dx.bytes() + dw.bytes() == before) << message;
@@ -107,30 +109,62 @@ TEST_F(Heads, BadArgumentsAreNamedAndNothingIsWritten) {
   const Array doubles(DType::kFloat64, {5, 4});
   const Array halves(DType::kFloat16, {5, 4});
   const Array by_token(kSingle, 6);
-  expect(IndexError(""), "target[4] is 5, but there are 5 classes", [&] { call(layer, bad, both); });
-  expect(IndexError(""), "target[5] is 3, but there are 3 classes", [&] { call(layer, labels, both, {.num_classes = 3}); });
-  expect(type, "target has dtype float32, but must hold integer", [&] { call(layer, by_token, both); });
-  expect(value, "target has shape (5,), but must be (6,)", [&] { call(layer, bad.broadcast(5), both); });
-  expect(value, "linear_weight has shape (5, 3), but must be (5, 4)", [&] { call({x.view(), w.broadcast({5, 3})}, labels, {}); });
-  expect(type, "linear_weight has dtype float16, but must have the input's", [&] { call({x.view(), halves.view()}, labels, both); });
-  expect(type, "float64 mixes with no other", [&] { call({.input = x.view(), .weight = doubles.view(), .dtype = kSingle}, labels, both); });
-  expect(type, "dtype is int8", [&] { call({.input = x.view(), .weight = w.view(), .dtype = DType::kInt8}, labels, both); });
-  expect(value, "linear_bias has shape (6,), but must be (5,)", [&] { call({x.view(), w.view(), by_token.view()}, labels, both); });
-  expect(value, "linear_bias is given, but linear_weight is not", [&] { call({x.view(), std::nullopt, by_token.view()}, labels, {}); });
-  expect(value, "the low-rank input has shape (5, 4)", [&] { call({x.view(), w.view(), std::nullopt, {{w.view(), w.view()}}}, labels, both); });
-  expect(value, "input has shape (), but needs", [&] { call({x.broadcast({}), w.view()}, labels, {}); });
-  expect(value, "grad_weight has shape (6, 4)", [&] { call(layer, labels, {{.weight = &dx.view()}}); });
-  expect(value, "grad_bias is asked for, but linear_bias is not", [&] { call(layer, labels, {{.bias = &dx.view()}}); });
-  expect(value, "grad_input overlaps input", [&] { call(layer, labels, {{&x.view(), &dw.view()}}); });
-  expect(value, "grad_output has shape (6,)", [&] { call(layer, labels, {both.grads, &by_token.view()}); });
-  expect(value, "entropy_grad is given", [&] { call(layer, labels, {both.grads, nullptr, &by_token.view()}); });
+  expect(IndexError(""), "target[4] is 5, but there are 5 classes",
+         [&] { call(layer, bad, both); });
+  expect(IndexError(""), "target[5] is 3, but there are 3 classes",
+         [&] { call(layer, labels, both, {.num_classes = 3}); });
+  expect(type, "target has dtype float32, but must hold integer",
+         [&] { call(layer, by_token, both); });
+  expect(value, "target has shape (5,), but must be (6,)",
+         [&] { call(layer, bad.broadcast(5), both); });
+  expect(value, "linear_weight has shape (5, 3), but must be (5, 4)", [&] {
+    call({x.view(), w.broadcast({5, 3})}, labels, {});
+  });
+  expect(type, "linear_weight has dtype float16, but must have the input's", [&] {
+    call({x.view(), halves.view()}, labels, both);
+  });
+  expect(type, "float64 mixes with no other", [&] {
+    call({.input = x.view(), .weight = doubles.view(), .dtype = kSingle}, labels, both);
+  });
+  expect(type, "dtype is int8", [&] {
+    call({.input = x.view(), .weight = w.view(), .dtype = DType::kInt8}, labels, both);
+  });
+  expect(value, "linear_bias has shape (6,), but must be (5,)", [&] {
+    call({x.view(), w.view(), by_token.view()}, labels, both);
+  });
+  expect(value, "linear_bias is given, but linear_weight is not", [&] {
+    call({x.view(), std::nullopt, by_token.view()}, labels, {});
+  });
+  expect(value, "the low-rank input has shape (5, 4)", [&] {
+    call({x.view(), w.view(), std::nullopt, {{w.view(), w.view()}}}, labels, both);
+  });
+  expect(value, "input has shape (), but needs", [&] {
+    call({x.broadcast({}), w.view()}, labels, {});
+  });
+  expect(value, "grad_weight has shape (6, 4)",
+         [&] { call(layer, labels, {{.weight = &dx.view()}}); });
+  expect(value, "grad_bias is asked for, but linear_bias is not",
+         [&] { call(layer, labels, {{.bias = &dx.view()}}); });
+  expect(value, "grad_input overlaps input", [&] {
+    call(layer, labels, {{&x.view(), &dw.view()}});
+  });
+  expect(value, "grad_output has shape (6,)", [&] {
+    call(layer, labels, {both.grads, &by_token.view()});
+  });
+  expect(value, "entropy_grad is given", [&] {
+    call(layer, labels, {both.grads, nullptr, &by_token.view()});
+  });
   expect(value, "memory_budget is 0", [&] { call(layer, labels, both, {.memory_budget = 0}); });
-  expect(value, "num_classes is 6, but must be from 1 to the 5", [&] { call(layer, labels, both, {.num_classes = 6}); });
-  expect(value, "kept_logits has dtype float32", [&] { call(layer, labels, both, {.kept_logits = {{by_token.view()}}}); });
-  expect(value, "weight has shape (6,), but must be (5,)", [&] { call(layer, labels, both, {}, {.weight = by_token.view()}); });
+  expect(value, "num_classes is 6, but must be from 1 to the 5",
+         [&] { call(layer, labels, both, {.num_classes = 6}); });
+  expect(value, "kept_logits has dtype float32",
+         [&] { call(layer, labels, both, {.kept_logits = {{by_token.view()}}}); });
+  expect(value, "weight has shape (6,), but must be (5,)",
+         [&] { call(layer, labels, both, {}, {.weight = by_token.view()}); });
   expect(value, "a shard or a dim is given", [&] { call(layer, labels, both, {}, {.dim = 0}); });
   expect(value, "temperature is 0", [&] { call(layer, labels, both, {}, {.temperature = 0}); });
-  expect(MemoryError(""), "could not allocate", [&] { call(layer, labels, both, {.memory = std::pmr::null_memory_resource()}); });
+  expect(MemoryError(""), "could not allocate",
+         [&] { call(layer, labels, both, {.memory = std::pmr::null_memory_resource()}); });
   expect(value, "teacher_weight has shape (6, 4), but must be (5, 4)", [&] {
     ops::linear_distillation_loss(layer, {x.view(), x.view()}, {.loss = &loss.view()}, {}, both);
   });

@@ -99,7 +99,9 @@ def host_products(st, torch, monkeypatch):
         ("mean", (0, 1), None, 3),
     ],
 )
-def test_only_what_counts_is_multiplied(st, torch, host_products, reduction, learners, budget, products):
+def test_only_what_counts_is_multiplied(
+    st, torch, host_products, reduction, learners, budget, products
+):
     inputs = layer(torch, torch.float32, has_bias=False)[:2]
     for i in learners:
         inputs[i].requires_grad_()
@@ -113,11 +115,15 @@ def test_only_what_counts_is_multiplied(st, torch, host_products, reduction, lea
 
 @pytest.mark.parametrize("budget", [BUDGET, None])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_pytorchs_products_serve_a_cpu_with_a_matrix_unit(st, torch, reference, host_products, dtype, budget):
+def test_pytorchs_products_serve_a_cpu_with_a_matrix_unit(
+    st, torch, reference, host_products, dtype, budget
+):
     dtype = getattr(torch, dtype)
     for reduction in ("mean", "none"):
         labels, options = reference.labels_for(TOKENS, CLASSES, {}), {"reduction": reduction}
-        got, expected = both_outcomes(st, torch, reference, layer(torch, dtype), labels, options, budget)
+        got, expected = both_outcomes(
+            st, torch, reference, layer(torch, dtype), labels, options, budget
+        )
         reference.assert_same(got, expected, margin_for(torch, dtype, "cuda"))
     assert host_products
 
@@ -141,9 +147,13 @@ def test_the_contracts_bounds_hold_at_a_real_size(st, torch, reference, dtype, b
     inputs = [torch.randn(150, 576).to(own), (torch.randn(32003, 576) / 8).to(own)]
     labels = reference.labels_for((150,), 32003, {})
     with torch.autocast("cpu", enabled=dtype == "autocast"):
-        got = reference.outcome(lambda *x: st.linear_cross_entropy(*x, labels, memory_budget=budget), inputs)
+        got = reference.outcome(
+            lambda *x: st.linear_cross_entropy(*x, labels, memory_budget=budget), inputs
+        )
     expected = reference.outcome(
-        lambda x, weight: reference.loss(x @ weight.T, labels), [x.to(rounded) for x in inputs], wide=True
+        lambda x, weight: reference.loss(x @ weight.T, labels),
+        [x.to(rounded) for x in inputs],
+        wide=True,
     )
     bounds = 1e-5, *[1e-5 if dtype == "float32" else 4e-3] * 2
     for found, exact, bound in zip(got, expected, bounds, strict=True):
@@ -319,7 +329,8 @@ def test_an_interrupt_or_a_lack_of_memory_leaves_the_head_usable(run_python):
 @pytest.mark.usefixtures("torch")
 @pytest.mark.slow
 def test_the_memory_is_flat_in_the_tokens(run_python):
-    output = run_python("""
+    output = run_python(
+        """
         import resource, torch, softlane.torch as st
         weight = torch.randn(20000, 32).bfloat16().requires_grad_()
         for tokens in (2000, 20000):
@@ -327,7 +338,9 @@ def test_the_memory_is_flat_in_the_tokens(run_python):
             labels = torch.zeros(tokens).long()
             st.linear_cross_entropy(hidden, weight, labels, memory_budget=64 << 20).backward()
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
-    """, SOFTLANE_CACHE_MB="0")
+    """,
+        SOFTLANE_CACHE_MB="0",
+    )
     few, many = map(int, output.split())
     # The logits would have grown by 1,400 MiB. The hidden states and their gradients grow by 7.
     assert many - few < 30

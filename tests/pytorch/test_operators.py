@@ -61,7 +61,19 @@ def calls_of_heads(torch, place, group):
         calls.append((name, *plain, torch.bfloat16, *task, None, None, None, *upstream, everything))
 
     def old(layer, op, config):
-        return *layer[:3], labels, None, None, op, torch.float32, 300, None, None, [True] * 3, *config
+        return (
+            *layer[:3],
+            labels,
+            None,
+            None,
+            op,
+            torch.float32,
+            300,
+            None,
+            None,
+            [True] * 3,
+            *config,
+        )
 
     scoring, gathering = old(plain, "token_logprobs", SCORES), old(plain, "gather_logprobs", PICKS)
     distilling = *teacher, ones, None, torch.float32, torch.float32, 300, None, None, [True] * 3
@@ -81,7 +93,9 @@ def test_every_operator_passes_opcheck(torch, place, request):
     dist = torch.distributed
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     request.addfinalizer(dist.destroy_process_group)
-    calls = calls_on_logits(torch, place) + calls_of_heads(torch, place, dist.group.WORLD.group_name)
+    calls = calls_on_logits(torch, place) + calls_of_heads(
+        torch, place, dist.group.WORLD.group_name
+    )
     defined = importlib.import_module("softlane.torch._library").library._op_defs
     assert {f"softlane::{name}" for name, *_ in calls} == defined
     for name, *arguments in calls:

@@ -163,7 +163,10 @@ def _loss_backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor 
 
     def by_reference(*tensors: Any) -> list[Tensor | None]:
         op = _reference.loss if saved[5] is None else _reference.token_logprobs
-        upstream = tensors[4].expand(saved[4].shape[:-1] if config.reduction == "none" else ()), tensors[5]
+        upstream = (
+            tensors[4].expand(saved[4].shape[:-1] if config.reduction == "none" else ()),
+            tensors[5],
+        )
         function = lambda *inputs: op(*inputs, dtype, config)  # noqa: E731
         return _reference.gradients(function, tensors[:4], needed, upstream)
 

@@ -28,7 +28,13 @@ def result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @operator(lambda x, _mask, _dim, dtype, *_options: torch.empty_like(x, dtype=dtype))
 def scaled_softmax(
-    x: Tensor, mask: Tensor | None, dim: Sequence[int], dtype: torch.dtype, is_log: bool, scale: float | None, causal: bool
+    x: Tensor,
+    mask: Tensor | None,
+    dim: Sequence[int],
+    dtype: torch.dtype,
+    is_log: bool,
+    scale: float | None,
+    causal: bool,
 ) -> Tensor:
     """Returns the softmax, or its logarithm, which takes no scale, mask or `causal`."""
     result = result_like(x, dtype)
@@ -38,7 +44,12 @@ def scaled_softmax(
 
 @operator(lambda _grad, output, _dim, dtype, *_options: torch.empty_like(output, dtype=dtype))
 def scaled_softmax_backward(
-    grad: Tensor, output: Tensor, dim: Sequence[int], dtype: torch.dtype, is_log: bool, scale: float | None
+    grad: Tensor,
+    output: Tensor,
+    dim: Sequence[int],
+    dtype: torch.dtype,
+    is_log: bool,
+    scale: float | None,
 ) -> Tensor:
     """Returns the gradient of the input of either."""
     result = result_like(output, dtype)
@@ -52,7 +63,12 @@ def _empty_logsumexp(x: Tensor, _bias: Any, dim: Any, keepdim: bool, dtype: Any,
 
 @operator(_empty_logsumexp)
 def scaled_logsumexp(
-    x: Tensor, bias: Tensor | None, dim: Sequence[int], keepdim: bool, dtype: torch.dtype, scale: float | None
+    x: Tensor,
+    bias: Tensor | None,
+    dim: Sequence[int],
+    keepdim: bool,
+    dtype: torch.dtype,
+    scale: float | None,
 ) -> Tensor:
     """Returns the logsumexp of `x * scale + bias`."""
     result = _empty_logsumexp(x, bias, dim, keepdim, dtype, scale)
@@ -70,7 +86,12 @@ def _empty_loss(
 
 @operator(_empty_loss)
 def loss(
-    x: Tensor, target: Tensor, weight: Tensor | None, sample_weight: Tensor | None, dtype: torch.dtype, config: LossConfig
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    sample_weight: Tensor | None,
+    dtype: torch.dtype,
+    config: LossConfig,
 ) -> tuple[Tensor, Tensor]:
     """Returns the loss, and the statistics of each row that its gradient needs."""
     result, statistics = _empty_loss(x, target, weight, sample_weight, dtype, config)
@@ -80,7 +101,12 @@ def loss(
 
 
 def loss_alone(
-    x: Tensor, target: Tensor, weight: Tensor | None, sample_weight: Tensor | None, dtype: torch.dtype, config: LossConfig
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    sample_weight: Tensor | None,
+    dtype: torch.dtype,
+    config: LossConfig,
 ) -> Tensor:
     """Returns the loss, where no gradient will be asked for."""
     if config.reduction == "none":
@@ -106,7 +132,12 @@ def _empty_scores(
 
 @operator(_empty_scores)
 def token_logprobs(
-    x: Tensor, target: Tensor, weight: Tensor | None, sample_weight: Tensor | None, dtype: torch.dtype, config: LossConfig
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    sample_weight: Tensor | None,
+    dtype: torch.dtype,
+    config: LossConfig,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns each row's logprob, statistics and entropy, and whether its label is its argmax."""
     results = _empty_scores(x, target, weight, sample_weight, dtype, config)
@@ -117,8 +148,15 @@ def token_logprobs(
 
 @operator(lambda x, *_others: torch.empty_like(x))
 def loss_backward(
-    x: Tensor, target: Tensor, weight: Tensor | None, sample_weight: Tensor | None, statistics: Tensor,
-    entropy: Tensor | None, grad: Tensor, entropy_grad: Tensor | None, config: LossConfig
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    sample_weight: Tensor | None,
+    statistics: Tensor,
+    entropy: Tensor | None,
+    grad: Tensor,
+    entropy_grad: Tensor | None,
+    config: LossConfig,
 ) -> Tensor:
     """Returns the gradient of the logits. With an entropy, `grad` is that of the logprob."""
     result = result_like(x, x.dtype)
@@ -150,7 +188,12 @@ def distillation(
 
 @operator(lambda student, *_others: torch.empty_like(student))
 def distillation_backward(
-    student: Tensor, teacher: Tensor, sample_weight: Tensor | None, summary: Tensor, grad: Tensor, config: DistillationConfig
+    student: Tensor,
+    teacher: Tensor,
+    sample_weight: Tensor | None,
+    summary: Tensor,
+    grad: Tensor,
+    config: DistillationConfig,
 ) -> Tensor:
     """Returns the gradient of the student's logits."""
     result, summaries = result_like(student, student.dtype), summary.contiguous()[None]

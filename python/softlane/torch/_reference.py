@@ -197,7 +197,9 @@ def loss(
     return ((losses if config.reduction == "none" else losses.sum()).to(dtype),)
 
 
-def token_logprobs(x: Tensor, target: Tensor, _weight: Any, _sample_weight: Any, _dtype: Any, config: LossConfig) -> tuple[Tensor, Tensor, Tensor]:
+def token_logprobs(
+    x: Tensor, target: Tensor, _weight: Any, _sample_weight: Any, _dtype: Any, config: LossConfig
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each row's logprob and entropy, and whether its label is its argmax."""
     labels = target.long()
     dim, counts = class_dim(x, config.dim), labels != config.ignore_index
@@ -225,7 +227,9 @@ def linear(layer: Any, counts: Tensor | None = None, num_classes: int | None = N
     def product(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         states = states if counts is None else states.where(counts.unsqueeze(-1), 0)
         own = states, weight[classes], None if bias is None else bias[classes]
-        return torch.nn.functional.linear(*(t if t is None else t.to(dtype).to(operand) for t in own))
+        return torch.nn.functional.linear(
+            *(t if t is None else t.to(dtype).to(operand) for t in own)
+        )
 
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         logits = product(x, layer.linear_weight, layer.linear_bias)

@@ -61,7 +61,9 @@ def _as_wide(gradients: list[Tensor]) -> list[Tensor]:
     return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in gradients]
 
 
-def _call(layer: Layer, task: Any, options: Options, upstream: Upstream, needed: Any) -> list[Tensor]:
+def _call(
+    layer: Layer, task: Any, options: Options, upstream: Upstream, needed: Any
+) -> list[Tensor]:
     arguments = flat(layer, task, options, upstream, [*needed, False, False])
     return list(OPERATORS[type(task)](*arguments))
 
@@ -71,7 +73,9 @@ def _gather(index: Tensor, *arguments: Any) -> list[Tensor]:
     return [logprobs.view(index.shape), *others]
 
 
-def _gather_backward(_vocabulary: Any, _statistics: Any, grad: Tensor, index: Tensor, *arguments: Any) -> list[Tensor]:
+def _gather_backward(
+    _vocabulary: Any, _statistics: Any, grad: Tensor, index: Tensor, *arguments: Any
+) -> list[Tensor]:
     head = _Head(arguments, index)
     return head.backward(Upstream(grad.reshape(head.task.classes.shape)))
 
@@ -81,7 +85,10 @@ def _distill(*arguments: Any) -> list[Tensor]:
     config = DistillationConfig(*arguments[14:])
     task = Divergence(Teacher._make((*arguments[3:6], teacher_dtype)), weights, config)
     needed = [is_on and (upstream is not None or task.is_reduced()) for is_on in learns]
-    layer, options = Layer._make((*arguments[:3], None, None, dtype)), Options(budget, num_classes, group)
+    layer, options = (
+        Layer._make((*arguments[:3], None, None, dtype)),
+        Options(budget, num_classes, group),
+    )
     return _as_wide(_call(layer, task, options, Upstream(upstream), needed))
 
 

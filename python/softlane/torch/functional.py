@@ -125,7 +125,9 @@ def logsumexp(
     return _autograd.logsumexp(input, None, dims, keepdim, result_type(input), None)
 
 
-def _loss_task(op: str, target: Any, weight: Any, sample_weight: Any, config: LossConfig) -> head.Loss:
+def _loss_task(
+    op: str, target: Any, weight: Any, sample_weight: Any, config: LossConfig
+) -> head.Loss:
     if weight is not None or sample_weight is not None:
         check_constant(op, weight=weight, sample_weight=sample_weight)
     return head.Loss(head.whole(target), head.whole(weight), head.whole(sample_weight), config)
@@ -258,7 +260,12 @@ def linear_cross_entropy(
             dtype=compute_type(logits.dtype), softcap=softcap, z_loss=z_loss,
             temperature=temperature, dim=input.ndim - 1,
         )  # fmt: skip
-    if memory_budget is None and options is not None and options.batch_chunk_size and linear_weight.ndim:
+    if (
+        memory_budget is None
+        and options is not None
+        and options.batch_chunk_size
+        and linear_weight.ndim
+    ):
         memory_budget = max(options.batch_chunk_size * len(linear_weight) * input.itemsize, 1)
     config = LossConfig(ignored, reduction, label_smoothing, -1, softcap, temperature, z_loss)
     layer, group = head.local_layer(op, input, linear_weight, linear_bias, group)

@@ -38,7 +38,14 @@ def _empty_picks(x: Tensor, *last: int) -> tuple[Tensor, Tensor]:
 
 @operator(lambda x, *_options: _empty_picks(x))
 def sample_tokens(
-    x: Tensor, by_row: Sequence[Tensor | None], temperature: float, top_k: int, top_p: float, min_p: float, seed: int, offset: int
+    x: Tensor,
+    by_row: Sequence[Tensor | None],
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    seed: int,
+    offset: int,
 ) -> tuple[Tensor, Tensor]:
     """Returns the tokens and their log-probabilities."""
     *filters, seeds, offsets = _joined(by_row, (temperature, top_k, top_p, min_p, seed, offset))
@@ -49,7 +56,13 @@ def sample_tokens(
 
 @operator(lambda x, *_options: torch.empty_like(x))
 def filtered_logits(
-    x: Tensor, min_keep: int, by_row: Sequence[Tensor | None], temperature: float, top_k: int, top_p: float, min_p: float
+    x: Tensor,
+    min_keep: int,
+    by_row: Sequence[Tensor | None],
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
 ) -> Tensor:
     """Returns the logits after the temperature and the filters."""
     result, filters = result_like(x, x.dtype), _joined(by_row, (temperature, top_k, top_p, min_p))
@@ -58,7 +71,9 @@ def filtered_logits(
 
 
 @operator(lambda x, k, *_options: _empty_picks(x, k))
-def best_logprobs(x: Tensor, k: int, by_row: Sequence[Tensor | None], temperature: float) -> tuple[Tensor, Tensor]:
+def best_logprobs(
+    x: Tensor, k: int, by_row: Sequence[Tensor | None], temperature: float
+) -> tuple[Tensor, Tensor]:
     """Returns the best classes and their log-probabilities."""
     _native.torch_check_top_logprobs(x, k)
     indices, values = _empty_picks(x, k)

@@ -63,13 +63,17 @@ class _Call:
         self.model, self.head = model, head
         self.hidden: Any = None
 
-    def fused(self, labels: Tensor, divisor: Any = None, weight: Any = None, **options: Any) -> Tensor:
+    def fused(
+        self, labels: Tensor, divisor: Any = None, weight: Any = None, **options: Any
+    ) -> Tensor:
         """Returns the loss. With a `divisor`, that is the sum divided by it."""
         layer = _layer.operands(self.model, self.hidden.flatten(0, -2))
         options |= _layer.logit_options(self.model)
         if divisor is not None:
             options["reduction"] = "sum"
-        task = Loss(labels.flatten().to(layer.input.device), weight, None, LossConfig(dim=-1, **options))
+        task = Loss(
+            labels.flatten().to(layer.input.device), weight, None, LossConfig(dim=-1, **options)
+        )
         (loss,) = run("linear_cross_entropy", layer, task)
         count_fused()
         return loss if divisor is None else loss / torch.as_tensor(divisor, device=loss.device)

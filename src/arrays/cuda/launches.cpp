@@ -102,9 +102,17 @@ void run(const MoveProblem& problem, int device) {
 }
 
 void run(const ProductProblem& problem, int device) {
-  cuda::cublas::multiply({.dtype = problem.dtype, .out_dtype = problem.dtype, .m = problem.m, .n = problem.n,
-                          .k = problem.k, .a = problem.a, .b = problem.b, .out = problem.output,
-                          .out_pitch = problem.n, .batch = problem.batch}, {device});
+  cuda::cublas::multiply({.dtype = problem.dtype,
+                          .out_dtype = problem.dtype,
+                          .m = problem.m,
+                          .n = problem.n,
+                          .k = problem.k,
+                          .a = problem.a,
+                          .b = problem.b,
+                          .out = problem.output,
+                          .out_pitch = problem.n,
+                          .batch = problem.batch},
+                         {device});
 }
 
 }  // namespace softlane::arrays::on_gpu

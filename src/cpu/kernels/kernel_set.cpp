@@ -12,7 +12,7 @@ Kernel find(core::OpKind op, Precision precision) {
 
 }  // namespace
 
-constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal, find, selection_kernels,
-                                   distill_row, &kProductKernels};
+constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal,  find,
+                                   selection_kernels,  distill_row, &kProductKernels};
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

@@ -7,15 +7,17 @@
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
 
+template <class Format>
+void multiply_as(const ProductTask& task) {
+  task.has_few_rows ? multiply_few_rows<Format>(task) : PackedProduct<Format>(task).run();
+}
+
 void multiply(const ProductTask& task) {
-  const bool is_double = task.problem.a.precision == DType::kFloat64;
-  if (task.method == ProductMethod::kFewRows) {
-    return is_double ? multiply_few_rows<double>(task) : multiply_few_rows<float>(task);
-  }
 #ifdef SOFTLANE_WITH_PAIRS
-  if (task.method == ProductMethod::kPairs) return PackedProduct<Pairs>(task).run();
+  if (task.has_pairs) return multiply_as<Pairs>(task);
 #endif
-  is_double ? PackedProduct<Widened<double>>(task).run() : PackedProduct<Widened<float>>(task).run();
+  const bool is_double = task.problem.a.precision == DType::kFloat64;
+  is_double ? multiply_as<Widened<double>>(task) : multiply_as<Widened<float>>(task);
 }
 
 /// It is absent if its token is.
@@ -51,7 +53,8 @@ void copy_rows(const CopyTask& task) {
         for (int added = 1; added < task.terms; ++added) {
           source.values.data += task.term_stride;
           pack_rows<Widened<Real>>(source, term, 0);
-          update([&](std::int64_t i) { return load<Real, V>(piece + i) + load<Real, V>(term + i); });
+          update(
+              [&](std::int64_t i) { return load<Real, V>(piece + i) + load<Real, V>(term + i); });
         }
       }
       if (problem.factor != nullptr) {

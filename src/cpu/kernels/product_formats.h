@@ -46,7 +46,8 @@ struct Pairs {
   template <class Reader>
   SOFTLANE_INLINE static V along(const Reader& read, const std::byte* from, std::int64_t count) {
     if (Reader::kReadsBFloat16 && count >= kDepth * V::kSize) return load<float, V>(from);
-    const V second = count > V::kSize ? read(from + V::kSize * read.stride(), count - V::kSize) : V(0);
+    const V second =
+        count > V::kSize ? read(from + V::kSize * read.stride(), count - V::kSize) : V(0);
     return V(simd::pair_neighbours(read(from, count).part[0], second.part[0]));
   }
 

@@ -26,8 +26,9 @@ template <class Format>
       const std::byte* const from = values.at(row, 0);
       for_each_step<kLanes<Real> * Format::kDepth>(
           values.columns, [&](std::size_t i, int count) SOFTLANE_INLINE_LAMBDA {
-            store<Real>(to + i / Format::kDepth,
-                        Format::along(read, from + static_cast<std::ptrdiff_t>(i) * read.stride(), count));
+            store<Real>(
+                to + i / Format::kDepth,
+                Format::along(read, from + static_cast<std::ptrdiff_t>(i) * read.stride(), count));
           });
     }
   });

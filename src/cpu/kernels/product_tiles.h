@@ -14,7 +14,7 @@ inline constexpr int kTileRows = simd::kRegisters / 4;
 inline constexpr int kTileVectors = 3;
 
 /// A tile takes a step of each Lookahead in so many words.
-inline constexpr int kStepWords = 16;
+inline constexpr int kStepWords = 8;
 
 /// Prefetches a matrix into L2, evenly over a number of steps.
 class Lookahead {
@@ -70,14 +70,16 @@ template <class Format, int kRows, int kVectors, bool kInterleaved>
   constexpr int kRowStep = kInterleaved ? 1 : kPackedRowBytes / sizeof(Real);
   constexpr int kWordStep = kInterleaved ? kTileRows : 1;
   const auto for_each_sum = [](auto f) SOFTLANE_INLINE_LAMBDA {
-    unrolled<kRows * kVectors>([&](int i) SOFTLANE_INLINE_LAMBDA { f(i / kVectors, i % kVectors); });
+    unrolled<kRows * kVectors>([&](int i)
+                                   SOFTLANE_INLINE_LAMBDA { f(i / kVectors, i % kVectors); });
   };
 
   V sums[kRows][kVectors];
   for_each_sum([&](int row, int i) SOFTLANE_INLINE_LAMBDA { sums[row][i] = V(0); });
   const auto add_word = [&]() SOFTLANE_INLINE_LAMBDA {
     V columns[kVectors];
-    unrolled<kVectors>([&](int i) SOFTLANE_INLINE_LAMBDA { columns[i] = load<Real, V>(b + i * V::kSize); });
+    unrolled<kVectors>(
+        [&](int i) SOFTLANE_INLINE_LAMBDA { columns[i] = load<Real, V>(b + i * V::kSize); });
     for_each_sum([&](int row, int i) SOFTLANE_INLINE_LAMBDA {
       sums[row][i] = Format::multiply_add(repeated(a + row * kRowStep), columns[i], sums[row][i]);
     });
@@ -144,7 +146,8 @@ class PackedProduct {
 
   Real* packed_a(std::int64_t row) const {
     const bool is_needed_again = b_.rows > task_.block_columns;
-    return reinterpret_cast<Real*>(task_.packed_a) + (is_needed_again ? row : row % kGroupRows) * kPitch;
+    return reinterpret_cast<Real*>(task_.packed_a) +
+           (is_needed_again ? row : row % kGroupRows) * kPitch;
   }
 
   /// One word more, so that panels do not share their sets of the cache.
@@ -155,16 +158,19 @@ class PackedProduct {
     const std::int64_t steps = parts(out.columns, kTileColumns) * (words_ / kStepWords);
     const bool ends_pass = column + out.columns == b_.rows;
     const std::int64_t next_first = ends_pass ? first_ + task_.block_depth : first_;
-    next_b_ = Lookahead(part(b_, ends_pass ? 0 : column + out.columns, task_.block_columns, next_first),
-                        steps * parts(a_.rows, kTileRows));
+    next_b_ =
+        Lookahead(part(b_, ends_pass ? 0 : column + out.columns, task_.block_columns, next_first),
+                  steps * parts(a_.rows, kTileRows));
     for (std::int64_t group = 0; group < a_.rows; group += kGroupRows) {
-      if (column == 0) pack_a(task_.problem.a.with(part(a_, group, kGroupRows, first_)), packed_a(group));
+      if (column == 0)
+        pack_a(task_.problem.a.with(part(a_, group, kGroupRows, first_)), packed_a(group));
       const std::int64_t end = least(group + kGroupRows, a_.rows);
       const StridedMatrix next = end < a_.rows ? group_to_fetch(end, first_, column == 0)
                                                : group_to_fetch(0, next_first, ends_pass);
       next_a_ = Lookahead(next, steps * parts(end - group, kTileRows));
       for (std::int64_t row = group; row < end; row += kTileRows) {
-        multiply_panel(packed_a(row), addend.with_rows(row, kTileRows), out.with_rows(row, kTileRows));
+        multiply_panel(packed_a(row), addend.with_rows(row, kTileRows),
+                       out.with_rows(row, kTileRows));
       }
     }
   }
@@ -176,8 +182,12 @@ class PackedProduct {
     if (!is_column_major(a_)) {
       return {data, dtype_of<Real>(), rows, words_, kPackedRowBytes, sizeof(Real)};
     }
-    return {data, dtype_of<Real>(), parts(rows, kTileRows), words_ * kTileRows,
-            kTileRows * kPackedRowBytes, sizeof(Real)};
+    return {data,
+            dtype_of<Real>(),
+            parts(rows, kTileRows),
+            words_ * kTileRows,
+            kTileRows * kPackedRowBytes,
+            sizeof(Real)};
   }
 
   void pack_a(const ProductOperand& rows, Real* to) const {
@@ -187,8 +197,10 @@ class PackedProduct {
 
   void pack_b(const ProductOperand& rows) const {
     auto* const to = reinterpret_cast<Real*>(task_.packed_b);
-    if (is_column_major(b_)) return interleave_columns<Format, kTileColumns>(rows, to, panel_words());
-    interleave_rows<Format, kTileColumns>(rows, to, panel_words(), reinterpret_cast<Real*>(task_.staged));
+    if (is_column_major(b_))
+      return interleave_columns<Format, kTileColumns>(rows, to, panel_words());
+    interleave_rows<Format, kTileColumns>(rows, to, panel_words(),
+                                          reinterpret_cast<Real*>(task_.staged));
   }
 
   /// At the result's edges, a tile has half the height or fewer vectors.
@@ -215,7 +227,8 @@ class PackedProduct {
     auto* const waiting = reinterpret_cast<Real*>(task_.waiting);
     const std::int64_t pitch = task_.block_columns + kTileColumns;
     const auto* b = reinterpret_cast<const Real*>(task_.packed_b);
-    for (std::int64_t column = 0; column < out.columns; column += kTileColumns, b += panel_words()) {
+    for (std::int64_t column = 0; column < out.columns;
+         column += kTileColumns, b += panel_words()) {
       const TileSums place =
           column < direct
               ? TileSums{addend.at(0, column), addend.row_stride, out.at(0, column), out.row_stride}

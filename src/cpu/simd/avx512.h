@@ -98,7 +98,9 @@ SOFTLANE_INLINE Bytes narrow(F32 a, F32 b, BFloat16 /*type*/) {
 }
 
 #ifdef SOFTLANE_WITH_PAIRS
-SOFTLANE_INLINE F32 pair_neighbours(F32 a, F32 b) { return bits_as<F32>(_mm512_cvtne2ps_pbh(b, a)); }
+SOFTLANE_INLINE F32 pair_neighbours(F32 a, F32 b) {
+  return bits_as<F32>(_mm512_cvtne2ps_pbh(b, a));
+}
 
 SOFTLANE_INLINE F32 pair_lanes(F32 a, F32 b) {
   const U32 lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -26,7 +26,8 @@ SOFTLANE_INLINE Vec<Real> repeated(const Real* from) {
   const Real x = *from;
   return [x]<int... L>(std::integer_sequence<int, L...>) SOFTLANE_INLINE_LAMBDA {
     return Vec<Real>(Register<Real>{(void(L), x)...});
-  }(std::make_integer_sequence<int, kLanes<Real>>());
+  }
+  (std::make_integer_sequence<int, kLanes<Real>>());
 }
 
 /// Loads 1 to kLanes elements. The other lanes hold anything.

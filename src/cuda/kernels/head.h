@@ -19,20 +19,23 @@ struct Copy {
  private:
   /// Null if the row is absent.
   SOFTLANE_INLINE static std::byte* row_of(const CopySide& side, std::int64_t row) {
-    const auto token = side.tokens != nullptr ? device::load_global<std::int64_t>(side.tokens + row) : row;
+    const auto token =
+        side.tokens != nullptr ? device::load_global<std::int64_t>(side.tokens + row) : row;
     return side.rows.first.data == nullptr || token < 0 ? nullptr : start_of(side.rows, token);
   }
 
   template <class Real>
   SOFTLANE_INLINE static void copy(const Arguments& a) {
-    const auto factor = static_cast<Real>(a.factor != nullptr ? device::load_global<double>(a.factor) : 1);
+    const auto factor =
+        static_cast<Real>(a.factor != nullptr ? device::load_global<double>(a.factor) : 1);
     const std::int64_t pieces = (a.columns + Arguments::kPieceSize - 1) / Arguments::kPieceSize;
     const std::int64_t warps = device::block_threads() / kWarpSize;
     SOFTLANE_NO_UNROLL
     for (std::int64_t piece = device::block_index() * warps + device::thread_index() / kWarpSize;
          piece < a.rows * pieces; piece += device::grid_blocks() * warps) {
       const std::int64_t row = piece / pieces;
-      const std::int64_t first = (piece - row * pieces) * Arguments::kPieceSize + device::thread_index() % kWarpSize;
+      const std::int64_t first =
+          (piece - row * pieces) * Arguments::kPieceSize + device::thread_index() % kWarpSize;
       std::byte* const to = row_of(a.to, row);
       if (to == nullptr) continue;
       Real x[kCount] = {};
@@ -63,7 +66,9 @@ struct Copy {
                                    Real (&x)[kCount]) {
     const DType dtype = a.from.rows.first.dtype;
     if (!a.is_aligned) {
-      return for_each_element(a, a.from, first, [&](int i, std::int64_t at) { x[i] = load_real<Real>(from + at, dtype); });
+      return for_each_element(a, a.from, first, [&](int i, std::int64_t at) {
+        x[i] = load_real<Real>(from + at, dtype);
+      });
     }
     core::with_floating(dtype, [&]<class T>(std::type_identity<T>) {
       for_each_element(a, a.from, first, [&](int i, std::int64_t at) {
@@ -77,7 +82,8 @@ struct Copy {
                                     const Real (&x)[kCount]) {
     const DType dtype = a.to.rows.first.dtype;
     if (!a.is_aligned) {
-      return for_each_element(a, a.to, first, [&](int i, std::int64_t at) { store_real(to + at, dtype, x[i]); });
+      return for_each_element(a, a.to, first,
+                              [&](int i, std::int64_t at) { store_real(to + at, dtype, x[i]); });
     }
     core::with_floating(dtype, [&]<class T>(std::type_identity<T>) {
       for_each_element(a, a.to, first, [&](int i, std::int64_t at) {
@@ -109,7 +115,9 @@ class TokenIo {
     device::store_global(to, value);
   }
 
-  SOFTLANE_INLINE static double read(const Line& line, std::int64_t i) { return cuda::read<double>(line, i); }
+  SOFTLANE_INLINE static double read(const Line& line, std::int64_t i) {
+    return cuda::read<double>(line, i);
+  }
 
   SOFTLANE_INLINE static std::int64_t read_label(const Line& line, std::int64_t i) {
     const std::int64_t label = read_integer(line, i);
@@ -163,7 +171,8 @@ struct Picks {
     SOFTLANE_NO_UNROLL
     for (std::int64_t row = device::block_index() * threads + device::thread_index();
          row < a.logits.rows; row += device::grid_blocks() * threads) {
-      a.table.is_double ? core::take_picks<double>(a, row, io) : core::take_picks<float>(a, row, io);
+      a.table.is_double ? core::take_picks<double>(a, row, io)
+                        : core::take_picks<float>(a, row, io);
     }
   }
 };

@@ -38,7 +38,8 @@ SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row,
 /// Leaves the label for the host to find, unless another is waiting there. A trap would end every
 /// later use of the device by this process.
 SOFTLANE_INLINE void report_bad_label(LabelFault* fault, DType dtype, std::int64_t label,
-                                      std::int64_t position, std::int64_t classes, Ignored ignored) {
+                                      std::int64_t position, std::int64_t classes,
+                                      Ignored ignored) {
   if (!device::claim(&fault->state, LabelFault::kNone, LabelFault::kWriting)) return;
   device::store_global(&fault->is_unsigned, dtype >= DType::kUInt8);
   device::store_global(&fault->label, label);

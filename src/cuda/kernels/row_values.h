@@ -138,7 +138,8 @@ class LossValues {
     if (is_bad) {
       const LossArguments& loss = a_.loss;
       report_bad_label(loss.fault, loss.weights.labels.dtype, label_.value,
-                       offset_of(loss.label_positions, row_), loss.all_classes, loss.weights.ignored);
+                       offset_of(loss.label_positions, row_), loss.all_classes,
+                       loss.weights.ignored);
     }
     if constexpr (!kIsBackward) {
       const Real without_row = is_bad ? core::not_a_number<Real>() : 0;

@@ -1,5 +1,6 @@
 // The small kernels around a walk: the sums that a loss needs, the merge of its shards, and the
-// table of deeply nested dims. The kernels for sampling, distillation and the head are compiled here too.
+// table of deeply nested dims. The kernels for sampling, distillation and the head are compiled
+// here too.
 #include "core/shards.h"
 #include "cuda/kernel.h"
 #include "cuda/kernels/distillation.h"

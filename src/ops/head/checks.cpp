@@ -25,11 +25,15 @@ Operands operands_of(const Linear& linear, bool is_teacher) {
   return {{is_teacher ? "teacher_input" : "input", &linear.input},
           {is_teacher ? "teacher_weight" : "linear_weight", or_null(linear.weight)},
           {is_teacher ? "teacher_bias" : "linear_bias", or_null(linear.bias)},
-          {is_teacher ? "the teacher's low-rank input" : "the low-rank input", low != nullptr ? &low->input : nullptr},
-          {is_teacher ? "the teacher's low-rank weight" : "the low-rank weight", low != nullptr ? &low->weight : nullptr}};
+          {is_teacher ? "the teacher's low-rank input" : "the low-rank input",
+           low != nullptr ? &low->input : nullptr},
+          {is_teacher ? "the teacher's low-rank weight" : "the low-rank weight",
+           low != nullptr ? &low->weight : nullptr}};
 }
 
-std::int64_t last_size(const View& view) { return view.rank() == 0 ? 1 : view.shape()[view.rank() - 1]; }
+std::int64_t last_size(const View& view) {
+  return view.rank() == 0 ? 1 : view.shape()[view.rank() - 1];
+}
 
 Dims with_last(Dims batch, std::int64_t size) {
   batch.push_back(size);
@@ -39,14 +43,16 @@ Dims with_last(Dims batch, std::int64_t size) {
 void check_dtypes(std::string_view op, const Linear& linear, const Operands& operands) {
   const DType precision = precision_of(linear);
   if (!is_floating(precision) && linear.dtype) {
-    fail<TypeError>(op, "dtype is ", precision, ", but must be float16, bfloat16, float32 or float64");
+    fail<TypeError>(op, "dtype is ", precision,
+                    ", but must be float16, bfloat16, float32 or float64");
   }
   for (const Named& operand : operands.all()) {
     check_floating(op, {operand});
     if (operand.view == nullptr) continue;
     const DType own = operand.view->dtype();
     if (!linear.dtype && own != precision) {
-      fail<TypeError>(op, operand.name, " has dtype ", own, ", but must have the input's, ", precision);
+      fail<TypeError>(op, operand.name, " has dtype ", own, ", but must have the input's, ",
+                      precision);
     }
     if ((own == DType::kFloat64) != (precision == DType::kFloat64)) {
       fail<TypeError>(op, operand.name, " has dtype ", own, ", but the products are in ", precision,
@@ -58,9 +64,11 @@ void check_dtypes(std::string_view op, const Linear& linear, const Operands& ope
 void check_labels(const Call& call, const Dims& batch) {
   const View& labels = *call.labels;
   if (is_floating(labels.dtype()) || labels.dtype() == DType::kBool) {
-    fail<TypeError>(call.op, call.labels_name(), " has dtype ", labels.dtype(), ", but must hold integer labels");
+    fail<TypeError>(call.op, call.labels_name(), " has dtype ", labels.dtype(),
+                    ", but must hold integer labels");
   }
-  check_shape(call.op, {call.labels_name(), &labels}, call.has_picks ? with_last(batch, last_size(labels)) : batch,
+  check_shape(call.op, {call.labels_name(), &labels},
+              call.has_picks ? with_last(batch, last_size(labels)) : batch,
               call.has_picks ? "some classes" : "one label", " for each row of the input");
 }
 
@@ -72,10 +80,10 @@ void check_kept_logits(const Call& call) {
   HeadOptions unlimited = call.head;
   unlimited.memory_budget = INT64_MAX;
   const std::int64_t bytes = kept_logits_bytes(call.linear, unlimited, false, call.teacher);
-  if (memory.dtype() != DType::kUInt8 || memory.shape() != Dims(bytes) || memory.strides()[0] != 1 ||
-      reinterpret_cast<std::uintptr_t>(memory.data()) % 16 != 0) {
-    fail<ValueError>(call.op, "kept_logits has dtype ", memory.dtype(), " and shape ", memory.shape(),
-                     ", but must be ", bytes, " dense uint8, aligned to 16 bytes");
+  if (memory.dtype() != DType::kUInt8 || memory.shape() != Dims(bytes) ||
+      memory.strides()[0] != 1 || reinterpret_cast<std::uintptr_t>(memory.data()) % 16 != 0) {
+    fail<ValueError>(call.op, "kept_logits has dtype ", memory.dtype(), " and shape ",
+                     memory.shape(), ", but must be ", bytes, " dense uint8, aligned to 16 bytes");
   }
 }
 
@@ -97,22 +105,27 @@ std::vector<Named> check_results(const Call& call, const Dims& batch) {
     fail<ValueError>(op, "entropy_grad is given, but only linear_token_logprobs takes it");
   }
   const Dims shape = is_reduced ? Dims() : call.has_picks ? call.labels->shape() : batch;
-  check_shape(op, values, shape, is_reduced ? "as the loss is reduced" : "one value for each label or token");
+  check_shape(op, values, shape,
+              is_reduced ? "as the loss is reduced" : "one value for each label or token");
   if (upstream.view != nullptr && upstream.view->rank() > 0) {
     check_shape(op, upstream, shape, "the shape of the ", values.name, ", or a scalar");
   }
-  for (const Named& each : {entropy, correct, mean, entropy_grad}) check_shape(op, each, batch, "one value for each token");
+  for (const Named& each : {entropy, correct, mean, entropy_grad})
+    check_shape(op, each, batch, "one value for each token");
 
   std::vector<Named> results = {values, entropy, correct, mean};
   const LinearGrads& grads = call.gradients.grads;
-  const std::array<Named, 5> wanted = {{{"grad_input", grads.input}, {"grad_weight", grads.weight}, {"grad_bias", grads.bias},
+  const std::array<Named, 5> wanted = {{{"grad_input", grads.input},
+                                        {"grad_weight", grads.weight},
+                                        {"grad_bias", grads.bias},
                                         {"the low-rank input's gradient", grads.low_rank_input},
                                         {"the low-rank weight's gradient", grads.low_rank_weight}}};
   const std::array<Named, 5> operands = operands_of(call.linear, false).all();
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (wanted[i].view == nullptr) continue;
     if (operands[i].view == nullptr) {
-      fail<ValueError>(op, wanted[i].name, " is asked for, but ", operands[i].name, " is not given");
+      fail<ValueError>(op, wanted[i].name, " is asked for, but ", operands[i].name,
+                       " is not given");
     }
     check_floating(op, {wanted[i]});
     check_shape(op, wanted[i], operands[i].view->shape(), "the shape of ", operands[i].name);
@@ -129,26 +142,32 @@ void check_layer(std::string_view op, const Linear& linear, bool is_teacher) {
   const Operands operands = operands_of(linear, is_teacher);
   check_dtypes(op, linear, operands);
   if (linear.input.rank() == 0) {
-    fail<ValueError>(op, operands.input.name, " has shape (), but needs a last dim of ", linear.weight ? "features" : "classes");
+    fail<ValueError>(op, operands.input.name, " has shape (), but needs a last dim of ",
+                     linear.weight ? "features" : "classes");
   }
   if (!linear.weight) {
     for (const Named& other : {operands.bias, operands.low_weight}) {
-      if (other.view != nullptr) fail<ValueError>(op, other.name, " is given, but ", operands.weight.name, " is not");
+      if (other.view != nullptr)
+        fail<ValueError>(op, other.name, " is given, but ", operands.weight.name, " is not");
     }
     return;
   }
   const std::int64_t classes = linear.weight->rank() == 0 ? 1 : linear.weight->shape()[0];
-  check_shape(op, operands.weight, {classes, last_size(linear.input)}, "the classes by the input's features");
+  check_shape(op, operands.weight, {classes, last_size(linear.input)},
+              "the classes by the input's features");
   check_shape(op, operands.bias, classes, "one value for each class");
   if (!linear.low_rank) return;
   const std::int64_t rank = last_size(linear.low_rank->input);
-  check_shape(op, operands.low_input, with_last(without_last(linear.input.shape()), rank), "a row for each token");
+  check_shape(op, operands.low_input, with_last(without_last(linear.input.shape()), rank),
+              "a row for each token");
   check_shape(op, operands.low_weight, {classes, rank}, "the classes by the rank");
 }
 
 void check_sizes(std::string_view op, const HeadOptions& head) {
-  for (const auto& [name, size] : {std::pair("memory_budget", head.memory_budget), {"num_classes", head.num_classes}}) {
-    if (size && *size < 1) fail<ValueError>(op, name, " is ", *size, ", but must be from 1 to 2**63 - 1");
+  for (const auto& [name, size] :
+       {std::pair("memory_budget", head.memory_budget), {"num_classes", head.num_classes}}) {
+    if (size && *size < 1)
+      fail<ValueError>(op, name, " is ", *size, ", but must be from 1 to 2**63 - 1");
   }
 }
 
@@ -166,7 +185,9 @@ void check(const Call& call, const Context& context) {
   check_shape(op, sample_weight, batch, "one weight for each row of the input");
   if (call.labels != nullptr) check_labels(call, batch);
 
-  std::vector<Named> inputs = {{call.labels_name(), call.labels}, class_weight, sample_weight,
+  std::vector<Named> inputs = {{call.labels_name(), call.labels},
+                               class_weight,
+                               sample_weight,
                                {"entropy_grad", call.gradients.entropy_grad}};
   for (const Named& operand : operands_of(call.linear, false).all()) inputs.push_back(operand);
   if (call.teacher != nullptr) {
@@ -177,7 +198,8 @@ void check(const Call& call, const Context& context) {
     }
     const std::int64_t features = last_size(call.teacher->input);
     check_shape(op, teacher.input, with_last(batch, features), "one state for each token");
-    check_shape(op, teacher.weight, {columns_of(call.linear), features}, "as the student has that many classes");
+    check_shape(op, teacher.weight, {columns_of(call.linear), features},
+                "as the student has that many classes");
     for (const Named& operand : teacher.all()) inputs.push_back(operand);
   }
   const std::vector<Named> results = check_results(call, batch);

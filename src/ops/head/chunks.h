@@ -29,7 +29,8 @@ class Chunks {
   DType dtype() const { return table().is_double ? DType::kFloat64 : DType::kFloat32; }
 
   /// A chunk's part of an array of the table, which has a last dim if `per_entry` is above 1.
-  std::optional<MutableView> slice(void* array, DType dtype, const Chunk& chunk, std::int64_t per_entry = 1) const;
+  std::optional<MutableView> slice(void* array, DType dtype, const Chunk& chunk,
+                                   std::int64_t per_entry = 1) const;
 
   /// `loss` fills the chunk's results in the table, and writes the gradient.
   void run(const std::function<void(const ChunkLogits&)>& loss);

@@ -12,20 +12,24 @@ std::int64_t columns_of(const Linear& linear) {
   return linear.weight ? linear.weight->shape()[0] : linear.input.shape()[linear.input.rank() - 1];
 }
 
-Layer::Layer(const Linear& linear, const LinearGrads& grads, const ChunkPlan& plan, Matrices& matrices,
-             DType logits_dtype, std::byte* kept)
+Layer::Layer(const Linear& linear, const LinearGrads& grads, const ChunkPlan& plan,
+             Matrices& matrices, DType logits_dtype, std::byte* kept)
     : plan_(plan), matrices_(matrices), precision_(precision_of(linear)) {
   if (!linear.weight) {
     Input& input = given_logits_.emplace(Input{TokenRows(linear.input)});
     input.rows.matrix.columns = plan.classes;
-    if (!input.rows.axis.is_uniform()) input.buffer = matrices.allocate(logits_dtype, plan.size, plan.classes);
+    if (!input.rows.axis.is_uniform())
+      input.buffer = matrices.allocate(logits_dtype, plan.size, plan.classes);
     if (grads.input != nullptr && !input.grad.emplace(*grads.input).axis.is_uniform()) {
       input.grad_buffer = matrices.allocate(grads.input->dtype(), plan.size, plan.classes);
     }
     return;
   }
   logits_ = kept == nullptr ? matrices.allocate(logits_dtype, plan.size, plan.classes)
-                            : StridedMatrix{kept, logits_dtype, plan.size, plan.classes,
+                            : StridedMatrix{kept,
+                                            logits_dtype,
+                                            plan.size,
+                                            plan.classes,
                                             pitch_for(plan.classes, logits_dtype),
                                             static_cast<std::ptrdiff_t>(size_of(logits_dtype))};
   terms_.reserve(2);
@@ -39,10 +43,12 @@ Layer::Layer(const Linear& linear, const LinearGrads& grads, const ChunkPlan& pl
 Layer::Input Layer::make_input(const View& values, const MutableView* grad) {
   Input input{TokenRows(values)};
   const auto is_plain = [&](const TokenRows& rows, DType dtype) {
-    return plan_.is_in_order && rows.axis.is_uniform() && matrices_.can_multiply(rows.matrix, dtype);
+    return plan_.is_in_order && rows.axis.is_uniform() &&
+           matrices_.can_multiply(rows.matrix, dtype);
   };
   const std::int64_t features = input.rows.matrix.columns;
-  if (!is_plain(input.rows, precision_)) input.buffer = matrices_.allocate(precision_, plan_.size, features);
+  if (!is_plain(input.rows, precision_))
+    input.buffer = matrices_.allocate(precision_, plan_.size, features);
   if (grad == nullptr) return input;
   const TokenRows& rows = input.grad.emplace(*grad);
   if (plan_.has_gain || !(is_plain(rows, precision_) || is_plain(rows, sum_dtype(precision_)))) {
@@ -66,7 +72,8 @@ void Layer::add_term(const View& input, const View& weight, const MutableView* i
                      const MutableView* weight_grad) {
   core::ProductOperand operand{matrix_of(weight).with_rows(0, plan_.classes), precision_};
   if (!matrices_.can_multiply(operand.values, precision_)) {
-    const StridedMatrix copy = matrices_.allocate(precision_, operand.values.rows, operand.values.columns);
+    const StridedMatrix copy =
+        matrices_.allocate(precision_, operand.values.rows, operand.values.columns);
     matrices_.copy({operand, copy});
     operand.values = copy;
   }
@@ -88,11 +95,16 @@ void Layer::start() const {
   const auto clear_input = [&](const Input& input, std::int64_t written_columns) {
     if (!input.grad) return;
     const StridedMatrix& all = input.grad->matrix;
-    const bool has_gaps = input.grad_buffer.data != nullptr && (given_logits_ || !plan_.is_in_order || plan_.has_gain);
-    matrices_.copy({{}, all.with_columns(has_gaps ? 0 : written_columns, all.columns), {}, {&input.grad->axis}});
+    const bool has_gaps = input.grad_buffer.data != nullptr &&
+                          (given_logits_ || !plan_.is_in_order || plan_.has_gain);
+    matrices_.copy({{},
+                    all.with_columns(has_gaps ? 0 : written_columns, all.columns),
+                    {},
+                    {&input.grad->axis}});
   };
   const auto clear_sum = [&](const Sum& sum) {
-    matrices_.clear(sum.all.with_rows(plan_.entries > 0 && sum.all.rows > 0 ? plan_.classes : 0, sum.all.rows));
+    matrices_.clear(
+        sum.all.with_rows(plan_.entries > 0 && sum.all.rows > 0 ? plan_.classes : 0, sum.all.rows));
   };
   if (given_logits_) clear_input(*given_logits_, plan_.classes);
   for (const Term& term : terms_) {
@@ -113,12 +125,15 @@ StridedMatrix Layer::chunk_of(const Input& input, const Chunk& chunk) const {
 
 StridedMatrix Layer::grad_chunk_of(const Input& input, const Chunk& chunk) const {
   if (input.grad_buffer.data != nullptr) return input.grad_buffer.with_rows(0, chunk.size);
-  return input.grad.value().matrix.with_rows(chunk.first, chunk.size).with_columns(0, input.rows.matrix.columns);
+  return input.grad.value()
+      .matrix.with_rows(chunk.first, chunk.size)
+      .with_columns(0, input.rows.matrix.columns);
 }
 
 void Layer::gather(const Input& input, const Chunk& chunk) const {
   if (input.buffer.data == nullptr) return;
-  matrices_.copy({{input.rows.matrix, input.buffer.dtype}, chunk_of(input, chunk), map_of(input.rows, chunk)});
+  matrices_.copy(
+      {{input.rows.matrix, input.buffer.dtype}, chunk_of(input, chunk), map_of(input.rows, chunk)});
 }
 
 void Layer::scatter(const Input& input, const Chunk& chunk) const {
@@ -141,7 +156,8 @@ StridedMatrix Layer::logits(const Chunk& chunk, bool are_made) {
   addend.row_stride = 0;
   for (const Term& term : terms_) {
     if (!are_made || term.weight_grad.all.data != nullptr) gather(term.input, chunk);
-    if (!are_made) matrices_.multiply({{chunk_of(term.input, chunk), precision_}, term.weight, out, addend});
+    if (!are_made)
+      matrices_.multiply({{chunk_of(term.input, chunk), precision_}, term.weight, out, addend});
     addend = out;
   }
   return out;
@@ -173,7 +189,8 @@ void Layer::take_gradient(const Chunk& chunk) const {
       matrices_.multiply({gradient, term.weight.transposed(), grad_chunk_of(term.input, chunk)});
       scatter(term.input, chunk);
     }
-    add_to(term.weight_grad, gradient.transposed(), {chunk_of(term.input, chunk).transposed(), precision_}, chunk);
+    add_to(term.weight_grad, gradient.transposed(),
+           {chunk_of(term.input, chunk).transposed(), precision_}, chunk);
   }
   add_to(bias_grad_, gradient.transposed(), {ones_.with_columns(0, chunk.size)}, chunk);
 }

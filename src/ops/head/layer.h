@@ -27,7 +27,9 @@ struct ChunkPlan {
 };
 
 /// What the operands are rounded to.
-inline DType precision_of(const Linear& linear) { return linear.dtype.value_or(linear.input.dtype()); }
+inline DType precision_of(const Linear& linear) {
+  return linear.dtype.value_or(linear.input.dtype());
+}
 
 DType logits_dtype(const Linear& linear, const HeadOptions& options);
 
@@ -88,9 +90,11 @@ class Layer {
   StridedMatrix grad_chunk_of(const Input& input, const Chunk& chunk) const;
   void gather(const Input& input, const Chunk& chunk) const;
   void scatter(const Input& input, const Chunk& chunk) const;
-  void add_to(const Sum& sum, const core::ProductOperand& by_class, const core::ProductOperand& by_token,
-              const Chunk& chunk) const;
-  const double* inverse_gain() const { return plan_.has_gain ? &plan_.table.totals->inverse_gain : nullptr; }
+  void add_to(const Sum& sum, const core::ProductOperand& by_class,
+              const core::ProductOperand& by_token, const Chunk& chunk) const;
+  const double* inverse_gain() const {
+    return plan_.has_gain ? &plan_.table.totals->inverse_gain : nullptr;
+  }
 
   const ChunkPlan& plan_;
   Matrices& matrices_;

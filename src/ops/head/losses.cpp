@@ -11,16 +11,22 @@ namespace {
 class Summaries {
  public:
   Summaries(Chunks& chunks, DType dtype, std::int64_t values)
-      : shards_(chunks.call().head.shards), device_(chunks.matrices().device()), dtype_(dtype), values_(values) {
+      : shards_(chunks.call().head.shards),
+        device_(chunks.matrices().device()),
+        dtype_(dtype),
+        values_(values) {
     if (shards_ == nullptr) return;
-    const std::int64_t bytes = chunks.chunk_size() * values * static_cast<std::int64_t>(size_of(dtype));
+    const std::int64_t bytes =
+        chunks.chunk_size() * values * static_cast<std::int64_t>(size_of(dtype));
     own_ = chunks.matrices().allocate(bytes);
     all_ = chunks.matrices().allocate(bytes * shards_->size());
   }
 
   bool are_needed() const { return shards_ != nullptr; }
 
-  MutableView own(const Chunk& chunk) const { return {own_, dtype_, {chunk.size, values_}, {}, device_}; }
+  MutableView own(const Chunk& chunk) const {
+    return {own_, dtype_, {chunk.size, values_}, {}, device_};
+  }
 
   View exchange(const Chunk& chunk) const {
     const MutableView all(all_, dtype_, {shards_->size(), chunk.size, values_}, {}, device_);
@@ -41,7 +47,9 @@ class Summaries {
 class LabelLoss {
  public:
   LabelLoss(Chunks& chunks, const LossOptions& options)
-      : chunks_(chunks), table_(chunks.table()), options_(options),
+      : chunks_(chunks),
+        table_(chunks.table()),
+        options_(options),
         summaries_(chunks, chunks.dtype(), core::kShardSummaryValues) {
     const Call& call = chunks.call();
     options_.ignore_index = -1;
@@ -54,7 +62,8 @@ class LabelLoss {
     if (!call.has_picks) return;
     picks_ = call.labels->shape()[call.labels->rank() - 1];
     unused_losses_ = chunks.matrices().allocate<double>(chunks.chunk_size());
-    if (call.has_gradients()) picked_ = chunks.matrices().allocate<double>(chunks.chunk_size() * picks_);
+    if (call.has_gradients())
+      picked_ = chunks.matrices().allocate<double>(chunks.chunk_size() * picks_);
   }
 
   void operator()(const ChunkLogits& given) {
@@ -63,9 +72,12 @@ class LabelLoss {
     const MutableView logits = chunks_.matrices().view_of(given.logits);
     const MutableView gradient = chunks_.matrices().view_of(given.gradient);
     const MutableView labels = slice(table_.labels, DType::kInt64).value();
-    const MutableView statistics = chunks_.slice(table_.statistics, chunks_.dtype(), chunk, 2).value();
-    const MutableView losses = unused_losses_ == nullptr ? slice(table_.values, chunks_.dtype()).value()
-                                                         : chunks_.slice(unused_losses_, chunks_.dtype(), {0, chunk.size}).value();
+    const MutableView statistics =
+        chunks_.slice(table_.statistics, chunks_.dtype(), chunk, 2).value();
+    const MutableView losses =
+        unused_losses_ == nullptr
+            ? slice(table_.values, chunks_.dtype()).value()
+            : chunks_.slice(unused_losses_, chunks_.dtype(), {0, chunk.size}).value();
     const auto entropy = slice(table_.entropy, chunks_.dtype());
     const auto correct = slice(table_.correct, DType::kBool);
     const auto upstream = slice(table_.upstream, DType::kFloat64);
@@ -78,7 +90,10 @@ class LabelLoss {
       if (uniform.shard) uniform.shard->with_entropy = false;
       forward(chunk, logits, labels, {.loss = &*uniform_loss}, uniform);
     }
-    LossResults results{.loss = &losses, .entropy = or_null(entropy), .correct = or_null(correct), .statistics = &statistics};
+    LossResults results{.loss = &losses,
+                        .entropy = or_null(entropy),
+                        .correct = or_null(correct),
+                        .statistics = &statistics};
     const bool has_picks = chunks_.call().has_picks;
     if (upstream && !options_.shard && !has_picks && !entropy_upstream) {
       results.grad = &gradient;
@@ -87,27 +102,34 @@ class LabelLoss {
     forward(chunk, logits, labels, results, options_);
     if (has_picks) take_picks(core::PicksProblem::Step::kRead, chunk, given.logits);
     if (!upstream) return;
-    loss_backward(logits, labels, {statistics, or_null(entropy)}, {.loss = &*upstream, .entropy = or_null(entropy_upstream)},
-                  gradient, options_, context());
+    loss_backward(logits, labels, {statistics, or_null(entropy)},
+                  {.loss = &*upstream, .entropy = or_null(entropy_upstream)}, gradient, options_,
+                  context());
     if (has_picks) take_picks(core::PicksProblem::Step::kWriteGradient, chunk, given.gradient);
   }
 
  private:
   const Context& context() const { return chunks_.matrices().context(); }
 
-  void forward(const Chunk& chunk, const View& logits, const View& labels, const LossResults& results,
-               const LossOptions& options) const {
+  void forward(const Chunk& chunk, const View& logits, const View& labels,
+               const LossResults& results, const LossOptions& options) const {
     if (!options.shard) return loss_forward(logits, labels, results, options, {}, context());
     const MutableView summary = summaries_.own(chunk);
     loss_forward(logits, labels, {.summary = &summary}, options, {}, context());
     merge_shards(summaries_.exchange(chunk), results, options, context());
   }
 
-  void take_picks(core::PicksProblem::Step step, const Chunk& chunk, const StridedMatrix& matrix) const {
-    chunks_.matrices().run(core::PicksProblem{.step = step, .logits = matrix, .table = table_, .first = chunk.first,
-                                              .picks = picks_, .first_class = chunks_.vocabulary().first,
-                                              .scaling = {1 / options_.temperature, options_.softcap.value_or(0)},
-                                              .picked = picked_});
+  void take_picks(core::PicksProblem::Step step, const Chunk& chunk,
+                  const StridedMatrix& matrix) const {
+    chunks_.matrices().run(
+        core::PicksProblem{.step = step,
+                           .logits = matrix,
+                           .table = table_,
+                           .first = chunk.first,
+                           .picks = picks_,
+                           .first_class = chunks_.vocabulary().first,
+                           .scaling = {1 / options_.temperature, options_.softcap.value_or(0)},
+                           .picked = picked_});
   }
 
   Chunks& chunks_;
@@ -131,8 +153,10 @@ void run_with_labels(Call call, const LossOptions& options, const Context& conte
   call.check_options = [&] {
     check_options(options, {.op = call.op});
     if (options.shard || options.dim.value_or(-1) != -1) {
-      core::fail<ValueError>(call.op, "a shard or a dim is given, but a head has its classes last, and takes "
-                                      "its shards in HeadOptions");
+      core::fail<ValueError>(
+          call.op,
+          "a shard or a dim is given, but a head has its classes last, and takes "
+          "its shards in HeadOptions");
     }
   };
   Chunks chunks(call, context);
@@ -141,11 +165,14 @@ void run_with_labels(Call call, const LossOptions& options, const Context& conte
 }
 
 LossOptions loss_options(const ScoreOptions& options) {
-  return {.ignore_index = options.ignore_index, .reduction = Reduction::kNone, .softcap = options.softcap,
+  return {.ignore_index = options.ignore_index,
+          .reduction = Reduction::kNone,
+          .softcap = options.softcap,
           .temperature = options.temperature};
 }
 
-void distill_chunk(Chunks& chunks, const Summaries& summaries, DistillationOptions options, const ChunkLogits& given) {
+void distill_chunk(Chunks& chunks, const Summaries& summaries, DistillationOptions options,
+                   const ChunkLogits& given) {
   using enum DistillationStage::Kind;
   const Chunk& chunk = given.chunk;
   const core::TokenTable& table = chunks.table();
@@ -162,57 +189,86 @@ void distill_chunk(Chunks& chunks, const Summaries& summaries, DistillationOptio
   if (summaries.are_needed()) {
     const MutableView summary = summaries.own(chunk);
     for (const DistillationStage::Kind stage : {kNormalizers, kDivergences}) {
-      distillation_loss(student, teacher, {.summary = &summary}, options, nullptr, context, {stage, or_null(earlier)});
+      distillation_loss(student, teacher, {.summary = &summary}, options, nullptr, context,
+                        {stage, or_null(earlier)});
       earlier = summaries.exchange(chunk);
     }
   }
-  distillation_loss(student, teacher, {or_null(losses), upstream ? &student : nullptr, or_null(entropy)}, options,
+  distillation_loss(student, teacher,
+                    {or_null(losses), upstream ? &student : nullptr, or_null(entropy)}, options,
                     or_null(upstream), context, {earlier ? kFinish : kWhole, or_null(earlier)});
 }
 
 }  // namespace
 }  // namespace head
 
-void linear_cross_entropy(const Linear& linear, const View& target, const MutableView& loss, const LossOptions& options,
-                          const HeadGradients& gradients, const HeadOptions& head, const Context& context) {
-  head::run_with_labels({.op = linear.weight ? "linear_cross_entropy" : "cross_entropy", .linear = linear,
-                         .gradients = gradients, .head = head, .labels = &target, .results = {.logprob = &loss}},
+void linear_cross_entropy(const Linear& linear, const View& target, const MutableView& loss,
+                          const LossOptions& options, const HeadGradients& gradients,
+                          const HeadOptions& head, const Context& context) {
+  head::run_with_labels({.op = linear.weight ? "linear_cross_entropy" : "cross_entropy",
+                         .linear = linear,
+                         .gradients = gradients,
+                         .head = head,
+                         .labels = &target,
+                         .results = {.logprob = &loss}},
                         options, context);
 }
 
-void linear_token_logprobs(const Linear& linear, const View& target, const TokenScores& scores, const ScoreOptions& options,
-                           const HeadGradients& gradients, const HeadOptions& head, const Context& context) {
-  head::run_with_labels({.op = "token_logprobs", .linear = linear, .gradients = gradients, .head = head,
-                         .labels = &target, .results = scores, .is_negated = true},
+void linear_token_logprobs(const Linear& linear, const View& target, const TokenScores& scores,
+                           const ScoreOptions& options, const HeadGradients& gradients,
+                           const HeadOptions& head, const Context& context) {
+  head::run_with_labels({.op = "token_logprobs",
+                         .linear = linear,
+                         .gradients = gradients,
+                         .head = head,
+                         .labels = &target,
+                         .results = scores,
+                         .is_negated = true},
                         head::loss_options(options), context);
 }
 
-void linear_gather_logprobs(const Linear& linear, const View& index, const MutableView& logprobs, const ScoreOptions& options,
-                            const HeadGradients& gradients, const HeadOptions& head, const Context& context) {
-  head::run_with_labels({.op = "gather_logprobs", .linear = linear, .gradients = gradients, .head = head,
-                         .labels = &index, .has_picks = true, .results = {.logprob = &logprobs}},
+void linear_gather_logprobs(const Linear& linear, const View& index, const MutableView& logprobs,
+                            const ScoreOptions& options, const HeadGradients& gradients,
+                            const HeadOptions& head, const Context& context) {
+  head::run_with_labels({.op = "gather_logprobs",
+                         .linear = linear,
+                         .gradients = gradients,
+                         .head = head,
+                         .labels = &index,
+                         .has_picks = true,
+                         .results = {.logprob = &logprobs}},
                         head::loss_options(options), context);
 }
 
-void linear_distillation_loss(const Linear& student, const Linear& teacher, const DistillationResults& results,
+void linear_distillation_loss(const Linear& student, const Linear& teacher,
+                              const DistillationResults& results,
                               const DistillationOptions& options, const HeadGradients& gradients,
                               const HeadOptions& head, const Context& context) {
   constexpr std::string_view kOp = "linear_distillation_loss";
   const auto check_own = [&] {
     check_distillation_options(options, kOp);
     if (results.grad != nullptr || results.summary != nullptr) {
-      core::fail<ValueError>(kOp, "grad or summary is asked for, but the results are loss and entropy");
+      core::fail<ValueError>(kOp,
+                             "grad or summary is asked for, but the results are loss and entropy");
     }
   };
-  const head::Call call{.op = kOp, .linear = student, .gradients = gradients, .head = head, .teacher = &teacher,
-                        .sample_weight = or_null(options.sample_weight), .reduction = options.reduction,
+  const head::Call call{.op = kOp,
+                        .linear = student,
+                        .gradients = gradients,
+                        .head = head,
+                        .teacher = &teacher,
+                        .sample_weight = or_null(options.sample_weight),
+                        .reduction = options.reduction,
                         .results = {.logprob = results.loss, .entropy = results.entropy},
-                        .scale = options.scale / options.temperature, .check_options = check_own,
+                        .scale = options.scale / options.temperature,
+                        .check_options = check_own,
                         .options = {options.beta, options.temperature, options.softcap.value_or(0),
                                     options.teacher_softcap.value_or(0), options.teacher_scale}};
   head::Chunks chunks(call, context);
   const head::Summaries summaries(chunks, DType::kFloat64, kDistillationSummaryValues);
-  chunks.run([&](const head::ChunkLogits& given) { head::distill_chunk(chunks, summaries, options, given); });
+  chunks.run([&](const head::ChunkLogits& given) {
+    head::distill_chunk(chunks, summaries, options, given);
+  });
 }
 
 }  // namespace softlane::ops

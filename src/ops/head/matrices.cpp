@@ -36,9 +36,17 @@ void multiply_on_gpu(const StridedMatrix& a, const StridedMatrix& b, const Strid
   if (library_pitch(out) == 0) {
     return multiply_on_gpu(b.transposed(), a.transposed(), out.transposed(), adds, stream);
   }
-  cuda::cublas::multiply({.dtype = a.dtype, .out_dtype = out.dtype, .m = out.rows, .n = out.columns,
-                          .k = a.columns, .a = factor_of(a), .b = factor_of(b), .out = out.data,
-                          .out_pitch = library_pitch(out), .adds = adds}, stream);
+  cuda::cublas::multiply({.dtype = a.dtype,
+                          .out_dtype = out.dtype,
+                          .m = out.rows,
+                          .n = out.columns,
+                          .k = a.columns,
+                          .a = factor_of(a),
+                          .b = factor_of(b),
+                          .out = out.data,
+                          .out_pitch = library_pitch(out),
+                          .adds = adds},
+                         stream);
 }
 
 /// The C library reuses small blocks well, and large ones come from the cache.
@@ -47,7 +55,8 @@ bool is_cached(std::size_t bytes) { return bytes >= cpu::kCachedFromBytes; }
 }  // namespace
 
 std::int64_t pitch_for(std::int64_t columns, DType dtype) {
-  return ((columns * bytes_of(dtype) + kScratchAlignment - 1) / kScratchAlignment | 1) * kScratchAlignment;
+  return ((columns * bytes_of(dtype) + kScratchAlignment - 1) / kScratchAlignment | 1) *
+         kScratchAlignment;
 }
 
 StridedMatrix matrix_of(const View& view) {
@@ -55,7 +64,8 @@ StridedMatrix matrix_of(const View& view) {
   const std::int64_t size = bytes_of(view.dtype());
   const Dims& shape = view.shape();
   if (view.rank() == 1) return {data, view.dtype(), 1, shape[0], 0, view.strides()[0] * size};
-  return {data, view.dtype(), shape[0], shape[1], view.strides()[0] * size, view.strides()[1] * size};
+  return {
+      data, view.dtype(), shape[0], shape[1], view.strides()[0] * size, view.strides()[1] * size};
 }
 
 TokenRows::TokenRows(const View& view) {
@@ -63,11 +73,12 @@ TokenRows::TokenRows(const View& view) {
   fold_rows(view, true, folded);
   axis = folded.rows;
   const std::size_t last = view.rank() - 1;
-  matrix = {folded.data, view.dtype(), rows_of(view).numel(), view.shape()[last], axis.stride(),
-            view.strides()[last] * bytes_of(view.dtype())};
+  matrix = {folded.data,        view.dtype(),  rows_of(view).numel(),
+            view.shape()[last], axis.stride(), view.strides()[last] * bytes_of(view.dtype())};
 }
 
-Matrices::Matrices(std::string_view op, Device device, const HeadOptions& options, const Context& context)
+Matrices::Matrices(std::string_view op, Device device, const HeadOptions& options,
+                   const Context& context)
     : op_(op), device_(device), options_(options), context_(context) {}
 
 Matrices::~Matrices() {
@@ -84,7 +95,8 @@ Matrices::~Matrices() {
 std::byte* Matrices::allocate_bytes(std::int64_t count, std::int64_t size) {
   constexpr std::int64_t kMostBytes = std::int64_t{1} << 58U;
   if (count > kMostBytes / size) {
-    core::fail<MemoryError>(op_, "could not allocate ", count, " times ", size, " bytes of scratch memory");
+    core::fail<MemoryError>(op_, "could not allocate ", count, " times ", size,
+                            " bytes of scratch memory");
   }
   const auto bytes = static_cast<std::size_t>((count * size | (kScratchAlignment - 1)) + 1);
   if (options_.memory == nullptr && device_.type == DeviceType::kCuda) {
@@ -92,7 +104,8 @@ std::byte* Matrices::allocate_bytes(std::int64_t count, std::int64_t size) {
   }
   cpu::MemoryBlock& block = blocks_.emplace_back();
   if (options_.memory == nullptr) {
-    block = is_cached(bytes) ? cpu::acquire_block(bytes) : cpu::MemoryBlock{std::aligned_alloc(64, bytes), bytes};
+    block = is_cached(bytes) ? cpu::acquire_block(bytes)
+                             : cpu::MemoryBlock{std::aligned_alloc(64, bytes), bytes};
   } else {
     try {
       block = {options_.memory->allocate(bytes, kScratchAlignment), bytes};
@@ -113,8 +126,11 @@ StridedMatrix Matrices::allocate(DType dtype, std::int64_t rows, std::int64_t co
 
 MutableView Matrices::view_of(const StridedMatrix& matrix) const {
   const std::int64_t size = bytes_of(matrix.dtype);
-  return {matrix.data, matrix.dtype, {matrix.rows, matrix.columns},
-          {matrix.row_stride / size, matrix.column_stride / size}, device_};
+  return {matrix.data,
+          matrix.dtype,
+          {matrix.rows, matrix.columns},
+          {matrix.row_stride / size, matrix.column_stride / size},
+          device_};
 }
 
 bool Matrices::can_multiply(const StridedMatrix& matrix, DType dtype) const {
@@ -158,7 +174,8 @@ void Matrices::to_device(void* to, const void* from, std::size_t bytes) const {
 
 bool cpu_has_matrix_unit() { return cpu::has_matrix_unit(); }
 
-void scale_gradient(const View& gradient, const View& factor, const MutableView& out, const Context& context) {
+void scale_gradient(const View& gradient, const View& factor, const MutableView& out,
+                    const Context& context) {
   constexpr std::string_view kOp = "scale_gradient";
   const Named from{"gradient", &gradient};
   const Named by{"factor", &factor};
@@ -178,7 +195,8 @@ void scale_gradient(const View& gradient, const View& factor, const MutableView&
   const head::StridedMatrix wide = matrices.allocate(DType::kFloat64, 1, 1);
   matrices.copy({{one_by_one(factor)}, wide});
   const auto* const multiplier = reinterpret_cast<const double*>(wide.data);
-  if (out.rank() == 0) return matrices.copy({{one_by_one(gradient)}, one_by_one(out), {}, {}, multiplier});
+  if (out.rank() == 0)
+    return matrices.copy({{one_by_one(gradient)}, one_by_one(out), {}, {}, multiplier});
   const bool is_in_place = out.data() == gradient.data() && out.dtype() == gradient.dtype();
   if (is_in_place && out.device().type == DeviceType::kCpu && *multiplier == 1) return;
   const head::TokenRows source(gradient);

@@ -68,8 +68,8 @@ class Matrices {
   /// Whether a product can use the matrix where it lies, if it is to have `dtype`.
   bool can_multiply(const StridedMatrix& matrix, DType dtype) const;
 
-  /// Each of its matrices has passed can_multiply(). For a library, `out` is rounded twice if it has
-  /// half precision and an addend.
+  /// Each of its matrices has passed can_multiply(). For a library, `out` is rounded twice if it
+  /// has half precision and an addend.
   void multiply(const core::ProductProblem& problem) const;
 
   /// Both wait for a GPU.

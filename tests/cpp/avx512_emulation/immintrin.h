@@ -82,7 +82,9 @@ inline simde__m512i cvtne2ps_pbh(simde__m512 high, simde__m512 low) {
   for (int i = 0; i < 32; ++i) {
     const unsigned x = floats[i];
     const unsigned size = x & 0x7fffffffU;
-    halves[i] = size > 0x7f800000U ? x >> 16 | 0x40U : size < 0x800000U ? x >> 31 << 15 : (x + 0x7fffU + (x >> 16 & 1U)) >> 16;
+    halves[i] = size > 0x7f800000U ? x >> 16 | 0x40U
+                : size < 0x800000U ? x >> 31 << 15
+                                   : (x + 0x7fffU + (x >> 16 & 1U)) >> 16;
   }
   simde__m512i result;
   std::memcpy(&result, halves, sizeof(result));
@@ -97,7 +99,9 @@ inline simde__m512 dpbf16_ps(simde__m512 sums, simde__m512i a, simde__m512i b) {
   std::memcpy(total, &sums, sizeof(sums));
   std::memcpy(left, &a, sizeof(a));
   std::memcpy(right, &b, sizeof(b));
-  const auto upper = [](__m256i x) { return _mm256_castsi256_ps(_mm256_and_si256(x, _mm256_set1_epi32(-65536))); };
+  const auto upper = [](__m256i x) {
+    return _mm256_castsi256_ps(_mm256_and_si256(x, _mm256_set1_epi32(-65536)));
+  };
   const auto lower = [](__m256i x) { return _mm256_castsi256_ps(_mm256_slli_epi32(x, 16)); };
   for (int i = 0; i < 2; ++i) {
     total[i] = _mm256_fmadd_ps(upper(left[i]), upper(right[i]), total[i]);

@@ -27,7 +27,9 @@ struct SeenRow {
   Long log_sum = 0;
 };
 
-Long value_at(const Values& values, std::int64_t i, Long otherwise) { return values.empty() ? otherwise : values[i]; }
+Long value_at(const Values& values, std::int64_t i, Long otherwise) {
+  return values.empty() ? otherwise : values[i];
+}
 
 /// What a token counts for in a mean.
 Long weight_of(const HeadProblem& problem, std::int64_t t) {
@@ -36,7 +38,8 @@ Long weight_of(const HeadProblem& problem, std::int64_t t) {
 }
 
 /// Every head's value is a constant minus sum(mass * log_p), but for a z-loss.
-std::vector<Long> mass_of(const HeadProblem& problem, std::int64_t t, std::int64_t pick, Long& constant) {
+std::vector<Long> mass_of(const HeadProblem& problem, std::int64_t t, std::int64_t pick,
+                          Long& constant) {
   std::vector<Long> mass(problem.classes);
   const Long weight = value_at(problem.sample_weight, t, 1);
   if (problem.kind == HeadKind::kDivergence) {
@@ -49,8 +52,11 @@ std::vector<Long> mass_of(const HeadProblem& problem, std::int64_t t, std::int64
   }
   const auto label = static_cast<std::int64_t>(problem.labels[t * problem.picks + pick]);
   for (std::int64_t c = 0; label >= 0 && c < problem.classes; ++c) {
-    const Long share = problem.smoothing / static_cast<Long>(problem.classes) + (c == label ? 1 - problem.smoothing : 0);
-    mass[c] = problem.kind == HeadKind::kLoss ? weight * share * value_at(problem.class_weight, c, 1) : -share;
+    const Long share = problem.smoothing / static_cast<Long>(problem.classes) +
+                       (c == label ? 1 - problem.smoothing : 0);
+    mass[c] = problem.kind == HeadKind::kLoss
+                  ? weight * share * value_at(problem.class_weight, c, 1)
+                  : -share;
   }
   return mass;
 }
@@ -84,17 +90,20 @@ void add_token(const HeadProblem& problem, std::int64_t t, Long divisor, HeadOut
     add(c, factor * entropy);
   }
   outcome.entropy[t] = static_cast<double>(entropy);
-  const auto best = static_cast<double>(std::max_element(row.z.begin(), row.z.end()) - row.z.begin());
+  const auto best =
+      static_cast<double>(std::max_element(row.z.begin(), row.z.end()) - row.z.begin());
   outcome.correct[t] = problem.kind == HeadKind::kScores && problem.labels[t] == best ? 1 : 0;
-  outcome.mean_logit[t] = static_cast<double>(std::accumulate(row.z.begin(), row.z.end(), Long{0}) / classes);
+  outcome.mean_logit[t] =
+      static_cast<double>(std::accumulate(row.z.begin(), row.z.end(), Long{0}) / classes);
 }
 
 }  // namespace
 
 bool HeadProblem::counts(std::int64_t token) const {
   const auto is_class = [](double label) { return label >= 0; };
-  const bool has_label = kind == HeadKind::kDivergence ||
-                         std::any_of(labels.begin() + token * picks, labels.begin() + (token + 1) * picks, is_class);
+  const bool has_label =
+      kind == HeadKind::kDivergence ||
+      std::any_of(labels.begin() + token * picks, labels.begin() + (token + 1) * picks, is_class);
   return has_label && value_at(sample_weight, token, 1) != 0;
 }
 
@@ -104,12 +113,14 @@ HeadOutcome textbook_head(const HeadProblem& problem) {
   HeadOutcome outcome{Values(problem.tokens * problem.picks), zeros, zeros, zeros, none, none};
   const bool is_mean = problem.reduction == ops::Reduction::kMean;
   Long divisor = is_mean ? 0 : 1;
-  for (std::int64_t t = 0; is_mean && t < problem.tokens; ++t) divisor += problem.counts(t) ? weight_of(problem, t) : 0;
+  for (std::int64_t t = 0; is_mean && t < problem.tokens; ++t)
+    divisor += problem.counts(t) ? weight_of(problem, t) : 0;
   for (std::int64_t t = 0; t < problem.tokens; ++t) {
     if (problem.counts(t)) add_token(problem, t, divisor, outcome);
   }
   if (problem.reduction != ops::Reduction::kNone) {
-    outcome.values = {static_cast<double>(std::accumulate(outcome.values.begin(), outcome.values.end(), Long{0}) / divisor)};
+    outcome.values = {static_cast<double>(
+        std::accumulate(outcome.values.begin(), outcome.values.end(), Long{0}) / divisor)};
   }
   return outcome;
 }

@@ -23,7 +23,8 @@ class PlainProducts final : public ops::Products {
     for (std::int64_t i = 0; i < out.shape()[0]; ++i) {
       for (std::int64_t j = 0; j < out.shape()[1]; ++j) {
         double sum = adds ? decode(out.dtype(), at(out, i, j)) : 0;
-        for (std::int64_t k = 0; k < a.shape()[1]; ++k) sum += decode(a.dtype(), at(a, i, k)) * decode(b.dtype(), at(b, k, j));
+        for (std::int64_t k = 0; k < a.shape()[1]; ++k)
+          sum += decode(a.dtype(), at(a, i, k)) * decode(b.dtype(), at(b, k, j));
         encode(out.dtype(), sum, at(out, i, j));
       }
     }
@@ -34,7 +35,8 @@ class PlainProducts final : public ops::Products {
  private:
   static std::byte* at(const View& x, std::int64_t row, std::int64_t column) {
     const std::int64_t index = row * x.strides()[0] + column * x.strides()[1];
-    return static_cast<std::byte*>(const_cast<void*>(x.data())) + index * static_cast<std::int64_t>(size_of(x.dtype()));
+    return static_cast<std::byte*>(const_cast<void*>(x.data())) +
+           index * static_cast<std::int64_t>(size_of(x.dtype()));
   }
 
   std::int64_t multiplications_ = 0;
@@ -48,7 +50,8 @@ class OneShard final : public ops::Shards {
 
   void all_gather(const View& own, const MutableView& all) override {
     const std::size_t bytes = own.numel() * size_of(own.dtype());
-    if (own.device().type == DeviceType::kCuda) return cuda::copy(all.data(), {}, own.data(), {}, bytes);
+    if (own.device().type == DeviceType::kCuda)
+      return cuda::copy(all.data(), {}, own.data(), {}, bytes);
     std::memcpy(all.data(), own.data(), bytes);
   }
 };

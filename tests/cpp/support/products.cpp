@@ -38,7 +38,8 @@ void check_product(const ProductCase& c, Random& random) {
   const DType wide = ops::head::sum_dtype(precision);
   // An operand may be float32 and rounded as it is read, as under autocast.
   const auto operand = [&](std::int64_t rows) {
-    return Array(random.below(3) == 0 ? wide : precision, {rows, k}, any_placement(random), normal_values(rows * k, random));
+    return Array(random.below(3) == 0 ? wide : precision, {rows, k}, any_placement(random),
+                 normal_values(rows * k, random));
   };
   const Array a = operand(m);
   const Array b = operand(n);
@@ -47,7 +48,8 @@ void check_product(const ProductCase& c, Random& random) {
 
   enum Addend : std::uint8_t { kNone, kBias, kOther, kItself };
   const auto addend = static_cast<Addend>(random.below(4));
-  const Array added(wide, {addend == kBias ? 1 : m, n}, any_placement(random), normal_values(addend == kBias ? n : m * n, random));
+  const Array added(wide, {addend == kBias ? 1 : m, n}, any_placement(random),
+                    normal_values(addend == kBias ? n : m * n, random));
   const Values before = added.values();
   const DType out_dtype = addend == kItself || random.below(2) == 0 ? wide : precision;
   const Placement placement = any_placement(random);
@@ -57,8 +59,10 @@ void check_product(const ProductCase& c, Random& random) {
     from.rows = m;
     if (addend == kBias) from.row_stride = 0;
     BackwardsPool pool(threads);
-    cpu::run(core::ProductProblem{{ops::head::matrix_of(a.view()), precision}, {ops::head::matrix_of(b.view()), precision},
-                                  ops::head::matrix_of(out.view()), addend == kNone ? core::StridedMatrix{} : from},
+    cpu::run(core::ProductProblem{{ops::head::matrix_of(a.view()), precision},
+                                  {ops::head::matrix_of(b.view()), precision},
+                                  ops::head::matrix_of(out.view()),
+                                  addend == kNone ? core::StridedMatrix{} : from},
              {.threads = &pool});
     return out;
   };
@@ -80,9 +84,11 @@ void check_product(const ProductCase& c, Random& random) {
       size += std::abs(term);
     }
     // Roundings add up as the root of their number. A float16 may be subnormal.
-    const long double bound = (2 + std::sqrt(k)) * unit_roundoff(wide) * size + unit_roundoff(out_dtype) * std::abs(sum) +
+    const long double bound = (2 + std::sqrt(k)) * unit_roundoff(wide) * size +
+                              unit_roundoff(out_dtype) * std::abs(sum) +
                               (out_dtype == DType::kFloat16 ? 0x1p-25 : 0);
-    if (!(std::abs(found[i] - sum) <= bound)) fail("element ", i, " is ", found[i], ", but must be ", sum);
+    if (!(std::abs(found[i] - sum) <= bound))
+      fail("element ", i, " is ", found[i], ", but must be ", sum);
   }
   if (!out.gaps_are_intact()) fail("it wrote outside the result");
   const int threads = 2 + static_cast<int>(random.below(6));
@@ -108,8 +114,8 @@ void multiplies_at_every_remainder(const Case& base) {
       const WithThresholds in_force(own);
       const auto any = [&](std::int64_t most) { return 1 + random.below(most); };
       check_product({size, any(60), any(70), base.dtype}, random);
-      check_product({any(20), size, any(70), base.dtype}, random);
-      check_product({any(20), any(60), size, base.dtype}, random);
+      check_product({any(45), size, any(70), base.dtype}, random);
+      check_product({any(45), any(60), size, base.dtype}, random);
       check_product({any(4), any(110), size, base.dtype}, random);
     }
     own.multiplies_pairs = std::nullopt;
@@ -117,7 +123,7 @@ void multiplies_at_every_remainder(const Case& base) {
     for (int turn = 0; turn < 3; ++turn) {
       check_product({130, 210, 70, base.dtype}, random);
       check_product({50, 200, 900, base.dtype}, random);
-      for (const std::int64_t rows : {1, 3, 13}) check_product({rows, 9, 4500, base.dtype}, random);
+      for (const std::int64_t rows : {1, 7, 29}) check_product({rows, 9, 4500, base.dtype}, random);
     }
   }
 }

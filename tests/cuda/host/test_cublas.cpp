@@ -54,13 +54,13 @@ cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t transpose_a,
                     cublasOperation_t transpose_b, int m, int n, int k, const void* alpha,
                     const void* a, cudaDataType type, int pitch_a, long long stride_a,
                     const void* b, cudaDataType type_b, int pitch_b, long long stride_b,
-                    const void* beta, void* c, cudaDataType type_c, int pitch_c,
-                    long long stride_c, int batch, cublasComputeType_t compute,
-                    cublasGemmAlgo_t /*algorithm*/) {
+                    const void* beta, void* c, cudaDataType type_c, int pitch_c, long long stride_c,
+                    int batch, cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
   const bool is_double = compute == CUBLAS_COMPUTE_64F;
   if (pitch_a < (transpose_a == CUBLAS_OP_N ? m : k) ||
       pitch_b < (transpose_b == CUBLAS_OP_N ? k : n) || pitch_c < m || type != type_b ||
-      (type != type_c && (is_double || type_c != CUDA_R_32F)) || is_double != (type == CUDA_R_64F)) {
+      (type != type_c && (is_double || type_c != CUDA_R_32F)) ||
+      is_double != (type == CUDA_R_64F)) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
   const auto number = [&](const void* from) {
@@ -104,7 +104,8 @@ constexpr bool is_declared(F* /*own*/, std::type_identity_t<F*> /*declared*/) {
   return true;
 }
 
-static_assert(sizeof(is_declared(create, cublasCreate_v2)) + sizeof(is_declared(set_stream, cublasSetStream_v2)) +
+static_assert(sizeof(is_declared(create, cublasCreate_v2)) +
+                  sizeof(is_declared(set_stream, cublasSetStream_v2)) +
                   sizeof(is_declared(gemm, cublasGemmStridedBatchedEx)) ==
               3);
 

@@ -27,8 +27,23 @@ from softlane.torch.head._shards import is_dtensor, whole
 from softlane.torch.head._tasks import Divergence, Loss, Picks, Scores, Task
 
 __all__ = [
-    "Divergence", "Layer", "Loss", "Options", "Picks", "Scores", "Teacher", "autocast_type", "check_labels",
-    "is_dtensor", "is_split", "local_layer", "local_logits", "local_teacher", "logits_at_once", "run", "whole",
+    "Divergence",
+    "Layer",
+    "Loss",
+    "Options",
+    "Picks",
+    "Scores",
+    "Teacher",
+    "autocast_type",
+    "check_labels",
+    "is_dtensor",
+    "is_split",
+    "local_layer",
+    "local_logits",
+    "local_teacher",
+    "logits_at_once",
+    "run",
+    "whole",
 ]
 
 
@@ -72,7 +87,9 @@ def local_logits(op: str, x: Any, dim: int, group: Any) -> tuple[Layer, Any]:
     return Layer(x.movedim(dim, -1)), group
 
 
-def local_layer(op: str, x: Any, weight: Any, bias: Any, group: Any, names: Any = _checks.STUDENT) -> tuple[Layer, Any]:
+def local_layer(
+    op: str, x: Any, weight: Any, bias: Any, group: Any, names: Any = _checks.STUDENT
+) -> tuple[Layer, Any]:
     """Returns this process's rows of a linear layer, and the group that has the others."""
     if weight is None:
         layer, group = local_logits(op, x, -1, group)
@@ -90,18 +107,31 @@ def local_teacher(op: str, x: Any, weight: Any, bias: Any) -> Teacher:
     return Teacher._make([*(t if t is None else t.detach() for t in layer[:3]), layer.dtype])
 
 
-def run(op: str, layer: Layer, task: Task, group: Any = None, memory_budget: Any = None, num_classes: Any = None) -> Any:
+def run(
+    op: str,
+    layer: Layer,
+    task: Task,
+    group: Any = None,
+    memory_budget: Any = None,
+    num_classes: Any = None,
+) -> Any:
     """Returns the task's results, with their gradients in autograd's care."""
     operands, x = layer[:OPERANDS], layer.input
     tensors = *operands, *task.tensors()
-    is_direct = not torch.compiler.is_compiling() and _compat.is_direct(*tensors) and is_supported(x)
+    is_direct = (
+        not torch.compiler.is_compiling() and _compat.is_direct(*tensors) and is_supported(x)
+    )
     if not is_direct or group is not None:
         check_tensors(op, input=x)
         with _shards.on_every_rank(op, group, x.device):
             _checks.check_layer(op, layer)
             task.check(op, layer)
             _checks.check_sizes(op, memory_budget=memory_budget, num_classes=num_classes)
-            is_fused = is_supported(x) and all(t is None or is_strided(t) for t in tensors) and not _compat.is_transformed()
+            is_fused = (
+                is_supported(x)
+                and all(t is None or is_strided(t) for t in tensors)
+                and not _compat.is_transformed()
+            )
             # The reference knows of no other process.
             if group is not None and not is_fused:
                 raise TypeError(f"{op}: with a group, all tensors must be plain ones in memory")

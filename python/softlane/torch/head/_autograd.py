@@ -38,7 +38,11 @@ def _save(ctx: Any, layer: Layer, task: Task, options: Options, early: Any, outp
     ctx.mark_non_differentiable(*output[min(2 if isinstance(task, Scores) else 1, count) :])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*layer[:OPERANDS], *tensors)
-    ctx.dtype, ctx.task, ctx.options = layer.dtype, task.with_tensors(*[None] * len(tensors)), options
+    ctx.dtype, ctx.task, ctx.options = (
+        layer.dtype,
+        task.with_tensors(*[None] * len(tensors)),
+        options,
+    )
     ctx.early, ctx.found, ctx.kept_logits = list(early), output[count:], None
     return count
 
@@ -53,7 +57,10 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: Any) -> Tensor:
 
 def _gradients(ctx: Any, needed: list[bool], grads: Any) -> list[Tensor | None]:
     saved, options = ctx.saved_tensors, ctx.options
-    layer, task = Layer._make((*saved[:OPERANDS], ctx.dtype)), ctx.task.with_tensors(*saved[OPERANDS:])
+    layer, task = (
+        Layer._make((*saved[:OPERANDS], ctx.dtype)),
+        ctx.task.with_tensors(*saved[OPERANDS:]),
+    )
     upstream = Upstream(grads[0], grads[1] if isinstance(task, Scores) else None)
     given = [grad for grad in upstream if grad is not None]
     if not given:
@@ -102,7 +109,10 @@ def _save_operator(kernel: Any, ctx: Any, inputs: Any, output: Any) -> None:
 
 for _task, _kernel in _kernels.KERNELS.items():
     torch.library.register_autograd(
-        _kernels.OPERATORS[_task], _backward, setup_context=functools.partial(_save_operator, _kernel), lib=library
+        _kernels.OPERATORS[_task],
+        _backward,
+        setup_context=functools.partial(_save_operator, _kernel),
+        lib=library,
     )
 
 

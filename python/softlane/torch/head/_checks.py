@@ -30,7 +30,9 @@ def check_layer(op: str, layer: Layer, names: Any = STUDENT) -> None:
         if tensor is None or tensor.dtype == x.dtype:
             continue
         if layer.dtype is None or torch.float64 in (tensor.dtype, x.dtype):
-            raise TypeError(f"{op}: {name} has dtype {tensor.dtype}, but must have the input's, {x.dtype}")
+            raise TypeError(
+                f"{op}: {name} has dtype {tensor.dtype}, but must have the input's, {x.dtype}"
+            )
     if weight is None and bias is not None:
         raise ValueError(f"{op}: {names[2]} is given, but {names[1]} is not")
     if x.ndim == 0:

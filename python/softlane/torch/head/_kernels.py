@@ -46,49 +46,75 @@ def _empty_results(layer: Layer, task: Task, upstream: Upstream) -> list[Tensor]
 
 
 def run(
-    layer: Layer, task: Task, options: Options, upstream: Upstream, needed: Sequence[bool],
+    layer: Layer,
+    task: Task,
+    options: Options,
+    upstream: Upstream,
+    needed: Sequence[bool],
     kept_logits: Tensor | None = None,
 ) -> list[Tensor]:
     """Runs a pass. With an upstream gradient, `kept_logits` has those of the forward pass."""
     is_backward = upstream.grad_output is not None
-    results, dtypes = _empty_results(layer, task, upstream), gradient_types(layer, options, is_backward)
+    results, dtypes = (
+        _empty_results(layer, task, upstream),
+        gradient_types(layer, options, is_backward),
+    )
     gradients = [
-        result_like(x, dtype) if is_on else None for x, dtype, is_on in zip(layer, dtypes, needed, strict=False)
+        result_like(x, dtype) if is_on else None
+        for x, dtype, is_on in zip(layer, dtypes, needed, strict=False)
     ]
     step = Pass(*pass_for(layer, options)[:4], kept_logits, is_backward, *upstream, gradients)
     task.run(layer, step, results)
     return [*results, *(x for x in gradients if x is not None)]
 
 
-def _empty(layer: Layer, task: Task, options: Options, upstream: Upstream, needed: Sequence[bool]) -> list[Tensor]:
+def _empty(
+    layer: Layer, task: Task, options: Options, upstream: Upstream, needed: Sequence[bool]
+) -> list[Tensor]:
     dtypes = gradient_types(layer, options, upstream.grad_output is not None)
     wanted = zip(layer, dtypes, needed, strict=False)
-    return [*_empty_results(layer, task, upstream), *(torch.empty_like(x, dtype=dtype) for x, dtype, is_on in wanted if is_on)]
+    return [
+        *_empty_results(layer, task, upstream),
+        *(torch.empty_like(x, dtype=dtype) for x, dtype, is_on in wanted if is_on),
+    ]
 
 
 @operator(_empty)
-def linear_loss(layer: Layer, task: Loss, options: Options, upstream: Upstream, needed: Sequence[bool]) -> list[Tensor]:
+def linear_loss(
+    layer: Layer, task: Loss, options: Options, upstream: Upstream, needed: Sequence[bool]
+) -> list[Tensor]:
     """Runs a pass of the cross-entropy."""
     return run(layer, task, options, upstream, needed)
 
 
 @operator(_empty)
-def linear_scores(layer: Layer, task: Scores, options: Options, upstream: Upstream, needed: Sequence[bool]) -> list[Tensor]:
+def linear_scores(
+    layer: Layer, task: Scores, options: Options, upstream: Upstream, needed: Sequence[bool]
+) -> list[Tensor]:
     """Runs a pass of the scores for each token."""
     return run(layer, task, options, upstream, needed)
 
 
 @operator(_empty)
-def linear_picks(layer: Layer, task: Picks, options: Options, upstream: Upstream, needed: Sequence[bool]) -> list[Tensor]:
+def linear_picks(
+    layer: Layer, task: Picks, options: Options, upstream: Upstream, needed: Sequence[bool]
+) -> list[Tensor]:
     """Runs a pass of the gathered log-probabilities."""
     return run(layer, task, options, upstream, needed)
 
 
 @operator(_empty)
-def linear_divergence(layer: Layer, task: Divergence, options: Options, upstream: Upstream, needed: Sequence[bool]) -> list[Tensor]:
+def linear_divergence(
+    layer: Layer, task: Divergence, options: Options, upstream: Upstream, needed: Sequence[bool]
+) -> list[Tensor]:
     """Runs a pass of the distillation loss."""
     return run(layer, task, options, upstream, needed)
 
 
-KERNELS = {Loss: linear_loss, Scores: linear_scores, Picks: linear_picks, Divergence: linear_divergence}
+KERNELS = {
+    Loss: linear_loss,
+    Scores: linear_scores,
+    Picks: linear_picks,
+    Divergence: linear_divergence,
+}
 OPERATORS = {task: getattr(ops, kernel.__name__).default for task, kernel in KERNELS.items()}

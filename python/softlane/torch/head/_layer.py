@@ -33,7 +33,9 @@ class Teacher(NamedTuple):
 
     def as_layer(self) -> Layer:
         """Returns the same as a Layer."""
-        return Layer(self.teacher_input, self.teacher_weight, self.teacher_bias, dtype=self.teacher_dtype)
+        return Layer(
+            self.teacher_input, self.teacher_weight, self.teacher_bias, dtype=self.teacher_dtype
+        )
 
 
 class Options(NamedTuple):

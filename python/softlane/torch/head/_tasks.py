@@ -75,7 +75,11 @@ class Loss(NamedTuple):
     def reference(self, layer: Layer, num_classes: int | None) -> list[Tensor]:
         logits = _reference.linear(layer, self.target != self.config.ignore_index, num_classes)
         dtype = compute_type(logits.dtype)
-        return list(_reference.loss(logits, self.target, self.weight, self.sample_weight, dtype, self.config))
+        return list(
+            _reference.loss(
+                logits, self.target, self.weight, self.sample_weight, dtype, self.config
+            )
+        )
 
 
 class Scores(NamedTuple):
@@ -156,7 +160,9 @@ class Divergence(NamedTuple):
         return *self.teacher[:3], self.sample_weight
 
     def with_tensors(self, x: Any, weight: Any, bias: Any, sample_weight: Any) -> "Divergence":
-        return Divergence(Teacher(x, weight, bias, self.teacher.teacher_dtype), sample_weight, self.config)
+        return Divergence(
+            Teacher(x, weight, bias, self.teacher.teacher_dtype), sample_weight, self.config
+        )
 
     def is_reduced(self) -> bool:
         return self.config.reduction != "none"
