@@ -73,7 +73,7 @@ def generation(kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
 
 
 def trl_training(name: str, kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
-    """A step of TRL's SFT or DPO trainer, with the optimizer's. bfloat16 has autocast, as in TRL."""
+    """A step of TRL's SFT or DPO trainer, with the optimizer's. bfloat16 has autocast too."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(100)}))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(

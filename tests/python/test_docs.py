@@ -115,8 +115,10 @@ def test_the_heads_benchmark_times_each_case():
     sizes = ["--head", "9", "4", "50", "--logits", "3", "50", "--attention", "2", "9"]
     assert (
         run("-m", "benchmarks.heads", *sizes, "--rounds", "1", "--no-memory").count("x pytorch")
-        == 3
+        == 4
     )
+    flags = ["--tokens", "1", "9", "--layer", "4", "50", "--rounds", "1"]
+    assert len(re.findall(r"\d\.\d\d", run("-m", "benchmarks.head_sizes", *flags))) == 16
 
 
 @pytest.mark.usefixtures("torch")
@@ -145,7 +147,7 @@ def test_the_distillation_benchmark_checks_and_times_each_case():
 @pytest.mark.slow
 def test_each_whole_job_runs(tmp_path):
     output = run("-m", "benchmarks.jobs", "--small", "--rounds", "1", "--output", tmp_path)
-    assert output.count("peak") == 13
+    assert output.count("peak") == 23
     assert (tmp_path / "jobs.png").stat().st_size > 0
 
 

@@ -93,5 +93,5 @@ def test_bad_arguments_are_named():
         sl.linear_cross_entropy(x, weight, LABELS, linear_bias=bias.astype(np.float32))
     with pytest.raises(ValueError, match="linear_bias is given, but linear_weight is not"):
         sl.token_logprobs(x, LABELS, linear_bias=bias)
-    with pytest.raises(TypeError, match="memory_budget is 1.5, but must be an integer"):
+    with pytest.raises(TypeError, match=r"memory_budget is 1\.5, but must be an integer"):
         sl.linear_distillation_loss(x, weight, x, weight, memory_budget=1.5)

@@ -128,7 +128,8 @@ def test_pytorchs_products_serve_a_cpu_with_a_matrix_unit(
     assert host_products
 
 
-def test_a_bad_choice_of_products_is_named(run_python, torch):
+@pytest.mark.usefixtures("torch")
+def test_a_bad_choice_of_products_is_named(run_python):
     code = """
         try:
             import softlane.torch

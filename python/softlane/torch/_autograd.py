@@ -151,29 +151,30 @@ def _save_loss(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _loss_backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor | None, ...]:
-    saved, config, dtype = ctx.saved_tensors, ctx.config, ctx.dtype
-    if grad is None:
-        grad = saved[4].new_zeros(())
-    grads = grad, others[1] if len(others) > 1 else None
-    needed, direct = ctx.needs_input_grad[:4], is_direct(*grads, *saved)
+    x, target, weight, sample_weight, statistics, entropy = saved = ctx.saved_tensors
+    config, dtype, inputs = ctx.config, ctx.dtype, saved[:4]
+    grad = statistics.new_zeros(()) if grad is None else grad
+    entropy_grad = others[1] if len(others) > 1 else None
+    arguments = x, target, weight, sample_weight, statistics, entropy, grad, entropy_grad, config
+    needed, direct = ctx.needs_input_grad[:4], is_direct(grad, entropy_grad, *saved)
     if is_one_kernel() and not any(needed[1:]):
-        if direct:
-            return padded(ctx, [_operators.loss_backward(*saved, *grads, config)])
-        return padded(ctx, [ops.loss_backward(*saved, *grads, *config)])
+        found = (
+            _operators.loss_backward(*arguments) if direct else ops.loss_backward(*flat(*arguments))
+        )
+        return padded(ctx, [found])
 
     def by_reference(*tensors: Any) -> list[Tensor | None]:
-        op = _reference.loss if saved[5] is None else _reference.token_logprobs
-        upstream = (
-            tensors[4].expand(saved[4].shape[:-1] if config.reduction == "none" else ()),
-            tensors[5],
+        op: Any = _reference.loss if entropy is None else _reference.token_logprobs
+        shape = statistics.shape[:-1] if config.reduction == "none" else ()
+        function = lambda *own: op(*own, dtype, config)  # noqa: E731
+        return _reference.gradients(
+            function, tensors[:4], needed, (tensors[4].expand(shape), tensors[5])
         )
-        function = lambda *inputs: op(*inputs, dtype, config)  # noqa: E731
-        return _reference.gradients(function, tensors[:4], needed, upstream)
 
     if not direct or any(needed[1:]):
-        return padded(ctx, by_reference(*saved[:4], *grads))
-    kernel = functools.partial(_operators.loss_backward, *saved, *grads, config)
-    return padded(ctx, [_Differentiable.apply(kernel, by_reference, *saved[:4], *grads)])
+        return padded(ctx, by_reference(*inputs, grad, entropy_grad))
+    kernel = functools.partial(_operators.loss_backward, *arguments)
+    return padded(ctx, [_Differentiable.apply(kernel, by_reference, *inputs, grad, entropy_grad)])
 
 
 def _save_distillation(ctx: Any, inputs: Any, output: Any) -> None:
@@ -184,14 +185,14 @@ def _save_distillation(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _distillation_backward(ctx: Any, grad: Tensor | None, *_others: Any) -> tuple[Any, ...]:
-    saved, config = ctx.saved_tensors, ctx.config
+    (student, teacher, sample_weight, summary), config = ctx.saved_tensors, ctx.config
     if grad is None:
         return padded(ctx, [])
     if is_one_kernel() and not _compat.is_batched(grad):
-        if is_direct(grad, *saved):
-            return padded(ctx, [_operators.distillation_backward(*saved, grad, config)])
-        return padded(ctx, [ops.distillation_backward(*saved, grad, *config)])
-    student, teacher, sample_weight, _ = saved
+        tensors = student, teacher, sample_weight, summary, grad
+        if is_direct(*tensors):
+            return padded(ctx, [_operators.distillation_backward(*tensors, config)])
+        return padded(ctx, [ops.distillation_backward(*tensors, *config)])
     function = lambda x: _reference.distillation(x, teacher, sample_weight, config)  # noqa: E731
     return padded(ctx, _reference.gradients(function, [student], [True], [grad]))
 

@@ -22,7 +22,7 @@ _SCALARS = {Tensor: "Tensor", torch.dtype: "ScalarType"} | {
 }
 _ELEMENTS = _SCALARS | {kind | None: f"{name}?" for kind, name in _SCALARS.items()}
 _TYPES = _ELEMENTS | {
-    container[kind]: f"{name}[]"  # type: ignore[index]
+    container[kind]: f"{name}[]"
     for kind, name in _ELEMENTS.items()
     for container in (Sequence, list)
 }

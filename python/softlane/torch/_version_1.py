@@ -24,7 +24,7 @@ def _loss(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> An
     return _autograd.loss(*arguments)[0], statistics
 
 
-_FORWARDS = {
+_FORWARDS: dict[str, Any] = {
     "softmax(Tensor x, int[] dim, ScalarType dtype, bool is_log) -> Tensor": (
         lambda x, *options: ops.scaled_softmax(x, None, *options, None, False)
     ),

@@ -1,6 +1,6 @@
 """The heads' operators that programs of format version 2 name. Each forwards to a newer one.
 
-Their statistics and their vocabulary served only their own backward operators, which now do without.
+Their statistics and their vocabulary served only their backward operators, which now do without.
 """
 
 from typing import Any

@@ -2,7 +2,7 @@
 
 There are three ways to the gradients, from the cheapest to the dearest:
 
-- An eager call keeps its logits if they are few enough, and the backward pass takes them from there.
+- An eager call keeps its logits if they are few enough, and the backward pass starts from them.
 - A sum or a mean finds its gradients in the forward pass, and the backward pass only scales them.
 - Otherwise the backward pass makes the logits again, which is a fourth product.
 """
@@ -71,10 +71,11 @@ def _gradients(ctx: Any, needed: list[bool], grads: Any) -> list[Tensor | None]:
                 "softlane: with classes split over processes, a head's backward pass cannot be "
                 "differentiated or batched"
             )
-        return _reference.gradients(
-            lambda *operands: task.reference(Layer._make((*operands, ctx.dtype)), options.num_classes),
-            saved[:OPERANDS], needed, upstream,
-        )  # fmt: skip
+
+        def by_reference(*operands: Any) -> Any:
+            return task.reference(Layer._make((*operands, ctx.dtype)), options.num_classes)
+
+        return _reference.gradients(by_reference, saved[:OPERANDS], needed, upstream)
 
     if upstream.grad_output is None:
         upstream = Upstream(given[0].new_zeros(()), given[0])
