@@ -8,6 +8,7 @@
 #include "cuda/devices.h"
 #include "global_memory.h"
 #include "softlane/cuda.h"
+#include "softlane/head.h"
 #include "support/formats.h"
 #include "support/plan_shapes.h"
 #include "support/suite.h"
@@ -65,6 +66,30 @@ TEST(CudaGraphs, TheTestRuntimeRefusesWhatCudaDoes) {
       [&](const Context& /*context*/) { cuda::runtime().allocate(8, recorder.stream()); }));
   EXPECT_TRUE(recorder.replay());
   EXPECT_FALSE(recorder.replay()) << "a graph that does not free what it allocates";
+}
+
+TEST(CudaGraphs, AHeadIsReplayedOnNewLabelsAndReportsABadOneLater) {
+  const Array input(DType::kFloat16, {3, 2}, {}, Values(6, 1));
+  const Array weight(DType::kFloat16, {4, 2}, {}, Values(8, 0));
+  const Array labels(DType::kInt64, 3, {}, {0, 0, 0});
+  const Array loss(DType::kFloat32, {});
+  const Array grad(DType::kFloat16, {4, 2});
+  const auto head = [&](const Context& context) {
+    ops::linear_cross_entropy({input.view(), weight.view()}, labels, loss, {}, {{.weight = &grad.view()}},
+                              {.memory_budget = 1}, context);
+  };
+  head({});
+  Recorder recorder;
+  ASSERT_TRUE(recorder.capture(head));
+  labels.assign({1, -100, 3});
+  ASSERT_TRUE(recorder.replay());
+  EXPECT_NEAR(loss.values()[0], std::log(4.0), 1e-6);
+  EXPECT_THAT(grad.values(), testing::ElementsAre(0.25, 0.25, -0.25, -0.25, 0.25, 0.25, -0.25, -0.25));
+
+  labels.assign({1, 2, 4});
+  ASSERT_TRUE(recorder.replay());
+  EXPECT_THAT(cuda::check_errors, testing::ThrowsMessage<IndexError>(testing::HasSubstr("[2] is 4")));
+  EXPECT_TRUE(std::isnan(loss.values()[0]));
 }
 
 TEST(CudaGraphs, ALossIsReplayedOnNewLogitsInEveryTier) {

@@ -6,6 +6,8 @@
 // captured into a graph, and a call that CUDA forbids meanwhile spoils the capture.
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <functional>
 #include <map>
 #include <optional>
