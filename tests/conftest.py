@@ -37,6 +37,17 @@ def _optional(name):
 
 
 @pytest.fixture(scope="session")
+def needs():
+    """Skips a test that uses more of a library than the oldest release that softlane takes has."""
+
+    def needs(name, version):
+        _optional(name)
+        pytest.importorskip(name, minversion=version)
+
+    return needs
+
+
+@pytest.fixture(scope="session")
 def torch():
     return _optional("torch")
 

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "ops/overlap.h"
-#include "softlane/ops.h"
+#include "softlane/head.h"
 #include "support/array.h"
 
 namespace softlane::test {
@@ -50,6 +50,56 @@ class Errors : public testing::Test {
   const Array labels{DType::kInt64, 2, {}, {0, 2}};
   // NOLINTEND(misc-non-private-member-variables-in-classes)
 };
+
+TEST_F(Errors, WhatOnlyCppCanAskForIsChecked) {
+  using enum ops::DistillationStage::Kind;
+  constexpr ops::Reduction kNone = ops::Reduction::kNone;
+  const Array rows(kF32, 2);
+  const Array summaries(kF32, {1, 2, 7});
+  const Array narrow(kF32, {2, ops::kDistillationSummaryValues});
+  const ops::Linear layer{x.view(), x.view()};
+  const auto distill = [&](const ops::DistillationResults& results,
+                           const ops::DistillationStage& stage) {
+    ops::distillation_loss(x, x, results, {}, nullptr, {}, stage);
+  };
+  expect_each<ValueError>({
+      {"must be (shards, ..., 7)", [&] { ops::merge_shards(x, {}, {}); }},
+      {"the results may be", [&] { ops::merge_shards(summaries, {.grad = &out.view()}, {}); }},
+      {"lacks with_entropy", [&] { ops::merge_shards(summaries, {.entropy = &rows.view()}, {}); }},
+      {"must lie among its all_classes, 4",
+       [&] {
+         ops::loss_forward(x, labels, {.summary = &out.view()},
+                           {.reduction = kNone, .shard = {{2, 4}}});
+       }},
+      {"must be a LossResult",
+       [&] { ops::loss_result_form(static_cast<ops::LossResult>(9), x, labels); }},
+      {"dense, aligned array of float64", [&] { distill({.summary = &narrow.view()}, {}); }},
+      {"the stage is 9", [&] { distill({}, {static_cast<ops::DistillationStage::Kind>(9)}); }},
+      {"summaries must be given", [&] { distill({}, {kFinish}); }},
+      {"no result but the summary", [&] { distill({.loss = &loss.view()}, {kNormalizers}); }},
+      {"must be kMean or kSum",
+       [&] { ops::softmax_cross_entropy(x, x, loss, std::nullopt, kNone); }},
+      {"must both be given", [&] { ops::linear_distillation_loss(layer, {x.view()}, {}); }},
+      {"grad or summary is asked for",
+       [&] { ops::linear_distillation_loss(layer, layer, {.grad = &out.view()}); }},
+      {"needs a weight and no shards",
+       [&] {
+         ops::linear_cross_entropy({x.view()}, labels, loss, {}, {},
+                                   {.kept_logits = {{out.view()}}});
+       }},
+  });
+  expect_each<TypeError>({
+      {"correct has dtype float32",
+       [&] { ops::loss_forward(x, labels, {.loss = &loss.view(), .correct = &rows.view()}); }},
+      {"correct has dtype float32",
+       [&] { ops::linear_token_logprobs(layer, labels, {.correct = &rows.view()}); }},
+      {"must hold integer labels",
+       [&] { ops::loss_forward(x, x, {.loss = &loss.view(), .entropy = &rows.view()}); }},
+      {"label has dtype float32",
+       [&] { ops::sparse_softmax_cross_entropy(x, rows, std::nullopt, loss); }},
+      {"but must be int64", [&] { ops::sample(x, rows, std::nullopt, {}, {}); }},
+  });
+}
 
 TEST_F(Errors, OutOfRangeIsAnIndexError) {
   const auto huge = static_cast<std::uint64_t>(-100);

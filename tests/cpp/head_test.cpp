@@ -181,6 +181,8 @@ TEST_F(Heads, AScaledGradientKeepsItsZeros) {
   EXPECT_THAT(out.values(), testing::ElementsAre(0, HUGE_VAL, -HUGE_VAL));
   ops::scale_gradient(gradient, Array(DType::kFloat16, {}, {}, {3}), gradient);
   EXPECT_THAT(gradient.values(), testing::ElementsAre(0, 3, -6));
+  ops::scale_gradient(x.broadcast({}), w.broadcast({}), loss);
+  EXPECT_EQ(loss.values()[0], 1);
 }
 
 }  // namespace

@@ -75,8 +75,8 @@ TEST(CudaGraphs, AHeadIsReplayedOnNewLabelsAndReportsABadOneLater) {
   const Array loss(DType::kFloat32, {});
   const Array grad(DType::kFloat16, {4, 2});
   const auto head = [&](const Context& context) {
-    ops::linear_cross_entropy({input.view(), weight.view()}, labels, loss, {}, {{.weight = &grad.view()}},
-                              {.memory_budget = 1}, context);
+    ops::linear_cross_entropy({input.view(), weight.view()}, labels, loss, {},
+                              {{.weight = &grad.view()}}, {.memory_budget = 1}, context);
   };
   head({});
   Recorder recorder;
@@ -84,11 +84,13 @@ TEST(CudaGraphs, AHeadIsReplayedOnNewLabelsAndReportsABadOneLater) {
   labels.assign({1, -100, 3});
   ASSERT_TRUE(recorder.replay());
   EXPECT_NEAR(loss.values()[0], std::log(4.0), 1e-6);
-  EXPECT_THAT(grad.values(), testing::ElementsAre(0.25, 0.25, -0.25, -0.25, 0.25, 0.25, -0.25, -0.25));
+  EXPECT_THAT(grad.values(),
+              testing::ElementsAre(0.25, 0.25, -0.25, -0.25, 0.25, 0.25, -0.25, -0.25));
 
   labels.assign({1, 2, 4});
   ASSERT_TRUE(recorder.replay());
-  EXPECT_THAT(cuda::check_errors, testing::ThrowsMessage<IndexError>(testing::HasSubstr("[2] is 4")));
+  EXPECT_THAT(cuda::check_errors,
+              testing::ThrowsMessage<IndexError>(testing::HasSubstr("[2] is 4")));
   EXPECT_TRUE(std::isnan(loss.values()[0]));
 }
 

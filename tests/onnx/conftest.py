@@ -24,10 +24,13 @@ def session_for(ort, request):
 
 
 @pytest.fixture(scope="session")
-def model_of(onnx):
+def model_of(onnx, needs):
     """Makes a model of nodes, whose inputs have the types of `feeds` and any shape."""
 
     def model_of(nodes, feeds, outputs, opset=13):
+        if any(x.dtype.name == "bfloat16" for x in feeds.values()) or opset > 20:
+            needs("onnx", "1.19")
+            needs("onnxruntime", "1.23")
         helper = onnx.helper
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)
@@ -51,6 +54,8 @@ def run(onnx):
         return np.frombuffer(data, dtype).reshape(value.shape())
 
     def run(session, feeds):
+        if all(x.dtype.name != "bfloat16" for x in feeds.values()):
+            return session.run(None, feeds)
         binding = session.io_binding()
         for name, x in feeds.items():
             code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)

@@ -39,7 +39,8 @@ def command(*arguments):
     return subprocess.run(line, capture_output=True, text=True, check=False)
 
 
-def test_subgraphs_and_functions_are_converted(onnx, ort, session_for, caplog):
+def test_subgraphs_and_functions_are_converted(onnx, ort, session_for, caplog, needs):
+    needs("onnx", "1.16")
     model = onnx.parser.parse_model(NESTED)
     before = model.SerializeToString()
     with caplog.at_level(logging.INFO, "softlane.onnx"):
@@ -188,7 +189,8 @@ def test_the_declared_interface_is_the_real_one(compile_with_headers, tmp_path):
     compile_with_headers(entries, "-I", ROOT / "bindings", "-c", source, "-o", tmp_path / "abi.o")
 
 
-def test_the_documented_program_loads_the_library(onnx, ort, compile_with_headers, tmp_path):
+def test_the_documented_program_loads_the_library(onnx, ort, compile_with_headers, tmp_path, needs):
+    needs("onnxruntime", "1.20")  # Earlier wheels have no library to link.
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/onnx.md").read_text(), re.DOTALL))
     (tmp_path / "main.cpp").write_text(blocks["cpp"])
     (runtime,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")

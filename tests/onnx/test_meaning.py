@@ -24,7 +24,8 @@ def moved(onnx, model):
 
 
 @pytest.mark.slow
-def test_drawn_models_compute_what_they_did(onnx, ort, session_for):
+def test_drawn_models_compute_what_they_did(onnx, ort, session_for, needs):
+    needs("onnx", "1.16")
     draw_of = importlib.import_module("drawn_models").Draw
     plain = ort.SessionOptions()
     plain.log_severity_level, plain.intra_op_num_threads = 4, 1

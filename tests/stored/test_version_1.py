@@ -96,8 +96,8 @@ def test_an_exported_program(torch):
     torch.testing.assert_close(torch.autograd.grad(found[3], x)[0], gradients[1])
 
 
-@pytest.mark.usefixtures("transformers")
-def test_a_patched_model(torch):
+def test_a_patched_model(torch, needs):
+    needs("transformers", "5")
     model = torch.load(FOLDER / "patched_model.pt", weights_only=False)
     tokens = torch.tensor([[1, 5, 2, 7]])
     expected = torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:])

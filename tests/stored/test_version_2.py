@@ -145,7 +145,8 @@ def test_a_program_with_the_heads(torch, request):
     assert_same_with_gradients(torch, module(x, y, index), expected, leaves, names)
 
 
-def test_a_model_that_is_patched_for_sampling(torch, transformers):
+def test_a_model_that_is_patched_for_sampling(torch, transformers, needs):
+    needs("transformers", "5")
     model = torch.load(FOLDER / "sampling_model.pt", weights_only=False)
     stock = transformers.LlamaForCausalLM(model.config)
     stock.load_state_dict(model.state_dict())

@@ -33,7 +33,9 @@ def obstacle(head: Any, own_hook: Any) -> str | None:
     if type(linear.weight) not in (Tensor, torch.nn.Parameter) or linear.weight.is_meta:
         return "its output layer's weight is quantized, sharded or not in memory"
     for name in adapters:
-        if name in head.lora_variant or head.lora_B[name].bias is not None:
+        # PEFT before 0.16 has no variant but DoRA.
+        is_variant = head.use_dora.get(name) or name in getattr(head, "lora_variant", ())
+        if is_variant or head.lora_B[name].bias is not None:
             return "its output layer has a variant of LoRA"
     for module in (head, linear):
         for hook in _compat.forward_hooks(module):
