@@ -28,8 +28,8 @@ class Summaries {
     return {own_, dtype_, {chunk.size, values_}, {}, device_};
   }
 
-  View exchange(const Chunk& chunk) const {
-    const MutableView all(all_, dtype_, {shards_->size(), chunk.size, values_}, {}, device_);
+  MutableView exchange(const Chunk& chunk) const {
+    MutableView all(all_, dtype_, {shards_->size(), chunk.size, values_}, {}, device_);
     shards_->all_gather(own(chunk), all);
     return all;
   }
