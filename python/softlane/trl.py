@@ -17,7 +17,7 @@ from torch import Tensor
 
 from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
-from softlane.torch import CallCounts, head
+from softlane.torch import CallCounts, deferred, head
 from softlane.torch._arguments import is_supported
 
 __all__ = ["call_counts", "disable", "enable"]
@@ -30,6 +30,13 @@ _devices: set[str] = set()
 
 class _LeftToTrl(Exception):
     """Says why softlane does not take a call."""
+
+
+def _count_left(reason: str) -> None:
+    _counts["pytorch"] += 1
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"softlane leaves a step to TRL, as {reason}", stacklevel=1)
 
 
 def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> head.Layer:
@@ -111,6 +118,7 @@ class _StandIn:
     def __init__(self, module: str, name: str, own: Callable[..., Any], trial: Any) -> None:
         self.module, self.name, self.own = importlib.import_module(module), name, own
         self.stock = getattr(self.module, name)
+        self.replacement = self
         self.signature = inspect.signature(self.stock.forward)
         if list(self.signature.parameters)[1:] != list(inspect.signature(own).parameters):
             raise TypeError(f"{name} has other arguments")
@@ -128,17 +136,32 @@ class _StandIn:
         try:
             results = self.own(*given.args[1:])
         except _LeftToTrl as reason:
-            _counts["pytorch"] += 1
-            if str(reason) not in _warned:
-                _warned.add(str(reason))
-                warnings.warn(f"softlane leaves a step to TRL, as {reason}", stacklevel=1)
+            _count_left(str(reason))
             return self.stock.apply(*arguments)
         _counts["softlane"] += 1
         return results
 
 
+class _SmoothingCounter:
+    """SFT with label smoothing takes the logits from the model, where `patch` can fuse them."""
+
+    def __init__(self) -> None:
+        self.module, self.name = trl.SFTTrainer, "compute_loss"
+        self.stock = stock = trl.SFTTrainer.compute_loss
+
+        @functools.wraps(stock)
+        def compute_loss(trainer: Any, *arguments: Any, **options: Any) -> Any:
+            before = deferred.counts["softlane"]
+            result = stock(trainer, *arguments, **options)
+            if trainer.label_smoother is not None and deferred.counts["softlane"] == before:
+                _count_left("it smooths labels; see softlane.transformers.patch")
+            return result
+
+        self.replacement = compute_loss
+
+
 @functools.cache
-def _stand_ins() -> list[_StandIn]:
+def _stand_ins() -> list[_StandIn | _SmoothingCounter]:
     def layer(start: float) -> list[Tensor]:
         values = torch.arange(start, start + 76, dtype=torch.float32, device="cpu").square().sin()
         return [values[:20].view(5, 4), values[20:64].view(11, 4), values[64:75]]
@@ -152,6 +175,7 @@ def _stand_ins() -> list[_StandIn]:
             return [
                 _StandIn("trl.trainer.utils", "_ChunkedLogProbFunction", _log_probs, scoring),
                 _StandIn(module, "ChunkedDivergenceFunction", _divergence, distilling),
+                _SmoothingCounter(),
             ]
     except Exception as error:
         raise RuntimeError(
@@ -167,7 +191,9 @@ def _take(devices: set[str]) -> None:
     _devices.update(devices)
     try:
         for stand_in in _stand_ins() if devices or before else ():
-            setattr(stand_in.module, stand_in.name, stand_in if devices else stand_in.stock)
+            setattr(
+                stand_in.module, stand_in.name, stand_in.replacement if devices else stand_in.stock
+            )
     except RuntimeError:
         _devices.clear()
         raise
@@ -202,6 +228,11 @@ def enable(*, cuda: bool = False) -> _Enabled:
 def disable() -> None:
     """Gives TRL its own functions back."""
     _take(set())
+
+
+def is_enabled() -> bool:
+    """Returns whether TRL's trainers use softlane now."""
+    return bool(_devices)
 
 
 def call_counts() -> CallCounts:

@@ -129,10 +129,53 @@ def test_what_is_not_fused_runs_as_before(module, model, torch):
     expected = generated(do_sample=True), generated(), generated(do_sample=True, num_beams=2)
     module.patch(model)
     assert generated(do_sample=True) == expected[0]
-    module.unpatch(model).lm_head.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="has hooks.*only its sampling is patched"):
-        module.patch(model, sampling=True)
+    module.patch(model, sampling=True)
     before = module.call_counts()
     with pytest.warns(UserWarning, match="beam search"):
         assert (generated(), generated(do_sample=True, num_beams=2)) == expected[1:]
     assert module.call_counts() == (before.softlane, before.pytorch + 1)
+
+
+def scores_of(model, torch, **options):
+    options |= {"do_sample": True, "output_scores": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(torch.tensor([[5]]), **options).scores)
+
+
+def test_a_filter_may_change_between_steps(module, model, torch, transformers):
+    warper = transformers.TopKLogitsWarper(1)
+
+    def widen(_tokens, scores):
+        warper.top_k += 1
+        return scores
+
+    processors = transformers.LogitsProcessorList([widen, warper])
+    scores = scores_of(
+        module.patch(model, sampling=True), torch, max_new_tokens=3, logits_processor=processors
+    )
+    assert scores.isfinite().sum(-1).flatten().tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize("temperature", [1e-38, math.inf])
+def test_any_temperature_that_transformers_takes(module, model, torch, temperature):
+    model.lm_head.weight.data *= 0.01
+    options = {"max_new_tokens": 1, "temperature": temperature}
+    expected = scores_of(model, torch, **options)
+    torch.testing.assert_close(
+        scores_of(module.patch(model, sampling=True), torch, **options), expected
+    )
+
+
+def test_generate_is_followed_into_a_wrapped_language_model(module, torch, transformers):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Blip2Config(
+        vision_config=sizes | {"intermediate_size": 8, "image_size": 4, "patch_size": 2},
+        qformer_config=sizes | {"intermediate_size": 8},
+        text_config=sizes | {"model_type": "opt", "vocab_size": 50, "ffn_dim": 8},
+        num_query_tokens=2,
+        image_token_index=49,
+    )
+    model = module.patch(transformers.Blip2ForConditionalGeneration(config).eval(), sampling=True)
+    before = module.call_counts()
+    model.generate(torch.ones(1, 3, 4, 4), do_sample=True, min_new_tokens=3, max_new_tokens=3)
+    assert module.call_counts() == (before.softlane + 3, before.pytorch)
+    assert type(module.unpatch(model).language_model) is transformers.OPTForCausalLM

@@ -1,4 +1,4 @@
-"""Classes split over processes."""
+"""Classes split over processes, and patched models under data parallelism."""
 
 import os
 import subprocess
@@ -8,10 +8,13 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.usefixtures("torch")
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.usefixtures("torch", "transformers")
+@pytest.mark.parametrize(
+    ("script", "ranks"),
+    [("on_each_rank.py", 2), ("on_each_rank.py", 3), ("in_data_parallel.py", 2)],
+)
 @pytest.mark.slow
-def test_under_torchrun(ranks):
+def test_under_torchrun(script, ranks):
     launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
         [
@@ -19,7 +22,7 @@ def test_under_torchrun(ranks):
             "-m",
             *launch,
             f"--nproc-per-node={ranks}",
-            Path(__file__).with_name("on_each_rank.py"),
+            Path(__file__).with_name(script),
         ],
         env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,

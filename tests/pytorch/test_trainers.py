@@ -57,14 +57,36 @@ def test_a_patched_model_goes_through_all_of_trainer(torch, transformers, tmp_pa
         outcome, loss = outcome_of(trainer), trainer.evaluate()["eval_loss"]
         counts = np.subtract(module.call_counts(), before).tolist()
         trainer.compute_metrics = lambda found: {"mean": found.predictions.mean()}
-        with warnings.catch_warnings(record=True) as given:
-            warnings.simplefilter("always")
-            mean, logits = trainer.evaluate()["eval_mean"], trainer.predict(data).predictions
+        mean, logits = trainer.evaluate()["eval_mean"], trainer.predict(data).predictions
         results.append((outcome, (loss, mean, logits)))
     assert_same(torch, results[1][0], results[0][0])
     torch.testing.assert_close(results[1][1], results[0][1], rtol=0, atol=1e-4)
     assert counts == [12, 0]
-    assert ["needs its logits" in str(w.message) for w in given].count(True) == 1
+
+
+def test_trainers_that_read_the_logits_get_them(torch, transformers, tmp_path):
+    class Wrapper(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids, labels):
+            return self.model(input_ids, labels=labels, use_cache=False)
+
+    class WithAccuracy(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **options):
+            loss, outputs = super().compute_loss(model, inputs, True, **options)
+            self.log({"mean_class": outputs.logits.argmax(-1).float().mean().item()})
+            return (loss, outputs) if return_outputs else loss
+
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(42, (16, 6))]
+    results = []
+    for prepare in (lambda model: model, importlib.import_module("softlane.transformers").patch):
+        arguments = transformers.TrainingArguments(tmp_path, **SETTINGS)
+        trainer = WithAccuracy(Wrapper(prepare(tiny_model(transformers))), arguments, None, data)
+        results.append((outcome_of(trainer), trainer.predict(data).predictions))
+    assert_same(torch, results[1][0], results[0][0])
+    torch.testing.assert_close(results[1][1], results[0][1], rtol=0, atol=1e-4)
 
 
 def test_a_batch_without_labels_does_a_real_model_no_harm(
@@ -96,7 +118,9 @@ def test_a_loss_function_of_the_users_gets_logits_and_a_warning(torch, transform
     torch.testing.assert_close(loss, model(tokens).logits.sum())
 
 
-def trl_trainer(trl, transformers, name, folder, temperature=None, **model_options):
+def trl_trainer(
+    trl, transformers, name, folder, temperature=None, prepare=None, smoothing=0, **model_options
+):
     tokenizers, datasets = map(importlib.import_module, ("tokenizers", "datasets"))
     known = WORDS[: model_options.get("vocab_size", 42)]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(known)}))
@@ -115,7 +139,7 @@ def trl_trainer(trl, transformers, name, folder, temperature=None, **model_optio
         "DPO": {"chosen": texts(), "rejected": texts()},
         "KTO": {"completion": texts(), "label": [True, False] * 10},
     }.get(name, {})
-    settings, others = dict(SETTINGS), {}
+    settings, others = SETTINGS | {"label_smoothing_factor": smoothing}, {}
     if name in ("DPO", "KTO", "Distillation"):
         role = "teacher_model" if name == "Distillation" else "ref_model"
         others[role] = tiny_model(transformers, 1, **model_options)
@@ -126,8 +150,9 @@ def trl_trainer(trl, transformers, name, folder, temperature=None, **model_optio
         others["reward_funcs"] = lambda completions, **_: [c.count("1") / 2 for c in completions]
     # RLOO loads its reference model from where the model came from.
     tiny_model(transformers, **model_options).save_pretrained(folder / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
     return getattr(trl, f"{name}Trainer")(
-        model=transformers.AutoModelForCausalLM.from_pretrained(folder / "model"),
+        model=prepare(model) if prepare else model,
         args=getattr(trl, f"{name}Config")(str(folder), **settings),
         train_dataset=datasets.Dataset.from_dict({"prompt": texts(), **columns}),
         processing_class=tokenizer,
@@ -176,3 +201,39 @@ def test_a_trl_that_computes_something_else_is_refused(trl, monkeypatch):
     with pytest.raises(RuntimeError, match=r"differs from 1\.20.*other results"):
         module.enable()
     assert utilities._ChunkedLogProbFunction is Changed
+
+
+@pytest.mark.parametrize("wrapper", ["Trainer", "SFT"])
+def test_unpatch_works_through_what_trainers_leave_on_a_model(
+    torch, transformers, trl, tmp_path, wrapper
+):
+    module, tokens = importlib.import_module("softlane.transformers"), torch.randint(42, (2, 6))
+    if wrapper == "SFT":
+        model = trl_trainer(trl, transformers, "SFT", tmp_path, prepare=module.patch).model
+    else:
+        arguments = transformers.TrainingArguments(tmp_path, **SETTINGS | {"bf16": True})
+        data = [{"input_ids": x, "labels": x} for x in tokens]
+        model, before = module.patch(tiny_model(transformers)), module.call_counts()
+        transformers.Trainer(model, arguments, None, data).train()
+        assert module.call_counts() == (before.softlane + 5, before.pytorch)
+    output = module.unpatch(model)(tokens, labels=tokens)
+    assert type(output.logits) is torch.Tensor
+    expected = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, tokens[:, 1:])
+    torch.testing.assert_close(output.loss, expected)
+
+
+def test_trls_sft_is_fused_or_says_why_not(torch, transformers, trl, tmp_path):
+    module, own = (importlib.import_module(f"softlane.{name}") for name in ("transformers", "trl"))
+    before = module.call_counts()
+    with pytest.warns(UserWarning, match=r"call softlane\.trl\.enable"):
+        trl_trainer(trl, transformers, "SFT", tmp_path, prepare=module.patch).train()
+    assert module.call_counts() == (before.softlane, before.pytorch + 5)
+    outcomes = []
+    for prepare in (None, module.patch):
+        trainer = trl_trainer(trl, transformers, "SFT", tmp_path, prepare=prepare, smoothing=0.1)
+        with own.enable(), warnings.catch_warnings(record=True) as given:
+            warnings.simplefilter("always")
+            outcomes.append(outcome_of(trainer))
+        assert any("it smooths labels" in str(w.message) for w in given) == (prepare is None)
+    assert module.call_counts().softlane == before.softlane + 5
+    assert_same(torch, *outcomes)

@@ -102,7 +102,8 @@ def test_a_patched_model(torch, needs):
     tokens = torch.tensor([[1, 5, 2, 7]])
     expected = torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:])
     output = model(tokens, labels=tokens)
-    assert (output.loss.item(), output.logits) == (pytest.approx(expected.item()), None)
+    assert output.loss.item() == pytest.approx(expected.item())
+    assert output.logits.node.real is None
 
 
 def test_an_onnx_model(onnx, ort):

@@ -2,6 +2,7 @@
 
 from softlane._loss import TokenLogprobs
 from softlane.torch import _version_1, _version_2  # noqa: F401
+from softlane.torch.deferred import defer_logits
 from softlane.torch.distillation import distillation_loss, gather_logprobs, linear_distillation_loss
 from softlane.torch.enable import CallCounts, call_counts, disable, enable
 from softlane.torch.functional import (
@@ -24,6 +25,7 @@ __all__ = [
     "TokenLogprobs",
     "call_counts",
     "cross_entropy",
+    "defer_logits",
     "disable",
     "distillation_loss",
     "enable",

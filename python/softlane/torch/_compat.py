@@ -59,11 +59,6 @@ def is_functionalizing() -> bool:
     return any(layer.key() == functorch.TransformType.Functionalize for layer in layers)
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Returns whether something, such as checkpointing, watches what autograd saves."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
 def is_direct(*tensors: Tensor | None) -> bool:
     """Returns whether the kernels can be called: nothing watches, and all is in memory."""
     if torch._C._len_torch_dispatch_stack() or is_transformed() or torch._C._is_tracing():
@@ -103,3 +98,36 @@ def forward_pre_hooks(module: torch.nn.Module) -> Any:
 def destroy(library: Any) -> None:
     """Removes what a `torch.library.Library` has registered."""
     library._destroy()
+
+
+def saved_tensor_hook() -> Any:
+    """Returns the function that packs what autograd saves, as under checkpointing, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def version_of(x: Tensor) -> int:
+    """Returns the number of changes in place that autograd has seen."""
+    return 0 if x.is_inference() else int(x._version)
+
+
+def tensor_without_data(kind: Any, like: Tensor, device: torch.device) -> Any:
+    """Returns an instance of a subclass, with the shape, strides and dtype of `like`."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    """Returns whether either version of FSDP gathers and frees the module's parameters."""
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+# Inside this, PyTorch's functions do not look for a subclass's `__torch_function__`.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+# Unlike torch.compiler.disable, it does not import the compiler until the function is called.
+never_compiled = torch._disable_dynamo
+map_instances = torch.utils._pytree.tree_map_only
+# What FSDP asks of a model's outputs.
+get_base = Tensor._base.__get__
+# The method of a module that `load_state_dict` calls.
+LOAD_STATE = "_load_from_state_dict"

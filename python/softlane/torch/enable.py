@@ -65,7 +65,7 @@ def _cross_entropy_loss(
     learns = x.requires_grad and torch.is_grad_enabled()
     # A checkpoint must save the same tensors when it is run again, perhaps under a dispatch mode or
     # after `disable`. PyTorch's steps always do.
-    if not is_fused or not 0 <= reduction < 3 or (learns and _compat.has_saved_tensor_hooks()):
+    if not is_fused or not 0 <= reduction < 3 or (learns and _compat.saved_tensor_hook()):
         # It is then counted as the log-softmax that it begins with.
         return _decomposed_loss(x, target, weight, reduction, ignore_index, smoothing)
     _counts["softlane"] += 1

@@ -1,20 +1,17 @@
-"""softlane for Hugging Face models: a fused loss head, and sampling in `generate`.
+"""softlane for Hugging Face models: deferred logits for the loss, and sampling in `generate`.
 
 A patched model gets a subclass of its own class. Unlike a method that is set on the model, a class
 serves its copies and replicas too.
 """
 
+import copyreg
 import functools
-import inspect
-import warnings
 from typing import Any, TypeVar
 
-import torch
 from transformers import PreTrainedModel
 
-from softlane.transformers import _generation, _head, _trainer, _trial
-from softlane.transformers._counts import call_counts
-from softlane.transformers._head import _withhold_tokens
+from softlane.torch import CallCounts, deferred
+from softlane.transformers import _generation, _loss
 
 __all__ = ["call_counts", "patch", "unpatch"]
 
@@ -22,7 +19,21 @@ _Model = TypeVar("_Model")
 
 
 @functools.cache
+def _picklable(metaclass: Any) -> Any:
+    """A class is pickled by its name, under which a module has only the stock class."""
+    own = type(metaclass.__name__, (metaclass,), {})
+
+    def reduce(kind: Any) -> Any:
+        choices = vars(kind).get("_softlane_choices")
+        return kind.__qualname__ if choices is None else (_patched_class, choices)
+
+    copyreg.pickle(own, reduce)
+    return own
+
+
+@functools.cache
 def _patched_class(base: Any, loss: bool, sampling: bool) -> Any:
+    """Pickles of patched classes name this function, in this module."""
     choices = base, loss, sampling
     members = {
         "__reduce_ex__": lambda self, _protocol: (_new_patched, choices, self.__getstate__()),
@@ -30,87 +41,77 @@ def _patched_class(base: Any, loss: bool, sampling: bool) -> Any:
         "_softlane_choices": choices,
     }
     if loss:
-        members |= _head.members_for(base)
-        _trainer.install()
+        members |= _loss.members_for(base)
     if sampling:
         members |= _generation.members_for(base)
-    return type(base.__name__, (base,), members)
+    return _picklable(type(base))(base.__name__, (base,), members)
 
 
 def _new_patched(base: Any, loss: bool = True, sampling: bool = False) -> Any:
-    """Pickles of patched models name this function and `_withhold_tokens`, in this module."""
+    """Pickles of patched models name this function, in this module."""
     return object.__new__(_patched_class(base, loss, sampling))
 
 
-_withhold_tokens.__module__ = __name__
+def _withhold_tokens(_layer: Any, _arguments: Any) -> None:
+    """Pickles of format versions 1 and 2 have this as a hook on their output layer."""
 
 
-def _inner(op: str, model: Any) -> Any:
-    """Returns the model itself, or the one that a PEFT model wraps."""
+def _models_in(op: str, model: Any) -> list[Any]:
+    """Returns the model itself or the one that a PEFT model wraps, and then those inside it."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not isinstance(inner, PreTrainedModel):
         raise TypeError(f"{op}: model is a {type(model).__name__}, but must be a PreTrainedModel")
-    return inner
+    return [module for module in inner.modules() if isinstance(module, PreTrainedModel)]
 
 
-def _choices(model: Any) -> Any:
-    return getattr(type(model), "_softlane_choices", (type(model), False, False))
-
-
-def _fuse_loss(model: Any) -> None:
-    """Gives the model the fused head, or raises ValueError and leaves it as it was."""
-    own, (base, _, sampling) = type(model), _choices(model)
-    modes = {module: module.training for module in model.modules()}
-    obstacle, cause = "its trial was interrupted", None
-    try:
-        if "labels" not in inspect.signature(base.forward).parameters:
-            obstacle = "it is not a language model that takes labels"
-        else:
-            with torch.no_grad():
-                obstacle = _trial.try_class(model.eval(), _patched_class(base, True, sampling))
-    except Exception as error:
-        obstacle, cause = f"a trial with four tokens failed ({error})", error
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-        if obstacle:
-            model.__class__ = own
-            _head.remove_from(model)
-    if obstacle:
-        raise ValueError(f"patch: cannot fuse the loss of {base.__name__}: {obstacle}") from cause
+def _add(model: Any, loss: bool, sampling: bool) -> None:
+    _, had_loss, had_sampling = getattr(model, "_softlane_choices", (None, False, False))
+    vars(model).pop("_softlane_choices", None)
+    base = vars(type(model)).get("_softlane_choices", [type(model)])[0]
+    if (loss and not had_loss) or (sampling and not had_sampling):
+        model.__class__ = _patched_class(base, loss or had_loss, sampling or had_sampling)
 
 
 def patch(model: _Model, *, loss: bool = True, sampling: bool = False) -> _Model:
     """Makes the model use softlane, and returns it. A second call adds to the first.
 
     Args:
-        loss: Whether to compute the loss with `softlane.torch.linear_cross_entropy`. Given labels,
-            the model then returns no logits, unless `Trainer` needs them for predictions. To check
-            that this is safe, the model is run on four tokens.
+        loss: Whether its output layer defers its logits, as `softlane.torch.defer_logits` has it.
+            A loss on them then runs as the fused head.
         sampling: Whether `generate` filters and draws with `softlane.torch.sample`.
 
     Raises:
-        ValueError: The model cannot be patched, and is left as it was. With `sampling`, a loss that
-            cannot be fused is only a warning.
+        ValueError: `sampling` is True, but the model cannot generate. It is left as it was.
     """
-    inner = _inner("patch", model)
-    if sampling and not hasattr(inner, "_sample"):
-        raise ValueError(f"patch: sampling is True, but a {type(inner).__name__} cannot generate")
-    if loss and not _choices(inner)[1]:
-        try:
-            _fuse_loss(inner)
-        except ValueError as error:
-            if not sampling:
-                raise
-            warnings.warn(f"{error}; only its sampling is patched", stacklevel=2)
-    if sampling:
-        inner.__class__ = _patched_class(*_choices(inner)[:2], True)
+    outer, *inner = models = _models_in("patch", model)
+    if sampling and not any(hasattr(own, "_sample") for own in models):
+        raise ValueError(f"patch: sampling is True, but a {type(outer).__name__} cannot generate")
+    for own in inner:
+        _add(own, False, sampling and hasattr(own, "_sample"))
+    _add(outer, loss, sampling and hasattr(outer, "_sample"))
+    if loss:
+        _loss.start(outer)
+        for layer in (layer for own in models for layer in _loss.output_layers(own)):
+            deferred.defer_logits(layer)
     return model
 
 
 def unpatch(model: _Model) -> _Model:
     """Undoes `patch`, and returns the model. One that is not patched stays as it is."""
-    inner = _inner("unpatch", model)
-    inner.__class__ = _choices(inner)[0]
-    _head.remove_from(inner)
+    models = _models_in("unpatch", model)
+    for own in models:
+        own.__class__ = vars(type(own)).get("_softlane_choices", [type(own)])[0]
+        # Another library may have derived its class from the patched one, as FSDP does.
+        if hasattr(own, "_softlane_choices"):
+            vars(own)["_softlane_choices"] = None, False, False
+    for module in models[0].modules():
+        deferred.stop_deferring(module)
     return model
+
+
+def call_counts() -> CallCounts:
+    """Returns the losses and the sampling steps that have run fused, and unfused.
+
+    A call of `generate` that softlane leaves alone counts once, and so does a compiled graph.
+    """
+    return CallCounts(**deferred.counts)

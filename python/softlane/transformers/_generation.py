@@ -15,7 +15,7 @@ from torch import Tensor
 
 from softlane.torch import filter_logits, sample
 from softlane.torch._arguments import is_supported
-from softlane.transformers._counts import count_fused, count_unfused
+from softlane.torch.deferred import count_unfused, counts, habits_of
 
 # In the order in which softlane applies them. Each has an attribute of the same name.
 _FILTERS = {
@@ -25,6 +25,8 @@ _FILTERS = {
     transformers.MinPLogitsWarper: "min_p",
 }
 _ORDER = list(_FILTERS.values())
+# softlane takes temperatures from this to its inverse.
+_LEAST_TEMPERATURE = 1e-17
 
 
 class _Drawn(Tensor):  # type: ignore[misc]
@@ -46,25 +48,35 @@ class _Filter:
     """Takes the place of some of transformers' filters that follow each other."""
 
     def __init__(self) -> None:
-        self.options: dict[str, Any] = {}
+        self.processors: dict[str, Any] = {}
 
-    def __call__(self, _input_ids: Tensor, scores: Tensor) -> Tensor:
-        return filter_logits(scores, **self.options)
+    def options(self, input_ids: Tensor, scores: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """Returns the scores, and what is left to do to them. A filter may change between steps."""
+        options = {name: getattr(own, name) for name, own in self.processors.items()}
+        if not _LEAST_TEMPERATURE <= options.get("temperature", 1) <= 1 / _LEAST_TEMPERATURE:
+            del options["temperature"]
+            scores = self.processors["temperature"](input_ids, scores)
+        return scores, options
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        scores, options = self.options(input_ids, scores)
+        return filter_logits(scores, **options)
 
 
 class _Draw:
     """The last processor. It filters the scores themselves only if they are to be returned."""
 
-    def __init__(self, options: dict[str, Any], shows_scores: bool) -> None:
-        self.options, self.shows_scores = options, shows_scores
+    def __init__(self, filters: _Filter, shows_scores: bool) -> None:
+        self.filters, self.shows_scores = filters, shows_scores
         self.last: _Drawn | None = None
 
-    def __call__(self, _input_ids: Tensor, scores: Tensor) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.check_last()
-        shown = filter_logits(scores, **self.options) if self.shows_scores else scores
+        scores, options = self.filters.options(input_ids, scores)
+        shown = filter_logits(scores, **options) if self.shows_scores else scores
         self.last = drawn = shown.as_subclass(_Drawn)
-        drawn.tokens = sample(scores, **self.options).token
-        count_fused()
+        drawn.tokens = sample(scores, **options).token
+        counts["softlane"] += 1
         return drawn
 
     def check_last(self) -> None:
@@ -88,12 +100,12 @@ def _with_fused_filters(processors: Any, shows_scores: bool) -> list[Any]:
             continue
         last = result[-1] if result else None
         if not (
-            isinstance(last, _Filter) and last.options.keys() <= {*_ORDER[: _ORDER.index(name)]}
+            isinstance(last, _Filter) and last.processors.keys() <= {*_ORDER[: _ORDER.index(name)]}
         ):
             result.append(_Filter())
-        result[-1].options[name] = getattr(processor, name)
-    options = result.pop().options if result and isinstance(result[-1], _Filter) else {}
-    return [*result, _Draw(options, shows_scores)]
+        result[-1].processors[name] = processor
+    filters = result.pop() if result and isinstance(result[-1], _Filter) else _Filter()
+    return [*result, _Draw(filters, shows_scores)]
 
 
 def members_for(base: Any) -> dict[str, Any]:
@@ -102,7 +114,7 @@ def members_for(base: Any) -> dict[str, Any]:
     @functools.wraps(base._sample)
     def fused(self: Any, input_ids: Tensor, *arguments: Any, **options: Any) -> Any:
         config: Any = options.get("generation_config")
-        if config is not None and not config.do_sample:
+        if (config is not None and not config.do_sample) or not self._softlane_choices[2]:
             return base._sample(self, input_ids, *arguments, **options)
         reason = None
         if base._sample is not transformers.GenerationMixin._sample or config is None:
@@ -110,7 +122,7 @@ def members_for(base: Any) -> dict[str, Any]:
         elif not is_supported(input_ids.new_empty(0, dtype=torch.float32)):
             reason = f"softlane cannot use {input_ids.device}"
         if reason is not None:
-            count_unfused(self, "sampling", reason)
+            count_unfused(habits_of(self), reason, "sampling")
             return base._sample(self, input_ids, *arguments, **options)
         shows_scores = bool(config.return_dict_in_generate and config.output_scores)
         processors = _with_fused_filters(options["logits_processor"], shows_scores)
@@ -127,7 +139,7 @@ def members_for(base: Any) -> dict[str, Any]:
         @functools.wraps(stock)
         def decode(self: Any, *arguments: Any, **options: Any) -> Any:
             if getattr(options.get("generation_config"), "do_sample", False):
-                count_unfused(self, "sampling", reason)
+                count_unfused(habits_of(self), reason, "sampling")
             return stock(self, *arguments, **options)
 
         return decode
