@@ -50,6 +50,12 @@ def shrunk(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
     small: dict[str, Any] = {
         name: SIZES[name] for name in values if name in SIZES and name in fields
     }
+    if "mrope_section" in (values.get("rope_parameters") or ()) or "vl_text" in str(
+        values.get("model_type")
+    ):
+        small["rope_parameters"] = (values.get("rope_parameters") or {}) | {
+            "mrope_section": [2, 3, 3]
+        }
     for name, value in values.items():
         if isinstance(value, dict) and name in getattr(kind, "sub_configs", ()):
             own = transformers.CONFIG_MAPPING.get(value.get("model_type"), kind.sub_configs[name])
@@ -62,6 +68,9 @@ def small_model(model_type: str, name: str) -> Any:
     kind = getattr(transformers, name)
     config = kind.config_class or transformers.CONFIG_MAPPING[model_type]
     config = config(**shrunk(config, config().to_dict()))
+    for own in (config, config.get_text_config()):
+        own.use_cache = False
+        own.decoder_start_token_id = 1
     with torch.device("meta"):
         if sum(p.numel() for p in kind(copy.deepcopy(config)).parameters()) > MOST_PARAMETERS:
             raise ValueError("it is still large")
@@ -97,6 +106,9 @@ def compare(model_type: str, name: str) -> tuple[str, str]:
         ):
             states = transformers.modeling_outputs.BaseModelOutput(torch.randn(2, 8, 32))
             inputs = {"encoder_outputs": states, "labels": tokens}
+        elif model_type == "blip-2":
+            inputs["pixel_values"] = torch.randn(2, 3, 224, 224)
+            model.config.image_token_index = 31
         other, expected = copy.deepcopy(model), step(model, inputs)
         if not all(x.isfinite().all() for x in (expected[0], *expected[1].values())):
             raise ValueError("its own results are not finite")

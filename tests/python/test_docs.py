@@ -119,6 +119,8 @@ def test_the_heads_benchmark_times_each_case():
     )
     flags = ["--tokens", "1", "9", "--layer", "4", "50", "--rounds", "1"]
     assert len(re.findall(r"\d\.\d\d", run("-m", "benchmarks.head_sizes", *flags))) == 16
+    flags = ["--head", "9", "4", "50", "--rounds", "1", "--model", ""]
+    assert run("-m", "benchmarks.deferred", *flags).count("the time") == 2
 
 
 @pytest.mark.usefixtures("torch")

@@ -262,6 +262,7 @@ def test_what_takes_the_logits_without_asking_gets_them(st, torch):
         lambda z: loss(Reversed.apply(z, True)),
         lambda z: loss(Reversed.apply(z, False)),
         lambda z: torch.asarray(z, copy=True, requires_grad=False) * z,
+        lambda z: z.as_subclass(torch.Tensor) * 2,
         lambda z: torch.cat([z, z]) + torch.tensor(z.tolist()).sum() + len(repr(z)),
         lambda z: (
             st.cross_entropy(z.mT, labels, softcap=2.0) + st.token_logprobs(z, labels).entropy

@@ -113,7 +113,7 @@ def test_a_loss_function_of_the_users_gets_logits_and_a_warning(torch, transform
         compute_loss_func=lambda outputs, _labels, **_: outputs.logits.sum(),
     )
     tokens = torch.randint(42, (2, 6))
-    with pytest.warns(UserWarning, match="compute_loss_func takes the logits"):
+    with pytest.warns(UserWarning, match="its logits go through sum"):
         loss = trainer.compute_loss(model, {"input_ids": tokens, "labels": tokens})
     torch.testing.assert_close(loss, model(tokens).logits.sum())
 

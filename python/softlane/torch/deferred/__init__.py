@@ -66,6 +66,7 @@ def _forward(self: Any, input: Tensor) -> Tensor:
             None if is_few else "its output layer's tensors are not plain ones in memory"
         )
         return torch.nn.functional.linear(input, weight, bias)
+    habits["is_training"] = self.training
     # FSDP may free the weight as soon as its module returns.
     return _tensor.linear(
         input, weight.clone() if _compat.is_under_fsdp(self) else weight, bias, dtype, habits

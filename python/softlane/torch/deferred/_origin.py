@@ -104,12 +104,14 @@ class Origin:
                 count_unfused(self.habits, "its logits are read after their loss")
         return self.is_fused
 
-    def note_read(self, reason: str) -> None:
-        """Notes a use that needs the real logits."""
+    def note_read(self, reason: str | None) -> None:
+        """Notes a use that needs the real logits. Those of an adapter come without a reason."""
         if not self.is_read:
             self.is_read, self.habits["reason"] = True, reason
             if self.is_scored:
                 self.habits["reads", self.mode] = True
+            elif reason and self.mode and self.habits.get("is_training"):
+                count_unfused(self.habits, reason)
 
     def before_change(self) -> None:
         """Keeps logits that are still in use right, as their weight is about to change."""

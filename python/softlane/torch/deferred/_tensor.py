@@ -70,6 +70,10 @@ class Deferred(Tensor):  # type: ignore[misc]
     # Whether it was given a history of its own.
     has_history: bool
 
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch's own does not ask a subclass."""
+        return _call(Tensor.as_subclass, (self, cls), {})
+
     @classmethod
     def __torch_function__(
         cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
@@ -129,7 +133,7 @@ def _is_own(x: Deferred) -> bool:
 def _read(node: Node, function: Any) -> Tensor:
     name = getattr(getattr(function, "__self__", function), "__name__", function)
     for origin in node.origins:
-        origin.note_read(f"its logits go through {name}")
+        origin.note_read(f"its logits go through {name}" if origin is node.origins[0] else None)
     return node.make()
 
 
