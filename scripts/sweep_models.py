@@ -24,7 +24,8 @@ CLASSES = 211
 MOST_PARAMETERS = 20_000_000
 MOST_SECONDS = 20
 _SIZES = {
-    CLASSES: "vocab_size vocab_size_per_layer_input decoder_vocab_size src_vocab_size tgt_vocab_size",
+    CLASSES: "vocab_size vocab_size_per_layer_input decoder_vocab_size "
+    "src_vocab_size tgt_vocab_size",
     32: "hidden_size d_model n_embd embedding_size emb_dim dim embed_dim word_embed_proj_dim "
     "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size "
     "hidden_dim shared_expert_intermediate_size mamba_d_ssm cross_attention_hidden_size",

@@ -23,8 +23,8 @@ def outcome(prepare, wrap, has_labels):
     """Takes three steps, and reads the last one's logits after all of it."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=50, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2,
-        initializer_range=0.3, use_cache=False,
+        vocab_size=50, hidden_size=8, intermediate_size=8, num_hidden_layers=1,
+        num_attention_heads=2, initializer_range=0.3, use_cache=False,
     )  # fmt: skip
     model = wrap(prepare(transformers.LlamaForCausalLM(config)))
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.5), []

@@ -89,8 +89,9 @@ STEPS = [
     "a.view(-1, 7)", "a.reshape(2, -1, 7)", "a.view(-1)", "a.flatten(0, 1)", "a.unsqueeze(1)",
     "a.squeeze()", "a.transpose(1, -1)", "a.transpose(0, 1)", "a.mT", "a.contiguous()", "a.clone()",
     "a[1:]", "a[..., 1:, :]", "a[0]", "a[:, -1]", "a[..., :6]", "a[..., 1:]", "a[None]", "a[y > 2]",
-    "a[y[0] % 3]", "a.float()", "a.double()", "a.to(b)", "a * 2", "0.5 * a", "a / 3", "a * -1", "-a",
-    "a.tanh()", "a + bias", "bias + a", "a + b", "a + 1", "a - b", "a * b", "a.log_softmax(-1)",
+    "a[y[0] % 3]", "a.float()", "a.double()", "a.to(b)", "a * 2", "0.5 * a", "a / 3", "a * -1",
+    "-a", "a.tanh()", "a + bias", "bias + a", "a + b", "a + 1", "a - b", "a * b",
+    "a.log_softmax(-1)",
     "a.log_softmax(0)", "a.detach()", "a.softmax(-1)", "a.sum(-1, keepdim=True)", "a.mul_(2)",
     "a.add_(b)", "a.tanh_()", "a.__setitem__(0, 0.5)", "a.transpose_(0, 1)", "bias.mul_(2)",
     "CE(a.flatten(0, -2), flat[: a[..., 0].numel()] % 6)",
@@ -333,7 +334,7 @@ def test_copies_defer_too_and_other_layers_are_refused(st, torch, made):
         assert (repr(own), made) == (repr(stock), [])
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         layer(torch.ones(3, 5))
-    with pytest.raises(TypeError, match="layer is a ReLU, but must be an nn.Linear"):
+    with pytest.raises(TypeError, match=r"layer is a ReLU, but must be an nn\.Linear"):
         st.defer_logits(torch.nn.ReLU())
 
 

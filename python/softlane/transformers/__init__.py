@@ -44,7 +44,8 @@ def _patched_class(base: Any, loss: bool, sampling: bool) -> Any:
         members |= _loss.members_for(base)
     if sampling:
         members |= _generation.members_for(base)
-    return _picklable(type(base))(base.__name__, (base,), members)
+    metaclass: Any = type(base)
+    return _picklable(metaclass)(base.__name__, (base,), members)
 
 
 def _new_patched(base: Any, loss: bool = True, sampling: bool = False) -> Any:

@@ -118,7 +118,8 @@ def defer_logits(layer: _Layer) -> _Layer:
         )
     habits_of(layer).pop("is_off", None)
     if not hasattr(type(layer), "_softlane_base"):
-        layer.__class__ = _deferring_class(type(layer))
+        base: Any = type(layer)
+        layer.__class__ = _deferring_class(base)
     return layer
 
 

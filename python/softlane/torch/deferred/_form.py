@@ -221,7 +221,7 @@ def _with_product(form: Form, other: Form) -> Form | None:
 
 
 def _add(form: Form, meta: Tensor, _function: Any, other: Any) -> Result:
-    """`other` is a bias for each class, or the Form and the meta tensor of other deferred logits."""
+    """`other` is a bias for each class, or the Form and meta tensor of other deferred logits."""
     is_deferred = type(other) is tuple
     added = other[1] if is_deferred else other
     if not (
@@ -270,7 +270,7 @@ def is_class_dim(form: Form, meta: Tensor, dim: Any) -> bool:
 def functions(names: str) -> list[Any]:
     """Returns the methods, properties and functions of these names, as a subclass is given them."""
     owners = Tensor, torch, torch.nn.functional
-    found = [getattr(owner, name, None) for name in names.split() for owner in owners]
+    found: list[Any] = [getattr(owner, name, None) for name in names.split() for owner in owners]
     getters = [x.__get__ for x in found if type(x).__name__ == "getset_descriptor"]
     return [*getters, *(x for x in found if callable(x) and not isinstance(x, type))]
 

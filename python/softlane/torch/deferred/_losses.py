@@ -122,7 +122,7 @@ def _sum_of_log_probs(form: Form, classes: Tensor, logprobs: Tensor) -> Tensor:
         return real.mean(0, dtype=wide) - real[classes].to(wide)
 
     for x, weight in (layer[:2], layer[3:5]):
-        if weight is not None:
+        if x is not None and weight is not None:
             below = below + (x.to(layer.dtype).to(wide) * below_mean(weight)).sum(-1)
     if layer.linear_bias is not None:
         below = below + below_mean(layer.linear_bias)

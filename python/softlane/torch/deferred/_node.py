@@ -46,7 +46,7 @@ class Node:
         # A tensor without data that shares the real one's version counter, and that counter then.
         self.versions: list[tuple[Tensor, int]] = []
         # FSDP's, which have to run before any backward pass that comes through these logits.
-        self.hooks = [hook for parent in self.parents() for hook in parent.hooks]
+        self.hooks: list[Any] = [hook for parent in self.parents() for hook in parent.hooks]
         # See `_losses`.
         self.found: dict[bool, Any] = {}
         for parent in self.parents():

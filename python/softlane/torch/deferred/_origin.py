@@ -83,9 +83,9 @@ class Origin:
         if not self._is_intact(True):
             self.habits["copies"] = True
             raise RuntimeError(
-                "softlane: these logits were deferred, and their layer's weight has been changed or "
-                "freed since. Call .detach() on them before that, as before optimizer.step(), and "
-                "keep its result; or do not defer them: patch(model, loss=False)"
+                "softlane: these logits were deferred, and their layer's weight has been changed "
+                "or freed since. Call .detach() on them before that, as before optimizer.step(), "
+                "and keep its result; or do not defer them: patch(model, loss=False)"
             )
         if self.is_copy:
             self.habits["copies"] = True

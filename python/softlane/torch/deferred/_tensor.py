@@ -38,11 +38,7 @@ class _Unwatched(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, node: Node, *operands: Tensor | None) -> Tensor:
         form = node.form
         ctx.save_for_backward(*operands)
-        ctx.form, ctx.dtype, ctx.versions = (
-            form._replace(layer=None),
-            form.layer.dtype,
-            node.versions,
-        )  # type: ignore[arg-type]
+        ctx.form, ctx.dtype, ctx.versions = form[1:], form.layer.dtype, node.versions
         return _compat.tensor_without_data(Deferred, node.meta, form.layer.input.device)
 
     @staticmethod
@@ -54,9 +50,8 @@ class _Unwatched(torch.autograd.Function):  # type: ignore[misc]
             )
 
         def values(*operands: Any) -> list[Tensor]:
-            return [
-                ctx.form._replace(layer=Layer._make((*operands, ctx.dtype))).values().to(grad.dtype)
-            ]
+            form = Form(Layer._make((*operands, ctx.dtype)), *ctx.form)
+            return [form.values().to(grad.dtype)]
 
         return None, *_reference.gradients(
             values, ctx.saved_tensors, ctx.needs_input_grad[1:], [grad]
@@ -113,7 +108,7 @@ def linear(
         Form(Layer(x, weight, bias, dtype=dtype), x.ndim - 1, len(weight)),
     )
     meta = torch.empty((*x.shape[:-1], len(weight)), dtype=dtype, device="meta")
-    call = lambda: torch.nn.functional.linear(x, origin.old_weight(), bias), (), {}
+    call: Any = lambda: torch.nn.functional.linear(x, origin.old_weight(), bias), (), {}
     node = Node(form if torch.is_grad_enabled() else form.detached(), meta, (origin,), call)
     origin.make = weakref.WeakMethod(node.make)
     with _compat.as_plain_tensors():
@@ -121,7 +116,7 @@ def linear(
 
 
 def _is_own(x: Deferred) -> bool:
-    """A Function that returns deferred logits gives them a history that their Node does not know."""
+    """A Function that returns deferred logits gives them a history unknown to their Node."""
     history = x.grad_fn
     return (
         getattr(history, "versions", None) is x.node.versions
@@ -167,8 +162,8 @@ def _step(function: Any, x: Deferred, arguments: Any, options: Any) -> Tensor | 
     others = [other for other in arguments if isinstance(other, Deferred)]
     if not (_takes(step, arguments, options) and all(map(_is_open, others))):
         return None
-    # A copy is asked for in order to be kept, and a step that drops the gradient in order to be read.
-    # Both at once is what DDP does to each output.
+    # A copy is asked for in order to be kept, and a step that drops the gradient in order to be
+    # read. Both at once is what DDP does to each output.
     if (function in _CLONES) != (x.requires_grad and not torch.is_grad_enabled()):
         return None
     if function in _MODEL_PLACES:
@@ -225,8 +220,9 @@ def _refuse_lost_gradient(function: Any, args: Any, kwargs: Any) -> None:
     for x in wanted if isinstance(wanted, tuple | list) else [wanted]:
         if isinstance(x, Deferred) and x.requires_grad and x.node.origins[0].is_fused:
             raise RuntimeError(
-                "softlane: these logits were deferred and their loss was fused, so they get no gradient "
-                "from it. Ask for that before the loss, or do not defer them: patch(model, loss=False)"
+                "softlane: these logits were deferred and their loss was fused, so they get no "
+                "gradient from it. Ask for that before the loss, or do not defer them: "
+                "patch(model, loss=False)"
             )
 
 
