@@ -21,12 +21,12 @@ def under(enable: Callable[[], Any], step: Callable[[], Any]) -> Pair:
     return step, enabled
 
 
-def training_step(model: Any, loss: Callable[[], Any]) -> Callable[[], Any]:
+def training_step(model: Any, loss: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a forward pass, a backward pass and a step of AdamW."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
-    def step() -> Any:
-        value = loss()
+    def step(*arguments: Any) -> Any:
+        value = loss(*arguments)
         value.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,7 +1,9 @@
 """Jobs on language models. Each step of training has 512 tokens, or at Gemma's shape 1,024."""
 
+import copy
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import datasets
@@ -12,7 +14,7 @@ import trl
 
 import softlane.trl
 from benchmarks.jobs import Pair, training_step, under
-from softlane.transformers import patch, unpatch
+from softlane.transformers import patch
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Random models, whose head is most of their work.
@@ -40,19 +42,11 @@ def model_of(kind: str, is_small: bool, dtype: torch.dtype) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def _with_patch(model: Any, call: Callable[[], Any], **options: bool) -> Pair:
-    """Both share one model, and the trial that `patch` runs is not timed."""
-    stock, patched = type(model), type(patch(model, **options))
-    unpatch(model)
-
-    def as_class(kind: Any) -> Callable[[], Any]:
-        def run() -> Any:
-            model.__class__ = kind
-            return call()
-
-        return run
-
-    return as_class(stock), as_class(patched)
+def _with_patch(model: Any, call: Callable[[Any], Any], **options: bool) -> Pair:
+    """Both run one model's parameters. A copy of its modules is patched."""
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    patched = patch(copy.deepcopy(model, shared), **options)
+    return partial(call, model), partial(call, patched)
 
 
 def fine_tuning(kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
@@ -60,7 +54,8 @@ def fine_tuning(kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
     model = model_of(kind, is_small, dtype).train()
     length = 8 if is_small else 256 if kind == "gemma" else 128
     tokens = torch.randint(model.config.vocab_size, (4, length))
-    return _with_patch(model, training_step(model, lambda: model(tokens, labels=tokens).loss))
+    step = training_step(model, lambda own: own(tokens, labels=tokens).loss)
+    return _with_patch(model, step)
 
 
 def generation(kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
@@ -69,7 +64,9 @@ def generation(kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
     model.generation_config.eos_token_id = None
     prompts = torch.randint(3, model.config.vocab_size, (32, 1))
     options = {"do_sample": True, "top_p": 0.9, "top_k": 0, "max_new_tokens": 16}
-    return _with_patch(model, lambda: model.generate(prompts, **options), loss=False, sampling=True)
+    return _with_patch(
+        model, lambda own: own.generate(prompts, **options), loss=False, sampling=True
+    )
 
 
 def trl_training(name: str, kind: str, dtype: torch.dtype, is_small: bool) -> Pair:
