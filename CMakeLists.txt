@@ -35,10 +35,13 @@ add_library(softlane_common OBJECT
   src/cpu/float_mode.cpp
   src/cpu/launch.cpp
   src/cpu/loss.cpp
+  src/cpu/penalties.cpp
   src/cpu/plan.cpp
   src/cpu/product.cpp
   src/cpu/product_plan.cpp
   src/cpu/row_values.cpp
+  src/cpu/screen.cpp
+  src/cpu/screening.cpp
   src/cpu/selection.cpp
   src/cpu/shards.cpp
   src/cpu/thread_count.cpp
@@ -55,6 +58,7 @@ add_library(softlane_common OBJECT
   src/cuda/submission.cpp
   src/ops/checks.cpp
   src/ops/cross_entropy.cpp
+  src/ops/decoding.cpp
   src/ops/distillation.cpp
   src/ops/head/checks.cpp
   src/ops/head/chunks.cpp
@@ -67,6 +71,7 @@ add_library(softlane_common OBJECT
   src/ops/onnx_losses.cpp
   src/ops/overlap.cpp
   src/ops/sampling.cpp
+  src/ops/selection_call.cpp
   src/ops/softmax.cpp)
 softlane_compile_settings(softlane_common)
 softlane_batch(softlane_common 8)

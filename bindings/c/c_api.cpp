@@ -6,7 +6,12 @@
 #include <new>
 
 #include "core/message.h"
+#include "softlane/decoding.h"
 #include "softlane/head.h"
+
+struct softlane_decoding_head {  // NOLINT(readability-identifier-naming): C's name
+  softlane::ops::DecodingHead head;
+};
 
 namespace softlane {
 namespace {
@@ -83,8 +88,25 @@ class Reader {
 
   ops::Filters filters(const softlane_sampling_options& o) const {
     return {per_row("temperatures", o.temperature, o.temperatures),
-            per_row("top_ks", o.top_k, o.top_ks), per_row("top_ps", o.top_p, o.top_ps),
-            per_row("min_ps", o.min_p, o.min_ps)};
+            per_row("top_ks", o.top_k, o.top_ks),
+            per_row("top_ps", o.top_p, o.top_ps),
+            per_row("min_ps", o.min_p, o.min_ps),
+            optional("logit_bias", o.logit_bias),
+            optional("history", o.history),
+            per_row("repetition_penalties", o.repetition_penalty, o.repetition_penalties),
+            per_row("frequency_penalties", o.frequency_penalty, o.frequency_penalties),
+            per_row("presence_penalties", o.presence_penalty, o.presence_penalties),
+            optional("bitmask", o.bitmask)};
+  }
+
+  ops::Randomness randomness(const softlane_sampling_options& o) const {
+    return {per_row("seeds", o.seed, o.seeds), per_row("offsets", o.offset, o.offsets)};
+  }
+
+  template <class T>
+  T& head(T* given) const {
+    if (given == nullptr) core::fail<ValueError>(op_, "head is null, but must point to a head");
+    return *given;
   }
 
   static std::optional<double> cap(double given) {
@@ -338,11 +360,8 @@ softlane_status softlane_sample(const softlane_array* logits, const softlane_arr
                                 const softlane_sampling_options* options, void* stream) {
   return guarded("sample", stream, [&](Reader read, Context context) {
     const auto o = read.options(options, SOFTLANE_SAMPLING_DEFAULTS);
-    ops::sample(
-        read.array("logits", logits), read.array("token", token), read.optional("logprob", logprob),
-        read.filters(o),
-        {read.per_row("seeds", o.seed, o.seeds), read.per_row("offsets", o.offset, o.offsets)},
-        context);
+    ops::sample(read.array("logits", logits), read.array("token", token),
+                read.optional("logprob", logprob), read.filters(o), read.randomness(o), context);
   });
 }
 
@@ -362,5 +381,53 @@ softlane_status softlane_top_logprobs(const softlane_array* logits, const softla
     const auto o = read.options(options, SOFTLANE_SAMPLING_DEFAULTS);
     ops::top_logprobs(read.array("logits", logits), read.array("values", values),
                       read.array("indices", indices), read.filters(o).temperature, context);
+  });
+}
+
+softlane_status softlane_decoding_head_create(softlane_decoding_head** head,
+                                              const softlane_array* weight,
+                                              const softlane_array* bias,
+                                              const softlane_decoding_options* options,
+                                              void* stream) {
+  return guarded("DecodingHead", stream, [&](Reader read, Context context) {
+    const auto o = read.options(options, SOFTLANE_DECODING_DEFAULTS);
+    softlane_decoding_head*& result = read.head(head);
+    result = new softlane_decoding_head{ops::DecodingHead(read.array("weight", weight),
+                                                          read.optional("bias", bias),
+                                                          {.scale = o.scale,
+                                                           .softcap = Reader::cap(o.softcap),
+                                                           .borrows_weight = o.borrows_weight != 0},
+                                                          context)};
+  });
+}
+
+void softlane_decoding_head_destroy(softlane_decoding_head* head) { delete head; }
+
+softlane_status softlane_decoding_head_logits(const softlane_decoding_head* head,
+                                              const softlane_array* hidden,
+                                              const softlane_array* out, void* stream) {
+  return guarded("logits", stream, [&](Reader read, Context context) {
+    read.head(head).head.logits(read.array("hidden", hidden), read.array("out", out), context);
+  });
+}
+
+softlane_status softlane_decoding_head_top_logits(const softlane_decoding_head* head,
+                                                  const softlane_array* hidden,
+                                                  const softlane_array* values,
+                                                  const softlane_array* indices, void* stream) {
+  return guarded("top_logits", stream, [&](Reader read, Context context) {
+    read.head(head).head.top_logits(read.array("hidden", hidden), read.array("values", values),
+                                    read.array("indices", indices), context);
+  });
+}
+
+softlane_status softlane_decoding_head_sample(
+    const softlane_decoding_head* head, const softlane_array* hidden, const softlane_array* token,
+    const softlane_array* logprob, const softlane_sampling_options* options, void* stream) {
+  return guarded("sample", stream, [&](Reader read, Context context) {
+    const auto o = read.options(options, SOFTLANE_SAMPLING_DEFAULTS);
+    read.head(head).head.sample(read.array("hidden", hidden), read.array("token", token),
+                                read.optional("logprob", logprob), read.filters(o),
+                                read.randomness(o), context);
   });
 }

@@ -5,8 +5,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  arguments.cpp array.cpp array_functions.cpp call.cpp capsules.cpp distillation_functions.cpp
-  head_functions.cpp module.cpp sampling_functions.cpp
+  arguments.cpp array.cpp array_functions.cpp call.cpp capsules.cpp decoding_head.cpp
+  distillation_functions.cpp head_functions.cpp module.cpp sampling_functions.cpp
   tensor_arguments.cpp tensor_class.cpp tensor_exchange.cpp tensor_functions.cpp
   thread_exit.cpp torch_abi.cpp torch_calls.cpp torch_heads.cpp torch_overrides.cpp
   torch_storage.cpp)

@@ -70,7 +70,8 @@ ops::PerRow<T> read_per_row(std::string_view op, std::string_view name, nb::hand
   }
 }
 
-/// From a sequence of the temperature, top_k, top_p and min_p. None turns one off.
+/// From a sequence of the first four fields of Filters, or of all, in their order. None turns one
+/// off.
 template <class Borrow>
 ops::Filters read_filters(std::string_view op, nb::handle fields, Borrow& borrow) {
   ops::Filters filters;
@@ -81,6 +82,16 @@ ops::Filters read_filters(std::string_view op, nb::handle fields, Borrow& borrow
   read("top_k", fields[1], filters.top_k);
   read("top_p", fields[2], filters.top_p);
   read("min_p", fields[3], filters.min_p);
+  if (nb::len(fields) == 4) return filters;
+  const auto array = [&](std::string_view name, nb::handle value, bool is_integer) {
+    return value.is_none() ? std::nullopt : std::optional<View>(borrow(name, value, is_integer));
+  };
+  filters.logit_bias = array("logit_bias", fields[4], false);
+  filters.history = array("history", fields[5], true);
+  read("repetition_penalty", fields[6], filters.repetition_penalty);
+  read("frequency_penalty", fields[7], filters.frequency_penalty);
+  read("presence_penalty", fields[8], filters.presence_penalty);
+  filters.bitmask = array("bitmask", fields[9], true);
   return filters;
 }
 

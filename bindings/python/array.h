@@ -7,6 +7,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <array>
 #include <optional>
 #include <string_view>
 
@@ -22,6 +23,7 @@ void import_numpy();
 
 void define_array_functions(nb::module_& module);
 void define_capsules(nb::module_& module);
+void define_decoding_head(nb::module_& module);
 void define_distillation_functions(nb::module_& module);
 void define_head_functions(nb::module_& module);
 void define_sampling_functions(nb::module_& module);
@@ -82,6 +84,23 @@ class Array {
   nb::handle foreign_;
   /// The caller's `out`, or a result that its own library has allocated.
   nb::object out_;
+};
+
+/// Borrows the options of a selection that are arrays, for as long as it lives.
+class Borrower {
+ public:
+  explicit Borrower(Call& call) : call_(call) {}
+
+  View operator()(std::string_view name, nb::handle value, bool is_integer) {
+    return arrays_.at(count_++)
+        .emplace(call_, name, value, is_integer ? Role::kTarget : Role::kValues)
+        .view();
+  }
+
+ private:
+  Call& call_;
+  std::array<std::optional<Array>, 12> arrays_;
+  std::size_t count_ = 0;
 };
 
 }  // namespace softlane::python

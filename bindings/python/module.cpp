@@ -52,6 +52,7 @@ void define_module(nb::module_& module) {
   define_distillation_functions(module);
   define_head_functions(module);
   define_sampling_functions(module);
+  define_decoding_head(module);
 
   define(
       module, "set_num_threads", +[](handle count) -> nb::object {

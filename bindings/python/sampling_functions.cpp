@@ -9,23 +9,6 @@ namespace {
 
 using nb::handle;
 
-/// Borrows the options that are arrays, for as long as it lives.
-class Borrower {
- public:
-  explicit Borrower(Call& call) : call_(call) {}
-
-  View operator()(std::string_view name, handle value, bool is_integer) {
-    return arrays_.at(count_++)
-        .emplace(call_, name, value, is_integer ? Role::kTarget : Role::kValues)
-        .view();
-  }
-
- private:
-  Call& call_;
-  std::array<std::optional<Array>, 6> arrays_;
-  std::size_t count_ = 0;
-};
-
 DType logprob_type(const Array& logits) {
   return logits.view().dtype() == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }

@@ -157,10 +157,6 @@ void distill_backward(handle student, handle teacher, handle sample_weight, hand
            {ops::DistillationStage::Kind::kFinish, *Optional(summaries)});
 }
 
-View borrow_option(std::string_view /*name*/, handle tensor, bool /*is_integer*/) {
-  return borrow(tensor);
-}
-
 void sample(handle x, handle token, handle logprob, handle filters, handle seed, handle offset) {
   const MutableView logits = borrow(x);
   const MutableView tokens = borrow(token);

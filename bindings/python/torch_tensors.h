@@ -30,6 +30,11 @@ inline std::optional<MutableView> borrow_optional(nb::handle tensor) {
   return tensor.is_none() ? std::nullopt : std::optional(borrow(tensor));
 }
 
+/// For the options of a selection.
+inline View borrow_option(std::string_view name, nb::handle tensor, bool /*is_integer*/) {
+  return borrow_named("softlane.torch", name, tensor);
+}
+
 /// A tensor that may be None, as the pointer that the ops take.
 class Optional {
  public:

@@ -1,9 +1,9 @@
 /* softlane for C, and for languages that call C. Link with `pkg-config --cflags --libs softlane`.
  *
- * The functions are those of ops.h, sampling.h, distillation.h and head.h, which describe them in
- * full. Each checks its arguments before it writes anything, returns a status, and may be called
- * from several threads at once. Null stands for an array that is left out, or for default options.
- * `stream` is the cudaStream_t for arrays on a GPU, and is ignored on the CPU.
+ * The functions are those of ops.h, sampling.h, decoding.h, distillation.h and head.h, which
+ * describe them in full. Each checks its arguments before it writes anything, returns a status, and
+ * may be called from several threads at once. Null stands for an array that is left out, or for
+ * default options. `stream` is the cudaStream_t for arrays on a GPU, and is ignored on the CPU.
  *
  * Start a struct of options from its SOFTLANE_..._DEFAULTS. Its first field is its size, so that a
  * later release can add fields and still run programs that were built against this one. */
@@ -199,11 +199,21 @@ typedef struct softlane_sampling_options {
   const softlane_array* min_ps;
   const softlane_array* seeds;
   const softlane_array* offsets;
+  /* The penalties and masks. */
+  const softlane_array* logit_bias;
+  const softlane_array* history;
+  const softlane_array* bitmask;
+  double repetition_penalty;
+  double frequency_penalty;
+  double presence_penalty;
+  const softlane_array* repetition_penalties;
+  const softlane_array* frequency_penalties;
+  const softlane_array* presence_penalties;
 } softlane_sampling_options;
 #define SOFTLANE_SAMPLING_DEFAULTS                                                              \
   {                                                                                             \
     sizeof(softlane_sampling_options), 1.0, 0, 1.0, 0.0, 0, 0, 1, NULL, NULL, NULL, NULL, NULL, \
-        NULL                                                                                    \
+        NULL, NULL, NULL, NULL, 1.0, 0.0, 0.0, NULL, NULL, NULL                                 \
   }
 
 /* `token` is int64, and `logprob` may be null. */
@@ -216,6 +226,39 @@ softlane_status softlane_filter_logits(const softlane_array* logits, const softl
 softlane_status softlane_top_logprobs(const softlane_array* logits, const softlane_array* values,
                                       const softlane_array* indices,
                                       const softlane_sampling_options* options, void* stream);
+
+/* An output layer for decoding. It has its own copy of the weight and the bias. */
+typedef struct softlane_decoding_head softlane_decoding_head;
+
+typedef struct softlane_decoding_options {
+  size_t size;
+  double scale;
+  /* 0 means no cap. */
+  double softcap;
+  /* If it is not 0, the head reads your weight, which must then stay and never change. */
+  int64_t borrows_weight;
+} softlane_decoding_options;
+#define SOFTLANE_DECODING_DEFAULTS \
+  { sizeof(softlane_decoding_options), 1.0, 0.0, 0 }
+
+/* Sets `*head`, unless it fails. `bias` may be null. */
+softlane_status softlane_decoding_head_create(softlane_decoding_head** head,
+                                              const softlane_array* weight,
+                                              const softlane_array* bias,
+                                              const softlane_decoding_options* options,
+                                              void* stream);
+/* `head` may be null. */
+void softlane_decoding_head_destroy(softlane_decoding_head* head);
+softlane_status softlane_decoding_head_logits(const softlane_decoding_head* head,
+                                              const softlane_array* hidden,
+                                              const softlane_array* out, void* stream);
+softlane_status softlane_decoding_head_top_logits(const softlane_decoding_head* head,
+                                                  const softlane_array* hidden,
+                                                  const softlane_array* values,
+                                                  const softlane_array* indices, void* stream);
+softlane_status softlane_decoding_head_sample(
+    const softlane_decoding_head* head, const softlane_array* hidden, const softlane_array* token,
+    const softlane_array* logprob, const softlane_sampling_options* options, void* stream);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -1,14 +1,15 @@
 // From logits to tokens, without a sort. The classes are the last dim, and the "batch shape" is the
 // shape of the logits without it. Devices, dtypes and errors are as in ops.h.
 //
-// The temperature comes first, then top-k, top-p and min-p, each on what the one before has left.
-// Equal logits stay or go together. A row with NaN or +inf, or with only -inf, is an error. On a
-// GPU that error, and one in an option that is an array, comes later (see cuda.h), and the row gets
-// tokens of -1 and values of NaN.
+// The penalties and masks come first, then the temperature, top-k, top-p and min-p, each on what
+// the one before has left. Equal logits stay or go together. A row with NaN or +inf, or with only
+// -inf, is an error. On a GPU that error, and one in an option that is an array, comes later (see
+// cuda.h), and the row gets tokens of -1 and values of NaN.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 #include "softlane/context.h"
 #include "softlane/view.h"
@@ -38,6 +39,21 @@ struct Filters {
   PerRow<double> top_p = 1.0;
   /// Keeps what has at least this share of the largest probability.
   PerRow<double> min_p = 0.0;
+
+  // These apply before all of the above, in this order. Each view broadcasts to the batch shape,
+  // and has a last dim of its own.
+
+  /// It is added to the logits, and -inf in it suppresses a class.
+  std::optional<View> logit_bias = std::nullopt;
+  /// The integer tokens that the three penalties apply to. Negative ones are padding.
+  std::optional<View> history = std::nullopt;
+  /// It divides a positive logit and multiplies a negative one, once for each distinct token.
+  PerRow<double> repetition_penalty = 1.0;
+  /// The first is subtracted once for each occurrence, and the second once for each distinct token.
+  PerRow<double> frequency_penalty = 0.0;
+  PerRow<double> presence_penalty = 0.0;
+  /// int32. Class c is allowed where bit c % 32 of word c / 32 is set, and not past the last word.
+  std::optional<View> bitmask = std::nullopt;
 };
 
 /// A row's draw depends on these, and on the row's number unless `seed` is a view of rank 1 or
@@ -63,7 +79,9 @@ void filter_logits(const View& logits, const MutableView& out, const Filters& fi
 void top_logprobs(const View& logits, const MutableView& values, const MutableView& indices,
                   const PerRow<double>& temperature = 1.0, const Context& context = {});
 
-/// The shape of the results of top_logprobs, or without a `k` of those of `sample`.
-Dims selection_shape(const View& logits, std::optional<std::int64_t> k = std::nullopt);
+/// The shape of the results of top_logprobs, or without a `k` of those of `sample`. An error
+/// names `op`, if that is given.
+Dims selection_shape(const View& logits, std::optional<std::int64_t> k = std::nullopt,
+                     std::string_view op = {});
 
 }  // namespace softlane::ops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "softlane/autograd.h"
+#include "softlane/decoding.h"
 #include "softlane/distillation.h"
 #include "softlane/head.h"
 #include "softlane/nn.h"

@@ -39,7 +39,8 @@ void fail_label(std::string_view op, std::string_view place, std::string_view la
 }
 
 std::string_view op_name(SelectionKind kind) {
-  constexpr std::array<std::string_view, 3> kNames = {"sample", "filter_logits", "top_logprobs"};
+  constexpr std::array<std::string_view, 4> kNames = {"sample", "filter_logits", "top_logprobs",
+                                                      "top_logits"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -56,6 +57,18 @@ void fail_selection(SelectionKind kind, FoundFault found, std::string_view where
   }
   if (found.fault == RowFault::kTopK) {
     fail<ValueError>(op, "top_k is ", found.value, where, ", but must be 0 (off) or more");
+  }
+  if (found.fault == RowFault::kHistory) {
+    fail<IndexError>(op, "history has ", found.value, where, ", but logits has ", found.classes,
+                     " classes (valid: 0..", found.classes - 1, ", or a negative one as padding)");
+  }
+  if (found.fault == RowFault::kRepetition) {
+    fail<ValueError>(op, "repetition_penalty is ", found.value, where,
+                     ", but must be from 1e-18 to 1e+18");
+  }
+  if (found.fault == RowFault::kFrequency || found.fault == RowFault::kPresence) {
+    fail<ValueError>(op, found.fault == RowFault::kFrequency ? "frequency" : "presence",
+                     "_penalty is ", found.value, where, ", but must be from -1e+18 to 1e+18");
   }
   fail<ValueError>(op, found.fault == RowFault::kTopP ? "top_p" : "min_p", " is ", found.value,
                    where, ", but must be from 0 to 1");

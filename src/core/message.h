@@ -31,10 +31,10 @@ template <class E, class... Parts>
                              std::string_view logits, std::int64_t classes,
                              std::optional<std::int64_t> ignore_index);
 
-/// "sample", "filter_logits" or "top_logprobs".
+/// Such as "sample".
 std::string_view op_name(SelectionKind kind);
 
-/// Throws the ValueError for a fault. `where` is such as " in row 2", or empty. `when` follows the
+/// Throws the error for a fault. `where` is such as " in row 2", or empty. `when` follows the
 /// op's name.
 [[noreturn]] void fail_selection(SelectionKind kind, FoundFault found, std::string_view where,
                                  std::string_view when = "");

@@ -120,10 +120,12 @@ struct SelectionProblem {
   std::int64_t min_keep = 1;
   /// The tokens that each row gives: 1 for a sample, k for the best ones, and 0 for a filter.
   std::int64_t picks = 0;
-  /// A filter's logits, or else the log-probabilities of the picks. It may have no data.
+  /// A filter's logits, or the picks' logits or log-probabilities. It may have no data.
   Matrix values;
   /// The picks' classes, as int64.
   Matrix tokens;
+  /// On a GPU: null, or what an earlier kernel of this call has found wrong with each row.
+  const FoundFault* earlier_faults = nullptr;
 };
 
 /// A call of distillation_loss. Its rows are numbered in row-major order. The arguments and results

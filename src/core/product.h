@@ -39,6 +39,14 @@ struct StridedMatrix {
   }
 };
 
+/// The same array, as the row ops take it.
+inline Matrix folded(const StridedMatrix& x) {
+  Matrix matrix{x.data, x.dtype, {}, {}};
+  matrix.rows.nest(x.rows, x.row_stride);
+  matrix.classes.nest(x.columns, x.column_stride);
+  return matrix;
+}
+
 struct ProductOperand {
   StridedMatrix values;
   /// The dtype that the values are rounded to as they are read.
@@ -59,6 +67,8 @@ struct ProductProblem {
   StridedMatrix out;
   /// Absent, or in the dtype of the sums. It may be `out` itself, or a bias with a stride of 0.
   StridedMatrix addend = {};
+  /// Whether no sum is cut into slices. A sum then has the same bits whatever other rows b has.
+  bool has_whole_sums = false;
 };
 
 /// Says where the rows of a matrix lie, if no stride does: row r is the token `tokens[r]` on

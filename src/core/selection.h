@@ -19,7 +19,12 @@
 
 namespace softlane::core {
 
-enum class SelectionKind : std::uint8_t { kSample, kFilter, kTop };
+enum class SelectionKind : std::uint8_t { kSample, kFilter, kTop, kTopLogits };
+
+/// Whether it finds the k best classes.
+constexpr bool is_top(SelectionKind kind) {
+  return kind == SelectionKind::kTop || kind == SelectionKind::kTopLogits;
+}
 
 /// One row's options.
 struct Filters {
@@ -30,12 +35,25 @@ struct Filters {
 };
 
 /// What can be wrong with a row.
-enum class RowFault : std::uint8_t { kNone, kLogits, kTemperature, kTopK, kTopP, kMinP };
+enum class RowFault : std::uint8_t {
+  kNone,
+  kLogits,
+  kTemperature,
+  kTopK,
+  kTopP,
+  kMinP,
+  kRepetition,
+  kFrequency,
+  kPresence,
+  kHistory
+};
 
 struct FoundFault {
   RowFault fault = RowFault::kNone;
   /// The option's value.
   double value = 0;
+  /// For a token of the history that is no class.
+  std::int64_t classes = 0;
 };
 
 /// The host checks the options that are numbers, and the kernels those that are arrays.

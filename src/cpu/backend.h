@@ -1,6 +1,7 @@
 // Runs checked calls on the CPU.
 #pragma once
 
+#include "core/penalties.h"
 #include "core/picks.h"
 #include "core/problem.h"
 #include "softlane/context.h"
@@ -20,6 +21,9 @@ void run(const core::CopyProblem& problem, const Context& context);
 void run(const core::TokenProblem<core::Line>& problem, const Context& context);
 
 void run(const core::PicksProblem& problem, const Context& context);
+
+/// Throws for a bad option or history.
+void run(const core::PenaltyProblem& problem, const Context& context);
 
 /// Throws ValueError for a bad row, with nothing written.
 void run(const core::SelectionProblem& problem, const Context& context);

@@ -99,6 +99,8 @@ void release_block(MemoryBlock block) noexcept {
   cached_bytes += block.bytes;
 }
 
+void free_block(MemoryBlock block) noexcept { std::free(block.data); }
+
 void empty_cache() {
   const std::lock_guard lock(cache_mutex);
   while (cached_count > 0) free_oldest();

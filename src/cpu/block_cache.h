@@ -23,6 +23,9 @@ MemoryBlock acquire_block(std::size_t bytes);
 
 void release_block(MemoryBlock block) noexcept;
 
+/// Gives a block straight back to the system.
+void free_block(MemoryBlock block) noexcept;
+
 /// Frees the blocks that are kept.
 void empty_cache();
 

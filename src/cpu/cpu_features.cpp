@@ -47,6 +47,15 @@ bool has_fast_pairs() {
 #endif
 }
 
+bool has_vnni() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 bool has_matrix_unit() {
 #if defined(__x86_64__)
   constexpr unsigned kAmxBf16 = 1U << 22U;

@@ -19,6 +19,9 @@ bool has_slow_misses();
 /// published timings, Intel's cores do not: it takes as long there as two multiply-adds or more.
 bool has_fast_pairs();
 
+/// Whether it has AVX512_VNNI.
+bool has_vnni();
+
 /// Whether it has a unit for matrices in half precision that softlane has no kernel for: Intel's
 /// AMX, or Arm's BF16 or SME.
 bool has_matrix_unit();

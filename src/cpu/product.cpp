@@ -11,10 +11,6 @@
 namespace softlane::cpu {
 namespace {
 
-ThreadPool& threads_of(const Context& context) {
-  return context.threads != nullptr ? *context.threads : default_pool();
-}
-
 bool is_dense_along_rows(const core::StridedMatrix& x) {
   return x.column_stride == static_cast<std::ptrdiff_t>(size_of(x.dtype));
 }

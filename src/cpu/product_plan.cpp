@@ -40,7 +40,8 @@ ProductPlan::ProductPlan(const core::ProductProblem& problem, bool may_use_pairs
   const core::StridedMatrix& out = problem.out;
   const std::int64_t depth = problem.a.values.columns;
   // The slices' sums then take at most an eighth of the room of a.
-  const std::int64_t most_slices = depth / std::max(limits.slice_depth, 8 * out.columns);
+  const std::int64_t most_slices =
+      problem.has_whole_sums ? 1 : depth / std::max(limits.slice_depth, 8 * out.columns);
   slice_depth = even_size(depth, std::clamp<std::int64_t>(most_slices, 1, tuning::kMostSlices), 32);
   slices = static_cast<int>(parts_of(depth, slice_depth));
 

@@ -6,6 +6,7 @@
 
 #include "core/lanes.h"
 #include "core/product.h"
+#include "cpu/screen_kernels.h"
 #include "cpu/tuning.h"
 
 namespace softlane::cpu {
@@ -54,6 +55,7 @@ struct ProductKernels {
   bool has_pairs;
   void (*multiply)(const ProductTask& task);
   void (*copy)(const CopyTask& task);
+  ScreenKernels screen;
 };
 
 struct ProductPlan {

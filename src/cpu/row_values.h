@@ -1,9 +1,9 @@
-// Reads the small per-row arguments of a loss, whatever their dtype and strides.
+// Reads the small per-row arguments of an op, whatever their dtype and strides.
 #pragma once
 
 #include <cstdint>
 
-#include "core/layout.h"
+#include "core/problem.h"
 
 namespace softlane::cpu {
 
@@ -22,6 +22,19 @@ void read_labels(const core::Line& line, std::int64_t first, int count, std::int
 
 /// Element `index` of an integer line. A uint64 keeps its bits.
 std::int64_t read_integer(const core::Line& line, std::int64_t index);
+
+inline double option_of(const core::RowOption<double>& option, std::int64_t row) {
+  return value_or(option.line, row, option.number);
+}
+
+inline std::int64_t option_of(const core::RowOption<std::int64_t>& option, std::int64_t row) {
+  return option.line.data != nullptr ? read_integer(option.line, row) : option.number;
+}
+
+inline core::Filters filters_of(const core::SelectionProblem& problem, std::int64_t row) {
+  return {option_of(problem.temperature, row), option_of(problem.top_k, row),
+          option_of(problem.top_p, row), option_of(problem.min_p, row)};
+}
 
 /// Element `index` of a floating or boolean line, unless the line has no data. `skip` bytes further
 /// on lie the other values of an array that has several for each row.

@@ -16,14 +16,6 @@ namespace {
 using core::SelectionKind;
 using core::SelectionProblem;
 
-double option_of(const core::RowOption<double>& option, std::int64_t row) {
-  return value_or(option.line, row, option.number);
-}
-
-std::int64_t option_of(const core::RowOption<std::int64_t>& option, std::int64_t row) {
-  return option.line.data != nullptr ? read_integer(option.line, row) : option.number;
-}
-
 class Selection {
  public:
   Selection(const SelectionProblem& problem, const Context& context)
@@ -67,22 +59,20 @@ class Selection {
           const Pick& pick = picks_[row * picks_per_row_ + i];
           core::store_unaligned(address(problem_.tokens, row, i), pick.token);
           if (problem_.values.data == nullptr) continue;
-          core::store_unaligned(address(problem_.values, row, i), core::convert<T>(pick.logprob));
+          const double value =
+              problem_.kind == SelectionKind::kTopLogits ? pick.logit : pick.logprob;
+          core::store_unaligned(address(problem_.values, row, i), core::convert<T>(value));
         }
       }
     });
-  }
-
-  core::Filters filters_of(std::int64_t row) const {
-    return {option_of(problem_.temperature, row), option_of(problem_.top_k, row),
-            option_of(problem_.top_p, row), option_of(problem_.min_p, row)};
   }
 
  private:
   template <class F>
   void for_each_row(F f) const {
     rows_.for_each([&](std::int64_t row, std::byte* scratch) {
-      f(SelectionJob{problem_, row, filters_of(row), 0, scratch, picks_ + row * picks_per_row_});
+      f(SelectionJob{problem_, row, filters_of(problem_, row), 0, scratch,
+                     picks_ + row * picks_per_row_});
     });
   }
 
@@ -101,7 +91,7 @@ void run(const SelectionProblem& problem, const Context& context) {
   const KernelFloatMode mode;
   const std::int64_t bad = selection.select();
   if (bad == problem.rows) return selection.write();
-  core::FoundFault found = core::fault_of(selection.filters_of(bad), problem.kind);
+  core::FoundFault found = core::fault_of(filters_of(problem, bad), problem.kind);
   if (found.fault == core::RowFault::kNone) found.fault = core::RowFault::kLogits;
   core::fail_selection(problem.kind, found, " in row " + core::text(bad));
 }

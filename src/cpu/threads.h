@@ -9,6 +9,10 @@ namespace softlane::cpu {
 /// OpenMP, with get_num_threads() threads.
 ThreadPool& default_pool();
 
+inline ThreadPool& threads_of(const Context& context) {
+  return context.threads != nullptr ? *context.threads : default_pool();
+}
+
 /// Calls `task(state, i)` for each i in [0, count), each in KernelFloatMode. The caller is in that
 /// mode already.
 void parallel_for(ThreadPool& pool, int count, ThreadPool::Task task, void* state);

@@ -153,6 +153,20 @@ struct Thresholds {
   /// The multiply-adds that make another thread pay.
   std::int64_t products_per_thread = 1 << 20;
 
+  /// A smaller weight is read about as quickly as it is screened.
+  std::int64_t screened_from_weights = 1 << 20;
+
+  /// Screening gives up if it would score more than one in so many classes. It then rests for some
+  /// calls, as the next rows are likely to be as flat.
+  std::int64_t classes_per_candidate = 8;
+  int screening_rest = 7;
+
+  /// What the margin of a bound is multiplied by. Any less makes results wrong.
+  float margin_factor = 1;
+
+  /// Whether the scan uses VNNI where there is any.
+  bool scans_with_vnni = true;
+
   /// See cpu/isa.h. The defaults are what the processor has.
   std::optional<bool> multiplies_pairs = std::nullopt;
   std::optional<bool> has_slow_misses = std::nullopt;

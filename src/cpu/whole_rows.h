@@ -17,7 +17,7 @@ class WholeRows {
   WholeRows(std::int64_t rows, std::int64_t classes, bool is_double, std::size_t row_bytes,
             const Context& context)
       : rows_(rows),
-        threads_(context.threads != nullptr ? *context.threads : default_pool()),
+        threads_(threads_of(context)),
         worker_bytes_(3 * padded_classes(classes) * (is_double ? 8 : 4)) {
     const std::int64_t work = rows * (classes + tuning::kSelectionRowClasses);
     workers_ = static_cast<int>(

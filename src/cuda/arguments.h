@@ -8,6 +8,7 @@
 #include "core/load_step.h"
 #include "core/loss_settings.h"
 #include "core/loss_sum.h"
+#include "core/penalties.h"
 #include "core/picks.h"
 #include "core/selection.h"
 #include "softlane/dtype.h"
@@ -273,6 +274,25 @@ struct SelectionArguments {
   /// For top_logprobs: for each block, a count for each thread and then `picks` classes.
   std::int64_t* scratch;
   LabelFault* fault;
+  const core::FoundFault* earlier_faults;
+};
+
+/// As core::PenaltyProblem. Each block takes whole rows.
+struct PenaltyArguments {
+  core::StridedMatrix logits;
+  core::OutputSteps steps;
+  StridedRows bias;
+  Line history;
+  std::int64_t history_length;
+  RowOption<double> repetition;
+  RowOption<double> frequency;
+  RowOption<double> presence;
+  Line bitmask;
+  std::int64_t bitmask_words;
+  /// Null if there is no option or history to find fault with.
+  core::FoundFault* faults;
+  /// For each block, an element for each class.
+  std::uint32_t* counts;
 };
 
 /// As core::DistillationProblem. Each block takes whole rows.

@@ -1,6 +1,7 @@
 // Queues checked calls on a GPU.
 #pragma once
 
+#include "core/penalties.h"
 #include "core/picks.h"
 #include "core/problem.h"
 #include "cuda/runtime.h"
@@ -19,6 +20,8 @@ void run(const core::CopyProblem& problem, Stream stream);
 void run(const core::TokenProblem<core::Line>& problem, Stream stream);
 
 void run(const core::PicksProblem& problem, Stream stream);
+
+void run(const core::PenaltyProblem& problem, Stream stream);
 
 /// A bad row is reported later, as a bad label is.
 void run(const core::SelectionProblem& problem, Stream stream);

@@ -63,6 +63,9 @@ enum class SmallKernel {
   /// These two take SelectionArguments.
   kSelectFloats,
   kSelectDoubles,
+  /// These two take PenaltyArguments.
+  kPenalizeFloats,
+  kPenalizeDoubles,
   /// These two take DistillationArguments.
   kDistillFloats,
   kDistillDoubles,

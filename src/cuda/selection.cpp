@@ -1,8 +1,34 @@
-// The launch of sample, filter_logits and top_logprobs: one kernel, and no wait on the host.
+// The launches of a selection and of its penalties: one kernel each, and no wait on the host.
 #include "cuda/backend.h"
 #include "cuda/submission.h"
 
 namespace softlane::cuda {
+
+void run(const core::PenaltyProblem& problem, Stream stream) {
+  Submission submission(stream);
+  const core::StridedMatrix& logits = problem.logits;
+  if (logits.rows == 0 || problem.is_identity()) return;
+  const auto option = [&](const core::RowOption<double>& given) {
+    return RowOption<double>{given.number, submission.translate(given.line)};
+  };
+  const LaunchShape shape = submission.block_per_row(logits.rows, logits.columns);
+  const PenaltyArguments arguments{
+      logits,
+      problem.steps,
+      submission.translate_rows(problem.bias),
+      submission.translate(problem.history),
+      problem.history_length,
+      option(problem.repetition),
+      option(problem.frequency),
+      option(problem.presence),
+      submission.translate(problem.bitmask),
+      problem.bitmask_words,
+      problem.faults,
+      submission.scratch<std::uint32_t>(shape.blocks * logits.columns)};
+  const SmallKernel kernel = logits.dtype == DType::kFloat64 ? SmallKernel::kPenalizeDoubles
+                                                             : SmallKernel::kPenalizeFloats;
+  submission.launch(runtime().small_kernel(kernel), shape, &arguments);
+}
 
 void run(const core::SelectionProblem& problem, Stream stream) {
   Submission submission(stream);
@@ -11,7 +37,7 @@ void run(const core::SelectionProblem& problem, Stream stream) {
     return RowOption<T>{given.number, submission.translate(given.line)};
   };
   const LaunchShape shape = submission.block_per_row(problem.rows, problem.classes);
-  const bool is_top = problem.kind == core::SelectionKind::kTop;
+  const bool is_top = core::is_top(problem.kind);
   const SelectionArguments arguments{
       problem.kind,
       problem.rows,
@@ -30,7 +56,8 @@ void run(const core::SelectionProblem& problem, Stream stream) {
       submission.translate_rows(problem.tokens),
       is_top ? submission.scratch<std::int64_t>(shape.blocks * (kMostThreads + problem.picks))
              : nullptr,
-      &runtime().label_fault(stream.device)};
+      &runtime().label_fault(stream.device),
+      problem.earlier_faults};
   const SmallKernel kernel =
       problem.is_double ? SmallKernel::kSelectDoubles : SmallKernel::kSelectFloats;
   submission.launch(runtime().small_kernel(kernel), shape, &arguments);

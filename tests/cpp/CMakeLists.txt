@@ -28,8 +28,8 @@ else()
 endif()
 
 add_library(test_suite OBJECT
-  contract_test.cpp convert_test.cpp determinism_test.cpp errors_test.cpp head_test.cpp large_test.cpp
-  plan_test.cpp runtime_test.cpp shapes_test.cpp)
+  contract_test.cpp convert_test.cpp decoding_test.cpp determinism_test.cpp errors_test.cpp
+  head_test.cpp large_test.cpp plan_test.cpp runtime_test.cpp shapes_test.cpp)
 softlane_compile_settings(test_suite)
 target_link_libraries(test_suite PUBLIC test_support GTest::gmock GTest::gtest GTest::gtest_main)
 # The time is spent in support/; the tables only cost time to compile.
@@ -98,7 +98,7 @@ if("avx512" IN_LIST SOFTLANE_ISAS AND NOT HOST_MULTIPLIES_PAIRS)
       ${PROJECT_SOURCE_DIR}/src/cpu/kernels/product.cpp)
     target_sources(softlane_tests_emulated PRIVATE
       "$<FILTER:$<TARGET_OBJECTS:softlane_cpu_avx512>,EXCLUDE,product>")
-    set(emulated_filter Contract.Multiplies*bfloat16:Contract.Heads*bfloat16)
+    set(emulated_filter Contract.Multiplies*bfloat16:Contract.Heads*bfloat16:Contract.Decodes*bfloat16)
   else()
     softlane_add_kernels(softlane_tests_emulated avx512 "${flags}" -DSOFTLANE_WITH_PAIRS)
   endif()

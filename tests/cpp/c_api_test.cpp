@@ -37,6 +37,32 @@ class FromC : public testing::Test {
   softlane_array target_ = scalar_of(&label_, SOFTLANE_INT64);
 };
 
+TEST_F(FromC, ADecodingHeadWithPenalties) {
+  double swaps[] = {0, 0, 1, 0, 1, 0, 1, 0, 0};
+  const std::int64_t shape[] = {3, 3};
+  const softlane_array weight = {swaps, SOFTLANE_FLOAT64, 2, shape, nullptr, SOFTLANE_CPU, 0};
+  softlane_decoding_head* head = nullptr;
+  EXPECT_EQ(softlane_decoding_head_logits(head, &x_, &out_, nullptr), SOFTLANE_VALUE_ERROR);
+  softlane_decoding_options scaled = SOFTLANE_DECODING_DEFAULTS;
+  scaled.scale = 2;
+  ASSERT_EQ(softlane_decoding_head_create(&head, &weight, nullptr, &scaled, nullptr), SOFTLANE_OK);
+  EXPECT_EQ(softlane_decoding_head_logits(head, &x_, &out_, nullptr), SOFTLANE_OK);
+  EXPECT_THAT(values_, is_near({std::log(25.0), std::log(4.0), 0}));
+  std::int64_t tokens[3] = {};
+  const softlane_array best = row_of(tokens, SOFTLANE_INT64);
+  EXPECT_EQ(softlane_decoding_head_top_logits(head, &x_, &out_, &best, nullptr), SOFTLANE_OK);
+  EXPECT_THAT(tokens, ElementsAre(0, 1, 2));
+  softlane_sampling_options options = SOFTLANE_SAMPLING_DEFAULTS;
+  tokens[2] = -1;
+  options.temperature = 0;
+  options.history = &best;
+  options.presence_penalty = 4;
+  EXPECT_EQ(softlane_decoding_head_sample(head, &x_, &target_, nullptr, &options, nullptr),
+            SOFTLANE_OK);
+  EXPECT_EQ(label_, 2);
+  softlane_decoding_head_destroy(head);
+}
+
 TEST_F(FromC, TheSoftmaxFamily) {
   Three first = {1, 0, 0};
   const softlane_array grad = row_of(first.data());

@@ -101,7 +101,7 @@ def test_the_documented_cmake_project_finds_the_package(tmp_path):
     assert run(tmp_path / "app") == blocks["text"]
 
 
-def test_the_c_example_samples_through_pkg_config(tmp_path):
+def test_the_c_examples_run_through_pkg_config(tmp_path):
     run("cmake", "--install", BUILD, "--component", "cpp", "--prefix", tmp_path)
     (description,) = tmp_path.rglob("softlane.pc")
     library = description.parents[1]
@@ -109,6 +109,8 @@ def test_the_c_example_samples_through_pkg_config(tmp_path):
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-Wl,-rpath,{library}"]
     run("cc", ROOT / "examples" / "sample.c", *strict, *flags, "-o", tmp_path / "sample")
     assert re.fullmatch(r"(the (cat|dog) (sleeps|runs) \. ){4}\n", run(tmp_path / "sample"))
+    run("cc", ROOT / "examples" / "decode.c", *strict, *flags, "-o", tmp_path / "decode")
+    assert run(tmp_path / "decode") == "1 2 3 4 5 6 7 8 \n"
     exported = run("nm", "--dynamic", "--defined-only", library / "libsoftlane_c.so").split()[2::3]
     assert {name.split("_")[0] for name in exported} == {"softlane"}
 

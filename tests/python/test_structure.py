@@ -9,7 +9,7 @@ LAYERS = {
     "core": ("config context dtype error view", ""),
     "cpu": ("", "core"),
     "cuda": ("cuda", "core"),
-    "ops": ("distillation head ops sampling", "cpu cuda"),
+    "ops": ("decoding distillation head ops sampling", "cpu cuda"),
     "arrays": ("", "cpu cuda"),
     "tensor": ("autograd functional tensor", "arrays ops"),
     "nn": ("nn optim softlane", "tensor"),

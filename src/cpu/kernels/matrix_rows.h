@@ -161,6 +161,20 @@ SOFTLANE_INLINE void for_each_step(std::int64_t size, F&& f) {
   if (first < size) f(first, static_cast<int>(size - first));
 }
 
+/// Calls `f.operator()<kRows>(first)` for tiles of a few rows, each of which has four registers of
+/// sums.
+template <class F>
+SOFTLANE_INLINE void for_each_tile_of_rows(std::int64_t rows, F&& f) {
+  constexpr int kMostRows = simd::kRegisters / 8;
+  std::int64_t row = 0;
+  for (; row + kMostRows <= rows; row += kMostRows) f.template operator()<kMostRows>(row);
+  if (kMostRows > 2 && row + 2 <= rows) {
+    f.template operator()<2>(row);
+    row += 2;
+  }
+  if (row < rows) f.template operator()<1>(row);
+}
+
 /// out = sums + addend. The sums are in whole vectors, and their rows `pitch` elements apart.
 template <class Real>
 [[gnu::noinline]] void write_sums(const Real* sums, std::int64_t pitch, const StridedMatrix& addend,

@@ -1,8 +1,11 @@
 // The kernels on matrices. Only this file is compiled with the instructions for bfloat16, and it
 // uses them only for a task that asks for pairs.
+#include "core/penalties.h"
 #include "cpu/kernels/kernel_set.h"
 #include "cpu/kernels/product_few_rows.h"
 #include "cpu/kernels/product_tiles.h"
+#include "cpu/kernels/quantize.h"
+#include "cpu/kernels/scan.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
@@ -73,6 +76,25 @@ void copy(const CopyTask& task) {
   is_double ? copy_rows<double>(task) : copy_rows<float>(task);
 }
 
+template <class Real, class Rounding>
+void take_steps_as(const StridedMatrix& row, const core::OutputSteps steps, bool is_bound) {
+  using V = Vec<Real>;
+  const auto round = [](const V& x) SOFTLANE_INLINE_LAMBDA { return rounded_to<Rounding>(x); };
+  for_each_step<V::kSize>(row.columns, [&](std::int64_t i, int count) SOFTLANE_INLINE_LAMBDA {
+    std::byte* const at = row.data + i * sizeof(Real);
+    const V x = DenseReader<Real>{}(at, count);
+    store_first<Real>(at, core::after_steps(x, steps, is_bound, round), count);
+  });
+}
+
+void take_steps(const StridedMatrix& row, const core::OutputSteps& steps, bool is_bound) {
+  const auto take = row.dtype == DType::kFloat64         ? take_steps_as<double, double>
+                    : steps.rounding == DType::kBFloat16 ? take_steps_as<float, BFloat16>
+                    : steps.rounding == DType::kFloat16  ? take_steps_as<float, Float16>
+                                                         : take_steps_as<float, float>;
+  take(row, steps, is_bound);
+}
+
 #ifdef SOFTLANE_WITH_PAIRS
 constexpr bool kHasPairs = true;
 #else
@@ -81,6 +103,7 @@ constexpr bool kHasPairs = false;
 
 }  // namespace
 
-constinit const ProductKernels kProductKernels{kHasPairs, multiply, copy};
+constinit const ProductKernels kProductKernels{
+    kHasPairs, multiply, copy, {checksum_of, quantize_block, scan, take_steps}};
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

@@ -86,24 +86,13 @@ SOFTLANE_INLINE void dot_tile(const FewRows<typename Format::Real>& few, std::in
 template <class Format, class Reader>
 [[gnu::noinline]] void dot_rows(const FewRows<typename Format::Real> few, const StridedMatrix b,
                                 const Reader read) {
-  constexpr int kMostRows = simd::kRegisters / 8;
   const std::ptrdiff_t ahead =
       kDotRows * b.row_stride *
       parts(tuning::kPrefetchBytes, kDotRows * b.columns * element_bytes(b.dtype));
   for (std::int64_t first = 0; first < b.rows; first += kDotRows) {
-    for (std::int64_t row = 0; row < few.rows;) {
-      const auto take = [&]<int kRows>() SOFTLANE_INLINE_LAMBDA {
-        dot_tile<Format, kRows>(few, row, b, first, row == 0 ? ahead : 0, read);
-        row += kRows;
-      };
-      if (row + kMostRows <= few.rows) {
-        take.template operator()<kMostRows>();
-      } else if (row + 2 <= few.rows) {
-        take.template operator()<2>();
-      } else {
-        take.template operator()<1>();
-      }
-    }
+    for_each_tile_of_rows(few.rows, [&]<int kRows>(std::int64_t row) SOFTLANE_INLINE_LAMBDA {
+      dot_tile<Format, kRows>(few, row, b, first, row == 0 ? ahead : 0, read);
+    });
   }
 }
 

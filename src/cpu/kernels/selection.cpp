@@ -243,7 +243,7 @@ template <class Real>
 bool select_row(const SelectionJob& job) {
   const core::SelectionProblem& problem = job.problem;
   const core::Filters& filters = job.filters;
-  const bool is_top = problem.kind == core::SelectionKind::kTop;
+  const bool is_top = core::is_top(problem.kind);
   Row<Real> row(job);
   const int64_t rank =
       is_top ? problem.picks : core::deepest_rank(filters, problem.min_keep, problem.classes);
@@ -255,6 +255,7 @@ bool select_row(const SelectionJob& job) {
     *job.picks = problem.picks > 0 ? row.draw(threshold, job.uniform) : Pick{0, threshold, 0};
   } else if (rank > 0) {
     row.find_best(rank, row.kth_largest(rank), job.picks);
+    if (problem.kind == core::SelectionKind::kTopLogits) return true;
     const double log_sum = core::log_sum_of(row.weigh(-core::Constants<Real>::kLargest));
     for (int64_t i = 0; i < rank; ++i)
       job.picks[i].logprob = row.log_prob(job.picks[i].logit, log_sum);

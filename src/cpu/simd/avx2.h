@@ -25,6 +25,10 @@ SOFTLANE_INLINE F64 maximum(F64 a, F64 b) { return _mm256_max_pd(a, b); }
 SOFTLANE_INLINE F32 minimum(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 SOFTLANE_INLINE F64 minimum(F64 a, F64 b) { return _mm256_min_pd(a, b); }
 
+SOFTLANE_INLINE U32 add_word_products(U32 sums, I16 a, I16 b) {
+  return sums + bits_as<U32>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
+}
+
 // GCC would turn the generic form into a blend, which is slower.
 SOFTLANE_INLINE F32 zero_where(decltype(F32{} < F32{}) mask, F32 x) {
   return _mm256_andnot_ps(bits_as<F32>(mask), x);

@@ -97,6 +97,19 @@ SOFTLANE_INLINE Bytes narrow(F32 a, F32 b, BFloat16 /*type*/) {
                                                   bits_as<__m512i>(round_to_upper_half(b))));
 }
 
+SOFTLANE_INLINE U32 add_word_products(U32 sums, I16 a, I16 b) {
+  return sums + bits_as<U32>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
+}
+
+#ifdef __AVX512F__
+#define SOFTLANE_WITH_VNNI
+/// In assembly, since a compiler that had the flag for VNNI might use it in the function above too.
+SOFTLANE_INLINE U32 add_word_products_by_vnni(U32 sums, I16 a, I16 b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#endif
+
 #ifdef SOFTLANE_WITH_PAIRS
 SOFTLANE_INLINE F32 pair_neighbours(F32 a, F32 b) {
   return bits_as<F32>(_mm512_cvtne2ps_pbh(b, a));

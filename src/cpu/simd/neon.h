@@ -21,6 +21,13 @@ SOFTLANE_INLINE F64 maximum(F64 a, F64 b) { return vmaxq_f64(a, b); }
 SOFTLANE_INLINE F32 minimum(F32 a, F32 b) { return vminq_f32(a, b); }
 SOFTLANE_INLINE F64 minimum(F64 a, F64 b) { return vminq_f64(a, b); }
 
+SOFTLANE_INLINE U32 add_word_products(U32 sums, I16 a, I16 b) {
+  const auto x = bits_as<int16x8_t>(a);
+  const auto y = bits_as<int16x8_t>(b);
+  return sums + bits_as<U32>(
+                    vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+
 SOFTLANE_INLINE F32 widen(Halves halves, Float16 /*type*/) {
   return vcvt_f32_f16(bits_as<float16x4_t>(halves));
 }

@@ -42,6 +42,13 @@ SOFTLANE_INLINE Register minimum(Register a, Register b) {
   return a < b ? a : b;
 }
 
+SOFTLANE_INLINE U32 add_word_products(U32 sums, I16 a, I16 b) {
+  const auto upper = [](U32 x) { return bits_as<U32>(bits_as<I32>(x) >> 16); };
+  const auto x = bits_as<U32>(a);
+  const auto y = bits_as<U32>(b);
+  return sums + upper(x) * upper(y) + upper(x << 16U) * upper(y << 16U);
+}
+
 SOFTLANE_INLINE F32 widen(Halves halves, BFloat16 /*type*/) {
   return bits_as<F32>(__builtin_convertvector(halves, U32) << 16U);
 }

@@ -18,6 +18,7 @@
 //   narrow(a, b, Float16 or BFloat16)     two registers of floats as one of 16-bit numbers
 //   load_first<T>(p, n), store_first<T>(p, bytes, n)   less than a register, and not a byte more
 //   load_pieces(p, stride), store_pieces(p, stride, bytes)   16 bytes at each of p + i * stride
+//   add_word_products(sums, a, b)  adds to each 32-bit lane both products of its 16-bit integers
 //   stream(p, bytes), stream_fence()      an aligned store that bypasses the caches
 //
 // With SOFTLANE_WITH_PAIRS, a lane may hold two bfloat16 numbers:
@@ -46,6 +47,7 @@ inline constexpr int kRegisterBytes = SOFTLANE_ISA_BYTES;
 
 using F32 [[gnu::vector_size(kRegisterBytes)]] = float;
 using F64 [[gnu::vector_size(kRegisterBytes)]] = double;
+using I32 [[gnu::vector_size(kRegisterBytes)]] = std::int32_t;
 using U32 [[gnu::vector_size(kRegisterBytes)]] = std::uint32_t;
 using U64 [[gnu::vector_size(kRegisterBytes)]] = std::uint64_t;
 using Bytes = U64;

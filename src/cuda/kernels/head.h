@@ -120,8 +120,7 @@ class TokenIo {
   }
 
   SOFTLANE_INLINE static std::int64_t read_label(const Line& line, std::int64_t i) {
-    const std::int64_t label = read_integer(line, i);
-    return label < 0 && line.dtype == DType::kUInt64 ? INT64_MAX : label;
+    return read_index(line, i);
   }
 
   SOFTLANE_INLINE static void write(const Line& line, std::int64_t i, double x) {

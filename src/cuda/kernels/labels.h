@@ -25,6 +25,20 @@ SOFTLANE_INLINE std::int64_t read_integer(const Line& line, std::int64_t index) 
   return static_cast<std::int64_t>(bits << unused) >> unused;
 }
 
+/// A uint64 above the largest int64 comes out as that.
+SOFTLANE_INLINE std::int64_t read_index(const Line& line, std::int64_t index) {
+  const std::int64_t value = read_integer(line, index);
+  return value < 0 && line.dtype == DType::kUInt64 ? INT64_MAX : value;
+}
+
+SOFTLANE_INLINE double option(const RowOption<double>& given, std::int64_t row) {
+  return given.line.data != nullptr ? read<double>(given.line, row) : given.number;
+}
+
+SOFTLANE_INLINE std::int64_t option(const RowOption<std::int64_t>& given, std::int64_t row) {
+  return given.line.data != nullptr ? read_integer(given.line, row) : given.number;
+}
+
 SOFTLANE_INLINE Label read_label(const RowWeights& weights, std::int64_t row,
                                  std::int64_t classes) {
   const std::int64_t value = read_integer(weights.labels, row);

@@ -205,14 +205,6 @@ struct Select {
   }
 
  private:
-  SOFTLANE_INLINE static double option(const RowOption<double>& given, std::int64_t row) {
-    return given.line.data != nullptr ? read<double>(given.line, row) : given.number;
-  }
-  SOFTLANE_INLINE static std::int64_t option(const RowOption<std::int64_t>& given,
-                                             std::int64_t row) {
-    return given.line.data != nullptr ? read_integer(given.line, row) : given.number;
-  }
-
   SOFTLANE_INLINE static void write_value(const Arguments& a, std::int64_t row, std::int64_t i,
                                           Real value) {
     if (a.values.first.data == nullptr) return;
@@ -231,12 +223,15 @@ struct Select {
     const core::Filters filters{option(a.temperature, index), option(a.top_k, index),
                                 option(a.top_p, index), option(a.min_p, index)};
     core::FoundFault found = core::fault_of(filters, a.kind);
+    if (found.fault == core::RowFault::kNone && a.earlier_faults != nullptr) {
+      found = device::load_global<core::FoundFault>(a.earlier_faults + index);
+    }
     Row row(a, team, index);
     if (found.fault == core::RowFault::kNone && !row.survey(filters.temperature)) {
       found.fault = core::RowFault::kLogits;
     }
     if (found.fault != core::RowFault::kNone) return refuse(a, team, index, found);
-    if (a.kind == core::SelectionKind::kTop) return write_best(a, team, row, index);
+    if (core::is_top(a.kind)) return write_best(a, team, row, index);
     if (filters.temperature == 0) {
       const std::int64_t token = row.find_tie(row.max(), 0);
       if (team.rank() == 0) write_pick(a, index, 0, token, 0);
@@ -294,7 +289,8 @@ struct Select {
         const Real y = row.logit(other);
         better += y > x || (y == x && other < own) ? 1 : 0;
       }
-      write_pick(a, index, better, own, row.log_prob(x, log_sum));
+      write_pick(a, index, better, own,
+                 a.kind == core::SelectionKind::kTopLogits ? x : row.log_prob(x, log_sum));
     }
     // The block's next row uses the same scratch memory.
     device::sync_block();

@@ -6,6 +6,7 @@
 #include "cuda/kernels/distillation.h"
 #include "cuda/kernels/head.h"
 #include "cuda/kernels/labels.h"
+#include "cuda/kernels/penalties.h"
 #include "cuda/kernels/selection.h"
 #include "cuda/kernels/team.h"
 
@@ -133,6 +134,10 @@ Kernel find_small_kernel(SmallKernel which) {
       return device::entry<Select<float>>();
     case SmallKernel::kSelectDoubles:
       return device::entry<Select<double>>();
+    case SmallKernel::kPenalizeFloats:
+      return device::entry<Penalize<float>>();
+    case SmallKernel::kPenalizeDoubles:
+      return device::entry<Penalize<double>>();
     case SmallKernel::kDistillFloats:
       return device::entry<Distill<float>>();
     case SmallKernel::kDistillDoubles:

@@ -125,6 +125,8 @@ inline void stream_si512(void* to, simde__m512i x) {
 #undef _mm512_stream_si512
 #undef _mm512_reduce_ps
 #undef _mm512_scalef_ps
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define __m512bh simde__m512i
 #define _mm512_cvtne2ps_pbh avx512_emulation::cvtne2ps_pbh
 #define _mm512_dpbf16_ps avx512_emulation::dpbf16_ps

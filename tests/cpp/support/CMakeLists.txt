@@ -1,6 +1,6 @@
 # The contract's cases and reference, which need nothing but the library.
 add_library(test_support STATIC
-  array.cpp clauses.cpp contract.cpp formats.cpp full_card.cpp heads.cpp inputs.cpp
+  array.cpp clauses.cpp contract.cpp decoding.cpp formats.cpp full_card.cpp heads.cpp inputs.cpp
   linear.cpp linear_reference.cpp products.cpp plan_sweep.cpp random_cases.cpp run.cpp distillation.cpp sampling.cpp)
 softlane_compile_settings(test_support)
 target_include_directories(test_support PUBLIC ..)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "support/decoding.h"
 #include "support/formats.h"
 #include "support/full_card.h"
 #include "support/heads.h"
@@ -336,6 +337,8 @@ constexpr Row kTable[] = {
     {"TakesLabelsOfAnyIntegerType", takes_labels_of_any_integer_type, Scope::kIndexLoss},
     {"HoldsForRandomCases", holds_for_random_cases, Scope::kEveryOp},
     {"SamplesRandomCases", samples_random_cases, Scope::kSoftmax},
+    {"PenalizesRandomCases", penalizes_random_cases, Scope::kSoftmax},
+    {"DecodesRandomCases", decodes_random_cases, Scope::kSoftmax},
     {"DistillsRandomCases", distills_random_cases, Scope::kSoftmax},
     {"HeadsHoldForRandomCases", heads_hold_for_random_cases, Scope::kSoftmax},
     {"MultipliesAtEveryRemainder", multiplies_at_every_remainder, Scope::kProducts},
