@@ -91,7 +91,7 @@ bench: build $(VENV)/.has-bench
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
 	TORCHINDUCTOR_CACHE_DIR="$(CURDIR)/build/inductor" python -m benchmarks $(ARGS)
 	$(if $(ARGS),,export LLAMA_LIBRARY="$${LLAMA_LIBRARY:-$$(scripts/find-llama)}"; \
-		for part in drop_in tensors heads head_sizes deferred sampling distillation beside_scipy in_onnxruntime jobs; do \
+		for part in drop_in tensors heads head_sizes deferred sampling decoding distillation beside_scipy in_onnxruntime jobs; do \
 			python -m benchmarks.$$part || exit; done)
 	$(if $(ARGS),,$(MAKE) bench-products)
 

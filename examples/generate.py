@@ -1,4 +1,4 @@
-"""Generates text with transformers, first as it is and then with softlane's sampling."""
+"""Generates text with transformers, first as it is and then with softlane's decoding."""
 
 import argparse
 import sys
@@ -37,13 +37,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="Once upon a time")
-    parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=48)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--greedy", action="store_true", help="both runs then give the same text")
     flags = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
     prompts = tokenizer([flags.prompt] * flags.batch, return_tensors="pt")
-    options = {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "top_k": 0}
+    options: dict[str, Any] = {"do_sample": not flags.greedy, "repetition_penalty": 1.1}
+    if not flags.greedy:
+        options |= {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
     model.generate(**prompts, **options, max_new_tokens=1)  # This reads the weights in.
 
     for title in ("transformers", "with softlane"):

@@ -104,6 +104,11 @@ def trl():
 
 
 @pytest.fixture(scope="session")
+def xgrammar():
+    return _optional("xgrammar")
+
+
+@pytest.fixture(scope="session")
 def peft():
     return _optional("peft")
 

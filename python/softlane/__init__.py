@@ -6,6 +6,7 @@ and return the same kind on the same device. The tensors have PyTorch's names an
 
 from softlane import _native, _tensor, amp, autograd, cuda, nn, optim, special  # noqa: F401
 from softlane._config import empty_cache, get_num_threads, set_num_threads, show_config
+from softlane._decoding import DecodingHead
 from softlane._distillation import distillation_loss, distillation_loss_with_grad
 from softlane._functions import (
     cross_entropy,
@@ -106,6 +107,7 @@ bool = _DTYPES["bool"]
 # Not the names that would hide Python's own: abs, bool, float, max, min, pow, round and sum.
 __all__ = [
     "DTypeError",
+    "DecodingHead",
     "GradScaler",
     "ShapeError",
     "Size",

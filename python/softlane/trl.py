@@ -4,14 +4,17 @@ All of them get those from two autograd Functions, and compute their own losses 
 there. `enable()` replaces the two. They are private to TRL, so it first holds each to softlane's.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import transformers
 import trl
 from torch import Tensor
 
@@ -19,6 +22,7 @@ from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
 from softlane.torch import CallCounts, deferred, head
 from softlane.torch._arguments import is_supported
+from softlane.transformers import _decoding, patch
 
 __all__ = ["call_counts", "disable", "enable"]
 
@@ -26,6 +30,8 @@ _TESTED_WITH = "1.20"
 _counts = {"softlane": 0, "pytorch": 0}
 _warned: set[str] = set()
 _devices: set[str] = set()
+# The modules that may have an int8 copy of their weight from a trainer's generation.
+_decoded: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class _LeftToTrl(Exception):
@@ -160,8 +166,36 @@ class _SmoothingCounter:
         self.replacement = compute_loss
 
 
+class _Generation:
+    """Patches the model for decoding while a trainer generates with it."""
+
+    def __init__(self, module: str) -> None:
+        self.module, self.name = importlib.import_module(module), "unwrap_model_for_generation"
+        self.stock = getattr(self.module, self.name)
+
+    @contextlib.contextmanager
+    def replacement(self, *arguments: Any, **options: Any) -> Iterator[Any]:
+        """Gives what TRL's context does."""
+        with self.stock(*arguments, **options) as model:
+            inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+            if (
+                not isinstance(inner, transformers.PreTrainedModel)
+                or inner.device.type not in _devices
+            ):
+                yield model
+                return
+            classes = {module: type(module) for module in inner.modules()}
+            try:
+                yield patch(model, loss=False, sampling=True)
+            finally:
+                for module, kind in classes.items():
+                    if type(module) is not kind:
+                        module.__class__ = kind
+                        _decoded.add(module)
+
+
 @functools.cache
-def _stand_ins() -> list[_StandIn | _SmoothingCounter]:
+def _stand_ins() -> list[_StandIn | _SmoothingCounter | _Generation]:
     def layer(start: float) -> list[Tensor]:
         values = torch.arange(start, start + 76, dtype=torch.float32, device="cpu").square().sin()
         return [values[:20].view(5, 4), values[20:64].view(11, 4), values[64:75]]
@@ -176,6 +210,8 @@ def _stand_ins() -> list[_StandIn | _SmoothingCounter]:
                 _StandIn("trl.trainer.utils", "_ChunkedLogProbFunction", _log_probs, scoring),
                 _StandIn(module, "ChunkedDivergenceFunction", _divergence, distilling),
                 _SmoothingCounter(),
+                _Generation("trl.trainer.grpo_trainer"),
+                _Generation("trl.trainer.rloo_trainer"),
             ]
     except Exception as error:
         raise RuntimeError(
@@ -189,6 +225,8 @@ def _take(devices: set[str]) -> None:
     before = set(_devices)
     _devices.clear()
     _devices.update(devices)
+    while _decoded and not devices:
+        _decoding.forget(_decoded.pop())
     try:
         for stand_in in _stand_ins() if devices or before else ():
             setattr(

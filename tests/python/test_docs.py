@@ -145,6 +145,13 @@ def test_the_distillation_benchmark_checks_and_times_each_case():
     assert run("-m", "benchmarks.distillation", *flags, "--rounds", "1").count("x pytorch") == 3
 
 
+@pytest.mark.usefixtures("trl", "pretrained")
+@pytest.mark.slow
+def test_the_decoding_benchmark_times_each_case():
+    flags = ["--small", "--dtypes", "float32", "--tokens", "2", "--rounds", "1"]
+    assert run("-m", "benchmarks.decoding", *flags).count(" ms ") == 7
+
+
 @pytest.mark.usefixtures("trl")
 @pytest.mark.slow
 def test_each_whole_job_runs(tmp_path):

@@ -96,3 +96,38 @@ def test_forked_workers_draw_alike_only_from_the_programs_seed(run_python, setup
             os.wait()
         draw()"""
     assert len(set(run_python(code).splitlines()[1:])) == distinct
+
+
+def test_penalties_and_masks_apply_in_their_order():
+    logits = np.float32([[2, -1, 4, 0, 1]] * 2)
+    found = sl.filter_logits(
+        logits, logit_bias=[-3, 0, 0, -math.inf, 0], history=[[0, 2, 2, -1], [1, -1, -1, -1]],
+        repetition_penalty=[2, 4], frequency_penalty=0.5, presence_penalty=0.25,
+        bitmask=np.int32([[0b01111], [-1]]), temperature=0.5,
+    )  # fmt: skip
+    assert (found / 2).tolist() == [
+        [-2.75, -1, 0.75, -math.inf, -math.inf],
+        [-1, -4.75, 4, -math.inf, 1],
+    ]
+    assert sl.sample(logits, history=[[], []], presence_penalty=9, top_k=1).token.tolist() == [2, 2]
+    with pytest.raises(IndexError, match="history has 5 in row 1, but logits has 5 classes"):
+        sl.sample(logits, history=[[0], [5]])
+
+
+def test_a_decoding_head_on_arrays():
+    random = np.random.default_rng(0)
+    weight, hidden = (
+        random.standard_normal((9000, 128), "f4"),
+        random.standard_normal((2, 128), "f4"),
+    )
+    head, exact = sl.DecodingHead(weight), hidden.astype("f8") @ weight.T
+    np.testing.assert_allclose(head.logits(hidden), exact, atol=1e-4)
+    assert head.top_logits(hidden, 50).indices.tolist() == np.argsort(-exact)[:, :50].tolist()
+    assert head.sample(hidden[0], temperature=0).token == exact[0].argmax()
+    assert head.sample(hidden[:0]).token.shape == (0,)
+    assert head.statistics()[:2] == (2, 1)
+    assert head.statistics().copy_bytes <= 1.1 * weight.size
+    with pytest.raises(
+        TypeError, match="hidden has dtype float64, but must have the head's, float32"
+    ):
+        head.logits(exact[:, :128])

@@ -177,7 +177,13 @@ def trl_trainer(
 )
 def test_trls_trainers_follow_their_stock_runs(torch, transformers, trl, tmp_path, name, options):
     module = importlib.import_module("softlane.trl")
-    expected = outcome_of(trl_trainer(trl, transformers, name, tmp_path, **options))
+    # softlane draws other tokens than PyTorch, so the stock run has to draw with it too.
+    patches = importlib.import_module("softlane.transformers")
+    draws = name in ("GRPO", "RLOO")
+    prepare = (lambda model: patches.patch(model, loss=False, sampling=True)) if draws else None
+    expected = outcome_of(
+        trl_trainer(trl, transformers, name, tmp_path, prepare=prepare, **options)
+    )
     before = module.call_counts()
     with module.enable():
         found = outcome_of(trl_trainer(trl, transformers, name, tmp_path, **options))
@@ -185,6 +191,25 @@ def test_trls_trainers_follow_their_stock_runs(torch, transformers, trl, tmp_pat
     used, left = np.subtract(module.call_counts(), before)
     assert (used >= 5, left) == (True, 0)
     assert trl.trainer.utils._ChunkedLogProbFunction is trl.kernels.ChunkedLogProbFunction
+
+
+def test_grpo_never_decodes_with_the_weights_of_an_earlier_step(
+    torch, transformers, trl, tmp_path, monkeypatch
+):
+    decoding = importlib.import_module("softlane.transformers._decoding")
+    outcomes, screened = [], []
+    for least_weights in (2**40, 0):
+        monkeypatch.setattr(decoding, "LEAST_WEIGHTS", least_weights)
+        with importlib.import_module("softlane.trl").enable():
+            trainer = trl_trainer(trl, transformers, "GRPO", tmp_path, vocab_size=70000)
+            trainer.generation_config.top_k = trainer.generation_kwargs["top_k"] = 20
+            outcomes.append(outcome_of(trainer))
+            kept = decoding._heads.get(trainer.model.lm_head)
+            screened.append(kept[1].statistics().screened_calls if kept else 0)
+        assert trainer.model.lm_head not in decoding._heads
+        assert type(trainer.model.lm_head) is torch.nn.Linear
+    assert_same(torch, *outcomes)
+    assert (screened[0], screened[1] > 30) == (0, True)
 
 
 def test_a_trl_that_computes_something_else_is_refused(trl, monkeypatch):

@@ -2,6 +2,7 @@
 
 from softlane._loss import TokenLogprobs
 from softlane.torch import _version_1, _version_2  # noqa: F401
+from softlane.torch.decoding import DecodingHead
 from softlane.torch.deferred import defer_logits
 from softlane.torch.distillation import distillation_loss, gather_logprobs, linear_distillation_loss
 from softlane.torch.enable import CallCounts, call_counts, disable, enable
@@ -19,6 +20,7 @@ from softlane.torch.sampling import filter_logits, sample, top_logprobs
 __all__ = [
     "CallCounts",
     "CrossEntropyLoss",
+    "DecodingHead",
     "LinearCrossEntropyLoss",
     "LogSoftmax",
     "Softmax",

@@ -1,4 +1,4 @@
-"""softlane for Hugging Face models: deferred logits for the loss, and sampling in `generate`.
+"""softlane for Hugging Face models: deferred logits for the loss, and decoding in `generate`.
 
 A patched model gets a subclass of its own class. Unlike a method that is set on the model, a class
 serves its copies and replicas too.
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from transformers import PreTrainedModel
 
 from softlane.torch import CallCounts, deferred
-from softlane.transformers import _generation, _loss
+from softlane.transformers import _decoding, _generation, _loss
 
 __all__ = ["call_counts", "patch", "unpatch"]
 
@@ -79,7 +79,8 @@ def patch(model: _Model, *, loss: bool = True, sampling: bool = False) -> _Model
     Args:
         loss: Whether its output layer defers its logits, as `softlane.torch.defer_logits` has it.
             A loss on them then runs as the fused head.
-        sampling: Whether `generate` filters and draws with `softlane.torch.sample`.
+        sampling: Whether `generate` chooses its tokens with `softlane.torch.sample`, and where it
+            can with a `DecodingHead`.
 
     Raises:
         ValueError: `sampling` is True, but the model cannot generate. It is left as it was.
@@ -107,6 +108,7 @@ def unpatch(model: _Model) -> _Model:
             vars(own)["_softlane_choices"] = None, False, False
     for module in models[0].modules():
         deferred.stop_deferring(module)
+        _decoding.forget(module)
     return model
 
 

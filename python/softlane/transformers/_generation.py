@@ -1,9 +1,10 @@
-"""Sampling in `generate`, inside transformers' own decoding loop.
+"""Greedy decoding and sampling in `generate`, inside transformers' own decoding loop.
 
-The loop is told to decode greedily, and its last logits processor draws. That processor's scores
-answer the loop's argmax with the tokens that it has drawn.
+The loop is told to decode greedily, and its last logits processor chooses. That processor's scores
+answer the loop's argmax with the tokens that it has chosen.
 """
 
+import contextlib
 import copy
 import functools
 import math
@@ -16,6 +17,7 @@ from torch import Tensor
 from softlane.torch import filter_logits, sample
 from softlane.torch._arguments import is_supported
 from softlane.torch.deferred import count_unfused, counts, habits_of
+from softlane.transformers import _decoding, _penalties
 
 # In the order in which softlane applies them. Each has an attribute of the same name.
 _FILTERS = {
@@ -50,32 +52,69 @@ class _Filter:
     def __init__(self) -> None:
         self.processors: dict[str, Any] = {}
 
-    def options(self, input_ids: Tensor, scores: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        """Returns the scores, and what is left to do to them. A filter may change between steps."""
+    def options(self) -> dict[str, Any] | None:
+        """Returns None if softlane cannot take them. A filter may change between steps."""
         options = {name: getattr(own, name) for name, own in self.processors.items()}
-        if not _LEAST_TEMPERATURE <= options.get("temperature", 1) <= 1 / _LEAST_TEMPERATURE:
-            del options["temperature"]
-            scores = self.processors["temperature"](input_ids, scores)
-        return scores, options
+        is_usual = _LEAST_TEMPERATURE <= options.get("temperature", 1) <= 1 / _LEAST_TEMPERATURE
+        return options if is_usual else None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        scores, options = self.options(input_ids, scores)
+        options = self.options()
+        if options is None:
+            return _through(self.processors.values(), input_ids, scores)
         return filter_logits(scores, **options)
 
 
-class _Draw:
-    """The last processor. It filters the scores themselves only if they are to be returned."""
+def _through(processors: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
+    return transformers.LogitsProcessorList(processors)(input_ids, scores)
 
-    def __init__(self, filters: _Filter, shows_scores: bool) -> None:
-        self.filters, self.shows_scores = filters, shows_scores
+
+class _Draw:
+    """The last processor. It filters the scores themselves only if they are to be returned.
+
+    Without `filters` it is greedy.
+    """
+
+    def __init__(self, penalties: list[Any], filters: _Filter | None, shows_scores: bool) -> None:
+        self.penalties, self.filters, self.shows_scores = penalties, filters, shows_scores
+        self.decoder: _decoding.Decoder | None = None
         self.last: _Drawn | None = None
+
+    def needs_few_logits(self) -> bool:
+        """Returns whether the choice depends only on the largest ones."""
+        names = {"top_k"} if self.filters is None else self.filters.processors.keys()
+        return "top_k" in names or ("min_p" in names and "top_p" not in names)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.check_last()
-        scores, options = self.filters.options(input_ids, scores)
-        shown = filter_logits(scores, **options) if self.shows_scores else scores
+        filters = (
+            {"temperature": 0.0, "seed": 0} if self.filters is None else self.filters.options()
+        )
+        if filters is None:
+            scores, options = _through([*self.penalties, self.filters], input_ids, scores), {}
+        else:
+            options = filters | _penalties.options_for(self.penalties, input_ids, scores.shape[-1])
+        found = self.decoder.head_for(scores) if self.decoder else None
+        try:
+            tokens = (
+                found[0].sample(found[1], **options) if found else sample(scores, **options)
+            ).token
+        except ValueError:
+            if self.filters is not None:
+                raise
+            # An argmax takes rows that cannot be sampled, such as those with NaN.
+            tokens = _through(self.penalties, input_ids, scores).argmax(-1)
+        if self.decoder:
+            self.decoder.end_step(input_ids.shape[-1] + 1)
+        shown = (
+            filter_logits(scores, **options)
+            if self.shows_scores
+            else torch.empty(0)
+            if self.decoder
+            else scores
+        )
         self.last = drawn = shown.as_subclass(_Drawn)
-        drawn.tokens = sample(scores, **options).token
+        drawn.tokens = tokens
         counts["softlane"] += 1
         return drawn
 
@@ -88,7 +127,7 @@ class _Draw:
             )
 
 
-def _with_fused_filters(processors: Any, shows_scores: bool) -> list[Any]:
+def _with_fused_filters(processors: Any) -> list[Any]:
     result: list[Any] = []
     for processor in processors:
         name = _FILTERS.get(type(processor))
@@ -104,8 +143,29 @@ def _with_fused_filters(processors: Any, shows_scores: bool) -> list[Any]:
         ):
             result.append(_Filter())
         result[-1].processors[name] = processor
-    filters = result.pop() if result and isinstance(result[-1], _Filter) else _Filter()
-    return [*result, _Draw(filters, shows_scores)]
+    return result
+
+
+def _fused_processors(
+    model: Any, input_ids: Tensor, processors: Any, config: Any
+) -> list[Any] | None:
+    """Returns a list that ends in a _Draw, or None for greedy decoding that has nothing to gain."""
+    shows_scores = bool(config.return_dict_in_generate and config.output_scores)
+    others, filters = list(processors), None
+    if config.do_sample:
+        others = _with_fused_filters(others)
+        filters = others.pop() if others and isinstance(others[-1], _Filter) else _Filter()
+    draw = _Draw(_penalties.take_last(others), filters, shows_scores)
+    shows_logits = config.return_dict_in_generate and config.output_logits
+    if (
+        input_ids.is_cpu
+        and draw.needs_few_logits()
+        and not (others or shows_scores or shows_logits)
+    ):
+        layer = _decoding.layer_to_screen(model, len(input_ids))
+        if layer is not None:
+            draw.decoder = _decoding.Decoder(model, layer, config.max_length)
+    return [*others, draw] if config.do_sample or draw.decoder else None
 
 
 def members_for(base: Any) -> dict[str, Any]:
@@ -114,24 +174,30 @@ def members_for(base: Any) -> dict[str, Any]:
     @functools.wraps(base._sample)
     def fused(self: Any, input_ids: Tensor, *arguments: Any, **options: Any) -> Any:
         config: Any = options.get("generation_config")
-        if (config is not None and not config.do_sample) or not self._softlane_choices[2]:
-            return base._sample(self, input_ids, *arguments, **options)
+        stock = functools.partial(base._sample, self, input_ids, *arguments, **options)
+        if not self._softlane_choices[2]:
+            return stock()
         reason = None
         if base._sample is not transformers.GenerationMixin._sample or config is None:
             reason = "it has a decoding loop of its own"
         elif not is_supported(input_ids.new_empty(0, dtype=torch.float32)):
             reason = f"softlane cannot use {input_ids.device}"
         if reason is not None:
-            count_unfused(habits_of(self), reason, "sampling")
-            return base._sample(self, input_ids, *arguments, **options)
-        shows_scores = bool(config.return_dict_in_generate and config.output_scores)
-        processors = _with_fused_filters(options["logits_processor"], shows_scores)
-        options["logits_processor"] = transformers.LogitsProcessorList(processors)
-        options["generation_config"] = greedy = copy.copy(config)
+            if config is None or config.do_sample:
+                count_unfused(habits_of(self), reason, "sampling")
+            return stock()
+        processors = _fused_processors(self, input_ids, options["logits_processor"], config)
+        if processors is None:
+            return stock()
+        draw, greedy = processors[-1], copy.copy(config)
         greedy.do_sample = False
-        output = base._sample(self, input_ids, *arguments, **options)
-        processors[-1].check_last()
-        if shows_scores:
+        with draw.decoder or contextlib.nullcontext():
+            output = stock(
+                logits_processor=transformers.LogitsProcessorList(processors),
+                generation_config=greedy,
+            )
+        draw.check_last()
+        if draw.shows_scores:
             output.scores = tuple(scores.as_subclass(Tensor) for scores in output.scores)
         return output
 

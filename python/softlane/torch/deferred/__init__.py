@@ -1,5 +1,6 @@
 """Deferred logits: a linear layer that leaves its product to the loss that follows it."""
 
+import contextvars
 import functools
 from typing import Any, TypeVar
 
@@ -10,11 +11,24 @@ from softlane.torch import _compat
 from softlane.torch._arguments import FLOATS, is_supported
 from softlane.torch.deferred import _origin, _tensor
 from softlane.torch.deferred._origin import count_unfused, counts
+from softlane.torch.deferred._tensor import open_node
 from softlane.torch.head import autocast_type
 
-__all__ = ["can_defer", "count_unfused", "counts", "defer_logits", "habits_of", "stop_deferring"]
+__all__ = [
+    "can_defer",
+    "count_unfused",
+    "counts",
+    "decoding",
+    "defer_logits",
+    "habits_of",
+    "open_node",
+    "prepare_to_decode",
+    "stop_deferring",
+]
 
 _Layer = TypeVar("_Layer")
+# The layer whose next logits a DecodingHead is waiting for. It defers them, however few they are.
+decoding: contextvars.ContextVar[Any] = contextvars.ContextVar("decoding", default=None)
 
 
 def habits_of(layer: Any) -> dict[Any, Any]:
@@ -60,7 +74,9 @@ def _forward(self: Any, input: Tensor) -> Tensor:
         and isinstance(input, Tensor)
         and input.numel() <= self.in_features**2
     )
-    dtype = None if is_few or habits.get("is_off") else _product_type(input, weight, bias)
+    is_decoding = decoding.get() is self
+    defers = is_decoding or not (is_few or habits.get("is_off"))
+    dtype = _product_type(input, weight, bias) if defers else None
     if dtype is None:
         habits["reason"] = (
             None if is_few else "its output layer's tensors are not plain ones in memory"
@@ -69,7 +85,12 @@ def _forward(self: Any, input: Tensor) -> Tensor:
     habits["is_training"] = self.training
     # FSDP may free the weight as soon as its module returns.
     return _tensor.linear(
-        input, weight.clone() if _compat.is_under_fsdp(self) else weight, bias, dtype, habits
+        input,
+        weight.clone() if _compat.is_under_fsdp(self) else weight,
+        bias,
+        dtype,
+        habits,
+        is_decoding,
     )
 
 
@@ -121,6 +142,12 @@ def defer_logits(layer: _Layer) -> _Layer:
         base: Any = type(layer)
         layer.__class__ = _deferring_class(base)
     return layer
+
+
+def prepare_to_decode(layer: Any) -> None:
+    """Makes a layer that `can_defer` heed `decoding`, and changes nothing else about it."""
+    if not hasattr(type(layer), "_softlane_base"):
+        habits_of(defer_logits(layer))["is_off"] = True
 
 
 def stop_deferring(layer: Any) -> None:

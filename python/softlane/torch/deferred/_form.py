@@ -146,7 +146,7 @@ def _index(form: Form, meta: Tensor, function: Any, index: Any) -> Result:
 
 
 def _cast(form: Form, meta: Tensor, function: Any, *arguments: Any, **options: Any) -> Result:
-    if options.get("copy") or "memory_format" in options:
+    if "memory_format" in options:
         return None
     sample = form.layer.input.new_empty(0, dtype=meta.dtype)
     result = function(sample, *arguments, **options)

@@ -39,11 +39,6 @@ class WithValues(torch.autograd.Function):  # type: ignore[misc]
         return grad, None
 
 
-def _sample(weight: Tensor) -> Tensor:
-    """The version counter misses `.data`. These bits show a change to any whole row or column."""
-    return torch.cat([weight[:, 0], weight[0]]).view(_BITS[weight.itemsize])
-
-
 class Origin:
     """`habits` is the layer's memory of its earlier calls.
 
@@ -51,11 +46,12 @@ class Origin:
     of the weight for logits that outlive a change to it.
     """
 
-    def __init__(self, weight: Tensor, habits: dict[Any, Any]) -> None:
+    def __init__(self, weight: Tensor, habits: dict[Any, Any], is_decoding: bool) -> None:
+        self.is_decoding = is_decoding
         self.weight, self.habits, self.mode = weight, habits, torch.is_grad_enabled()
         # This keeps the values if the parameter is given other memory, as by `to`.
         self.values = weight.detach()
-        self.state, self.sample = self._state(), _sample(self.values)
+        self.state, self.sample = self._state(), self._sample()
         self.is_copy = self.is_scored = self.is_fused = self.is_read = False
         # What makes the logits. It is None once they are made.
         self.make: Any = None
@@ -65,11 +61,18 @@ class Origin:
     def _state(self) -> tuple[int, int]:
         return _compat.version_of(self.values), self.values.untyped_storage().nbytes()
 
+    def _sample(self) -> Tensor:
+        """The version counter misses `.data`. These bits show a change to a whole row or column."""
+        weight = self.values
+        # A step of decoding has no time to visit every row.
+        column = weight[:: len(weight) // 64 + 1 if self.is_decoding else 1, 0]
+        return torch.cat([column, weight[0]]).view(_BITS[weight.itemsize])
+
     def _is_intact(self, may_wait: bool) -> bool:
         if self._state() != self.state:
             return False
         may_look = self.values.is_cpu or (may_wait and not torch.cuda.is_current_stream_capturing())
-        return not may_look or _sample(self.values).equal(self.sample)
+        return not may_look or self._sample().equal(self.sample)
 
     def _has_moved(self) -> bool:
         return self.is_copy or not self.values.is_set_to(self.weight.detach())

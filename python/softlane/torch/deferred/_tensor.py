@@ -98,13 +98,18 @@ def _tensor_for(node: Node) -> Deferred:
 
 @_compat.never_compiled  # type: ignore[untyped-decorator]
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, habits: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    habits: Any,
+    is_decoding: bool,
 ) -> Tensor:
     """Returns the deferred logits of a linear layer, whose products are in `dtype`."""
     # The weight alone is too large to copy.
     x, bias = x.clone(memory_format=torch.contiguous_format), None if bias is None else bias.clone()
     origin, form = (
-        Origin(weight, habits),
+        Origin(weight, habits, is_decoding),
         Form(Layer(x, weight, bias, dtype=dtype), x.ndim - 1, len(weight)),
     )
     meta = torch.empty((*x.shape[:-1], len(weight)), dtype=dtype, device="meta")
@@ -163,8 +168,10 @@ def _step(function: Any, x: Deferred, arguments: Any, options: Any) -> Tensor | 
     if not (_takes(step, arguments, options) and all(map(_is_open, others))):
         return None
     # A copy is asked for in order to be kept, and a step that drops the gradient in order to be
-    # read. Both at once is what DDP does to each output.
-    if (function in _CLONES) != (x.requires_grad and not torch.is_grad_enabled()):
+    # read. Both at once is what DDP does to each output, and `generate` copies for no such reason.
+    is_copy = function in _CLONES or bool(options.get("copy"))
+    drops_gradient = x.requires_grad and not torch.is_grad_enabled()
+    if is_copy != drops_gradient and not (is_copy and node.origins[0].is_decoding):
         return None
     if function in _MODEL_PLACES:
         arguments = [
@@ -204,6 +211,13 @@ def _fuse(function: Any, x: Deferred, arguments: Any, options: Any) -> Tensor | 
 def _is_open(x: Deferred) -> bool:
     """Returns whether its Form still describes it."""
     return _is_own(x) and not any(origin.is_read for origin in x.node.origins)
+
+
+def open_node(x: Any) -> Node | None:
+    """Returns the record of logits that are not made yet and whose weight is as it was, or None."""
+    with _compat.as_plain_tensors():
+        is_open = isinstance(x, Deferred) and x.node.real is None and _is_open(x)
+    return x.node if is_open and all(origin.is_current() for origin in x.node.origins) else None
 
 
 def _is_fsdps(hook: Any) -> bool:
