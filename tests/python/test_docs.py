@@ -156,7 +156,7 @@ def test_the_decoding_benchmark_times_each_case():
 @pytest.mark.slow
 def test_each_whole_job_runs(tmp_path):
     output = run("-m", "benchmarks.jobs", "--small", "--rounds", "1", "--output", tmp_path)
-    assert output.count("peak") == 23
+    assert output.count("peak") == 24
     assert (tmp_path / "jobs.png").stat().st_size > 0
 
 

@@ -171,3 +171,20 @@ def test_the_loss_is_float32_where_autocast_does_not_cast_for_it(torch, st):
     finally:
         library._destroy()
     torch.testing.assert_close(loss, torch.tensor(8192 * math.log(4096)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("st")
+def test_a_loss_that_is_compiled_after_disable_has_its_gradient(run_python):
+    run_python("""
+import torch, softlane.torch
+def gradient(prepare):
+    torch.compiler.reset()
+    x = torch.ones(3, 5, requires_grad=True)
+    prepare(lambda x: torch.nn.functional.cross_entropy(x, torch.arange(3)))(x).backward()
+    return x.grad
+compile = lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)
+with softlane.torch.enable():
+    gradient(compile)
+torch.testing.assert_close(gradient(compile), (0.2 - torch.eye(3, 5)) / 3)
+""")

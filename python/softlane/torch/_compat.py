@@ -100,6 +100,11 @@ def destroy(library: Any) -> None:
     library._destroy()
 
 
+def forget_kernels(name: str) -> None:
+    """Tracing remembers which keys an operator of aten has kernels for, even once they are gone."""
+    getattr(torch.ops.aten, name).default._dispatch_cache.clear()
+
+
 def saved_tensor_hook() -> Any:
     """Returns the function that packs what autograd saves, as under checkpointing, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)

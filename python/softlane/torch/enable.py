@@ -125,12 +125,15 @@ class _Registration:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for kernel in kernels:
                 self._library.impl(*kernel, with_keyset=True)
+        self._names = {name for name, _, _ in kernels}
         self._native_kernels = [_native.torch_override(key) for key in keys]
 
     def remove(self) -> None:
         """Brings PyTorch's kernels back."""
         self._native_kernels.clear()
         _compat.destroy(self._library)
+        for name in self._names:
+            _compat.forget_kernels(name)
 
 
 class _Request:
