@@ -25,6 +25,12 @@ inline constexpr int kScreenTileClasses = 4 * kScreenBlockClasses;
 inline constexpr float kMostScreened = 0x1p40F;
 inline constexpr float kLeastScreenScale = 0x1p-60F;
 
+/// Twice what a float32 sum of so many terms can be off by, in any order and relative to the sum of
+/// their magnitudes, with room for the few roundings around it.
+SOFTLANE_INLINE float roundoff_of(std::int64_t terms) {
+  return static_cast<float>(terms + 32) * 0x1p-23F;
+}
+
 /// The lines of a block, without its scales and errors.
 SOFTLANE_INLINE std::int64_t screen_lines(std::int64_t features) {
   return (features + kScreenLineFeatures - 1) / kScreenLineFeatures;
@@ -43,6 +49,8 @@ struct ScannedRow {
   float slack;
   float norm;
   float floor;
+  /// The multiple of the center that has been taken from h. Its products are added back.
+  float centers;
   float* bounds;
 };
 
@@ -53,7 +61,8 @@ struct ScanTask {
   std::int64_t end_class;
   const ScannedRow* rows;
   std::int64_t row_count;
-  /// It may be null.
+  /// Either may be null.
+  const float* center_products;
   const float* bias;
   bool has_vnni;
 };

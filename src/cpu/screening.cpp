@@ -1,6 +1,7 @@
 #include "cpu/screening.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "cpu/backend.h"
 #include "cpu/penalties.h"
@@ -27,13 +28,6 @@ Need need_of(const core::SelectionProblem& selection, std::int64_t row) {
   if (f.temperature == 0 || f.top_p == 0) return {1};
   if (f.top_k > 0 && f.top_k < selection.classes) return {f.top_k};
   return f.top_p == 1 && f.min_p > 0 ? Need{1, f.min_p} : Need{};
-}
-
-template <class T>
-core::StridedMatrix dense_rows(std::vector<T>& values, std::int64_t rows) {
-  const std::int64_t columns = std::ssize(values) / rows;
-  return {reinterpret_cast<std::byte*>(values.data()), dtype_of<T>(), rows, columns,
-          columns * std::ptrdiff_t{sizeof(T)},         sizeof(T)};
 }
 
 /// The classes whose bounds reach a finite `floor`, in order.
@@ -68,7 +62,7 @@ class ScreenedSelection {
     for (std::int64_t row = 0; row < rows_; ++row) {
       const std::int64_t rank = need_of(selection_, row).rank;
       if (rank == 0 || rank > most / rows_) return Screening::kUnsuited;
-      deepest = std::max(deepest, rank);
+      deepest = std::max(deepest, first_scored(rank));
     }
     const auto* const bias = reinterpret_cast<const float*>(product_.addend.data);
     if (!screen.bound(product_.a, bias, product_.out, context_)) return Screening::kUnsuited;
@@ -86,13 +80,22 @@ class ScreenedSelection {
                                          classes_,
                                          std::max(floor, -core::Constants<float>::kLargest)));
       total += std::ssize(candidates.back());
-      if (total > most) return Screening::kWasted;
+      if (total > most) break;
     }
+    const core::ProductOperand first_row = product_.a.with(product_.a.values.with_rows(0, 1));
+    const bool is_crowded = total > std::max(most / 8, 4 * rows_ * deepest) || total > most;
+    const bool has_new_center = is_crowded && screen.center_on(first_row, product_.b, context_);
+    if (total > most) return has_new_center ? Screening::kUnsuited : Screening::kWasted;
     select_among(candidates);
     return Screening::kDone;
   }
 
  private:
+  /// A few of the largest bounds are those of classes with large errors, and not with large logits.
+  std::int64_t first_scored(std::int64_t rank) const {
+    return std::min(rank + rank / 2 + 16, classes_);
+  }
+
   /// Returns false if a row's bounds are not fit for a selection. Its logits may still be.
   bool find_best_bounds(Classes& best) const {
     core::SelectionProblem top{};
@@ -102,7 +105,7 @@ class ScreenedSelection {
     top.logits = core::folded(product_.out);
     top.temperature.number = top.top_p.number = 1;
     top.picks = std::ssize(best) / rows_;
-    top.tokens = core::folded(dense_rows(best, rows_));
+    top.tokens = core::folded(dense_rows(std::span(best), rows_));
     try {
       cpu::run(top, context_);
     } catch (const ValueError&) {
@@ -114,9 +117,10 @@ class ScreenedSelection {
   /// No class with a smaller logit matters to the row.
   float floor_of(std::int64_t row, const std::int64_t* best) {
     const Need need = need_of(selection_, row);
-    std::vector<float> logits(need.rank);
+    std::vector<float> logits(first_scored(need.rank));
     score(row, {best, logits.size()}, logits.data());
-    const float least = std::ranges::min(logits);
+    std::ranges::nth_element(logits, logits.begin() + need.rank - 1, std::greater());
+    const float least = logits[need.rank - 1];
     if (need.share == 0) return least;
     return core::logit_with_share(least, filters_of(selection_, row).temperature, need.share);
   }
@@ -165,7 +169,7 @@ class ScreenedSelection {
     std::vector<float> logits(rows_ * among.classes, -core::infinity<float>());
     for (std::int64_t row = 0; row < rows_; ++row)
       score(row, candidates[row], &logits[row * among.classes]);
-    among.logits = core::folded(dense_rows(logits, rows_));
+    among.logits = core::folded(dense_rows(std::span(logits), rows_));
     cpu::run(among, context_);
     for (std::int64_t row = 0; row < rows_; ++row) {
       for (std::int64_t i = 0; i < among.picks; ++i) {

@@ -1,8 +1,9 @@
 // A selection that scores only the classes that can matter.
 //
-// The classes with the k largest bounds are scored first. The least of their logits is then a floor
-// for the k-th largest of all, and only a class whose bound reaches it is a *candidate*. The
-// selection runs on the candidates' logits, which have the bits that the full product gives them.
+// Somewhat more than k classes with the largest bounds are scored first. Their k-th largest logit
+// is a floor for the k-th largest of all, and only a class whose bound reaches it is a *candidate*.
+// The selection runs on the candidates' logits, which have the bits that the full product gives
+// them.
 #pragma once
 
 #include "cpu/screen.h"

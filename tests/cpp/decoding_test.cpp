@@ -56,10 +56,26 @@ TEST_F(Decoding, ScreensWhereABoundCanHelp) {
   EXPECT_TRUE(draw(head, {.top_k = 50, .top_p = 0.9}));
   EXPECT_TRUE(draw(head, {.min_p = 0.1}));
   EXPECT_FALSE(draw(head, {.top_p = 0.9}));
-  // Every class has this share, so the scan is wasted, and the next calls go without it.
+  // Every class has this share, so the scan is wasted. Once a center has not helped, the next calls
+  // go without it.
+  EXPECT_FALSE(draw(head, {.temperature = 1e3, .min_p = 0.1}));
   EXPECT_FALSE(draw(head, {.temperature = 1e3, .min_p = 0.1}));
   for (int i = 0; i < 7; ++i) EXPECT_FALSE(draw(head, {.temperature = 0.0}));
   EXPECT_TRUE(draw(head, {.temperature = 0.0}));
+}
+
+TEST_F(Decoding, ACommonPartOfTheHiddenStatesIsTakenOut) {
+  // No class has the first feature, so it adds only to the bounds.
+  for (std::int64_t c = 0; c < kClasses; ++c) weights[c * kFeatures] = 0;
+  const ops::DecodingHead head(weight());
+  for (std::int64_t c = 0; c < 9; ++c) {
+    std::vector<float> hidden(&weights[c * kFeatures], &weights[(c + 1) * kFeatures]);
+    hidden[0] = static_cast<float>(5000 + 100 * c);
+    head.sample(View(hidden.data(), kFeatures), MutableView(&token, Dims()), {},
+                {.temperature = 0.0}, {});
+    EXPECT_EQ(token, c);
+  }
+  EXPECT_EQ(head.statistics().screened_calls, 8);
 }
 
 TEST_F(Decoding, ASuppressedClassSetsNoThreshold) {

@@ -70,9 +70,7 @@ SOFTLANE_INLINE float quantize_class(const std::byte* from, std::int64_t feature
                        reinterpret_cast<const std::byte*>(&bytes) + k, kScreenLineFeatures);
     }
   });
-  // Twice what a float32 sum of so many terms can be off by, in any order, with room for the few
-  // roundings around it.
-  const float roundoff = static_cast<float>(features + 32) * 0x1p-23F;
+  const float roundoff = roundoff_of(features);
   const auto root_of_sum = [&](const V& x) {
     float sum = 0;
     for (int i = 0; i < V::kSize; ++i) sum += x.lane(i);

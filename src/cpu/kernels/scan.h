@@ -55,13 +55,15 @@ SOFTLANE_INLINE void scan_tile(const ScanTask& task, const ScannedRow* rows, std
     const std::int64_t c = first + std::int64_t{v} * V::kSize;
     const V scale = load<float, V>(from[v] + lines * kScreenLineBytes);
     const V error = load<float, V>(from[v] + (lines + 1) * kScreenLineBytes);
+    const V center =
+        task.center_products != nullptr ? load<float, V>(task.center_products + c) : V(0);
     const V bias = task.bias != nullptr ? load<float, V>(task.bias + c) : V(0);
     unrolled<kRows>([&](int r) SOFTLANE_INLINE_LAMBDA {
       const ScannedRow& row = rows[r];
       const V sum(__builtin_convertvector(core::bits_as<simd::I32>(sums[r][v]), simd::F32));
       const V bound = mul_add(scale, mul_add(sum, V(row.step), V(row.slack)),
                               mul_add(error, V(row.norm), V(row.floor)));
-      store<float>(row.bounds + c, bound + bias);
+      store<float>(row.bounds + c, mul_add(center, V(row.centers), bound) + bias);
     });
   });
 }

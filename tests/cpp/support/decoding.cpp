@@ -170,6 +170,13 @@ class DecodingCheck {
     const auto bias = has_bias_ ? std::optional<View>(bias_.view()) : std::nullopt;
     ops::DecodingHead head(weight_, bias, options_, context_);
     check(head);
+    // Hidden states near the last ones, one of which may have become the center.
+    const Values last = hidden_.values();
+    Values nearby = last;
+    for (std::size_t i = 0; i < nearby.size(); ++i)
+      nearby[i] = 3 * last[i % features_] + 0.1 * nearby[i];
+    hidden_.assign(nearby);
+    check(head);
     // A class that the first row likes best, by a change to one value.
     weights[random_.below(classes_) * features_] = hidden_.values()[0] < 0 ? -900 : 900;
     weight_.assign(weights);
