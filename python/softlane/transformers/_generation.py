@@ -90,8 +90,9 @@ class _Draw:
         filters = (
             {"temperature": 0.0, "seed": 0} if self.filters is None else self.filters.options()
         )
+        options: dict[str, Any] = {}
         if filters is None:
-            scores, options = _through([*self.penalties, self.filters], input_ids, scores), {}
+            scores = _through([*self.penalties, self.filters], input_ids, scores)
         else:
             options = filters | _penalties.options_for(self.penalties, input_ids, scores.shape[-1])
         found = self.decoder.head_for(scores) if self.decoder else None

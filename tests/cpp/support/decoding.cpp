@@ -313,7 +313,7 @@ void penalizes_random_cases(const Case& base) {
 void decodes_random_cases(const Case& base) {
   cpu::tuning::Thresholds& limits = cpu::tuning::thresholds;
   const std::shared_ptr<void> restores(
-      nullptr, [&limits, before = limits](void* /*unused*/) { limits = before; });
+      nullptr, [before = limits](void* /*unused*/) { cpu::tuning::thresholds = before; });
   limits.screened_from_weights = 0;
   limits.classes_per_candidate = 1;
   limits.screening_rest = 0;
