@@ -64,6 +64,13 @@ class Form(NamedTuple):
 Result = tuple[Form, Tensor] | None
 
 
+def _like(meta: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """On the meta device `empty_like` runs in Python, which a step of decoding would notice."""
+    if not meta.is_contiguous():
+        return torch.empty_like(meta, dtype=dtype)
+    return torch.empty_strided(meta.shape, meta.stride(), dtype=dtype or meta.dtype, device="meta")
+
+
 def _on_meta(function: Any, meta: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
     """Returns None for a bad call, which the real logits then refuse in PyTorch's own words."""
     try:
@@ -154,7 +161,7 @@ def _cast(form: Form, meta: Tensor, function: Any, *arguments: Any, **options: A
         return form, meta
     if result.device != sample.device or result.dtype not in FLOATS:
         return None
-    return form, torch.empty_like(meta, dtype=result.dtype)
+    return form, _like(meta, dtype=result.dtype)
 
 
 def _scaled(form: Form, meta: Tensor, factor: float) -> Result:
@@ -167,7 +174,7 @@ def _scaled(form: Form, meta: Tensor, factor: float) -> Result:
     if not _LEAST_SCALE <= (abs(value) if name == "factor" else value) <= _MOST_SCALE:
         return None
     changes: dict[str, Any] = {name: value}
-    return form._replace(**changes), torch.empty_like(meta)
+    return form._replace(**changes), _like(meta)
 
 
 def _multiply(form: Form, meta: Tensor, _function: Any, other: Any) -> Result:
@@ -183,11 +190,7 @@ def _negate(form: Form, meta: Tensor, _function: Any) -> Result:
 
 
 def _tanh(form: Form, meta: Tensor, _function: Any) -> Result:
-    return (
-        (form._replace(cap=1.0), torch.empty_like(meta))
-        if form.cap is form.factor is None
-        else None
-    )
+    return (form._replace(cap=1.0), _like(meta)) if form.cap is form.factor is None else None
 
 
 def _with_bias(form: Form, bias: Tensor) -> Form:
@@ -233,7 +236,7 @@ def _add(form: Form, meta: Tensor, _function: Any, other: Any) -> Result:
         form.layer.dtype == torch.float64
     ):
         return None
-    result = torch.empty_like(meta, dtype=torch.promote_types(meta.dtype, added.dtype))
+    result = _like(meta, dtype=torch.promote_types(meta.dtype, added.dtype))
     if is_deferred:
         summed = _with_product(form, other[0]) if added.shape == meta.shape else None
         return None if summed is None else (summed, result)
