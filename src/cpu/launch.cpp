@@ -36,7 +36,7 @@ Workspace& ThreadWorkspace::get() {
 
 Launch::Launch(const core::Problem& problem, const Context& context, std::size_t extra_bytes)
     : problem_(problem),
-      threads_(context.threads != nullptr ? *context.threads : default_pool()),
+      threads_(threads_of(context)),
       kernel_(active_kernels().find(problem.op, precision_of(problem))) {
   if (problem.rows > 0 && problem.classes > 0) {
     plan_ = make_plan(problem, kernel_.traits,

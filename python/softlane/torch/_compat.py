@@ -85,16 +85,6 @@ def process_group(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Any]:
-    """Returns what runs before and after the module's `forward`."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
-def forward_pre_hooks(module: torch.nn.Module) -> Any:
-    """Returns the module's own dict of what runs before its `forward`."""
-    return module._forward_pre_hooks
-
-
 def destroy(library: Any) -> None:
     """Removes what a `torch.library.Library` has registered."""
     library._destroy()

@@ -187,11 +187,9 @@ def _penalized(logits: Tensor, penalties: list[Tensor | None], bias: Any) -> Ten
     """Returns the logits after these, with a gradient for the logits and for the bias."""
     x = logits.to(compute_type(logits.dtype))
     values = _call("filter_logits", filtered_logits, x, 1, penalties=penalties, **FILTERS)
-    _, history, repetition = penalties[:3]
-    if bias is not None:
-        x = x + (bias if isinstance(bias, Tensor) else as_option("logit_bias", bias, x.device)).to(
-            x.dtype
-        )
+    added, history, repetition = penalties[:3]
+    if added is not None:
+        x = x + (bias if isinstance(bias, Tensor) else added).to(x.dtype)
     if history is not None and repetition is not None:
         # Padding goes to a class before the first.
         index = (history.long() + 1).clamp(min=0).expand(*x.shape[:-1], -1)

@@ -107,13 +107,10 @@ class _Draw:
             tokens = _through(self.penalties, input_ids, scores).argmax(-1)
         if self.decoder:
             self.decoder.end_step(input_ids.shape[-1] + 1)
-        shown = (
-            filter_logits(scores, **options)
-            if self.shows_scores
-            else torch.empty(0)
-            if self.decoder
-            else scores
-        )
+        if self.shows_scores:
+            scores = filter_logits(scores, **options)
+        # Deferred scores would be made by being handed on.
+        shown = torch.empty(0) if self.decoder else scores
         self.last = drawn = shown.as_subclass(_Drawn)
         drawn.tokens = tokens
         counts["softlane"] += 1
