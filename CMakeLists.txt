@@ -72,7 +72,9 @@ add_library(softlane_common OBJECT
   src/ops/overlap.cpp
   src/ops/sampling.cpp
   src/ops/selection_call.cpp
-  src/ops/softmax.cpp)
+  src/ops/self_check.cpp
+  src/ops/softmax.cpp
+  src/ops/trials.cpp)
 softlane_compile_settings(softlane_common)
 softlane_batch(softlane_common 8)
 set_source_files_properties(src/core/version.cpp PROPERTIES

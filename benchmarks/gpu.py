@@ -1,8 +1,7 @@
 """Times softlane on a GPU beside PyTorch eager, torch.compile and a device copy.
 
 Each contender's calls are captured in a CUDA graph, so the times leave out the host's share. The
-fused head cannot be captured, so it and its rivals are timed with that share. The contenders take
-turns, and softlane's result is checked against float64 first.
+contenders take turns, and softlane's result is checked against float64 first.
 """
 
 import argparse
@@ -42,6 +41,16 @@ SHAPES = (
 # The jobs that get every shape even in a quick run, and the shapes that the others get.
 HEADLINE_JOBS = ("loss", "cross_entropy_index", "softmax")
 HEADLINE_SHAPES = SHAPES[:3]
+# Sampling's batches.
+DECODING_SHAPES = ("1x151936", "64x151936", "256x32768")
+# A quick run has torch.compile only for these cases, which come first.
+FIRST_CASES = [
+    ("loss", SHAPES[0], "bfloat16"),
+    ("head", SHAPES[0], "bfloat16"),
+    ("distillation", SHAPES[0], "bfloat16"),
+    ("sample_top_k", DECODING_SHAPES[0], "float32"),
+    ("sample_top_p", DECODING_SHAPES[0], "float32"),
+]
 # From this size an input is far beyond the caches, and should move at this share of a copy's speed.
 LARGE_BYTES = 100e6
 TARGET = 0.9
@@ -49,33 +58,49 @@ TARGET = 0.9
 
 def cases_of(options: argparse.Namespace) -> list[Case]:
     """Returns the cases, with the most telling first in case the time runs out."""
-    cases = [
-        (job, shape, dtype)
-        for job in options.ops
-        for shape in options.shapes
-        for dtype in options.dtypes
-        # A head's weight is a row for each class, and its products grow with both dims.
-        if job != "head" or shape in HEADLINE_SHAPES or shape not in SHAPES
-    ]
+
+    def shapes_of(job: str) -> Any:
+        own = DECODING_SHAPES if job.startswith("sample") else HEADLINE_SHAPES
+        return options.shapes or (own if JOBS[job].is_for_tokens else SHAPES)
 
     def rank(case: Case) -> tuple[bool, bool, bool]:
         job, shape, dtype = case
-        return shape not in HEADLINE_SHAPES, dtype != "bfloat16", job not in HEADLINE_JOBS
+        is_headline = shape in HEADLINE_SHAPES + DECODING_SHAPES
+        return not is_headline, dtype != "bfloat16", job not in HEADLINE_JOBS
 
+    cases = [(j, s, dtype) for j in options.ops for s in shapes_of(j) for dtype in options.dtypes]
     if options.quick:
-        cases = [c for c in cases if c[0] in HEADLINE_JOBS or rank(c)[:2] == (False, False)]
-    return sorted(cases, key=rank)
+        cases = [
+            c for c in cases if c in FIRST_CASES or c[0] in HEADLINE_JOBS or not any(rank(c)[:2])
+        ]
+    return sorted(cases, key=lambda case: (case not in FIRST_CASES, rank(case)))
 
 
 def relative_error(job: Job, arguments: Arguments) -> float:
-    """Returns softlane's largest error, as a share of the largest exact result."""
+    """Returns softlane's largest error, as a share of the largest exact result.
+
+    A head's is that of its contract, in the Frobenius norm.
+    """
     wide = tuple(x.double() if x.is_floating_point() else x for x in arguments)
     exact = bind(job.eager, wide, job.eager_needs_autograd)()
     own = bind(job.own, arguments, job.own_needs_autograd)()
-    return float((own - exact).abs().max() / exact.abs().max())
+    norm = 2 if job.passes is None else math.inf
+    return float(
+        torch.linalg.vector_norm(own - exact, norm) / torch.linalg.vector_norm(exact, norm)
+    )
 
 
-def timer(call: Call, repeats: int, device: str, captures: bool) -> Callable[[], float]:
+def allowed_error(job: Job, dtype: torch.dtype) -> float:
+    """Returns the most that `relative_error` may give."""
+    if job.check is not None:
+        # A row's logprob moves by the share of a token at top-p's boundary.
+        return 1e-3
+    if job.passes is not None:
+        return float(8 * torch.finfo(dtype).eps)
+    return 1e-5 if dtype.itemsize > 2 else 4e-3
+
+
+def timer(call: Call, repeats: int, device: str) -> Callable[[], float]:
     """Returns a function that gives the seconds that one call takes."""
     if device == "cpu":
 
@@ -86,27 +111,21 @@ def timer(call: Call, repeats: int, device: str, captures: bool) -> Callable[[],
 
         return on_host
 
-    def repeat() -> None:
-        for _ in range(repeats):
-            call()
-
     # The stream of the capture must have seen the call before, for autograd's sake.
-    stream = torch.cuda.Stream() if captures else torch.cuda.current_stream()
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
             call()
-    run = repeat
-    if captures:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
-            repeat()
-        run = graph.replay
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        for _ in range(repeats):
+            call()
 
     def on_gpu() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        run()
+        graph.replay()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3 / repeats
@@ -118,10 +137,11 @@ def measure(case: Case, device: str, rounds: int, compiles: bool) -> dict[str, A
     """Returns one row of the results."""
     name, shape, dtype = case
     job, sizes = JOBS[name], [int(size) for size in shape.partition("+")[0].split("x")]
+    sizes = sizes[:2] if job.is_for_tokens else sizes
     torch.manual_seed(0)
     arguments = job.draw(3 * torch.randn(sizes, device=device), getattr(torch, dtype))
-    error = relative_error(job, arguments)
-    if not error <= 8 * torch.finfo(arguments[0].dtype).eps * (1 if job.passes else 16):
+    error = relative_error(job.check or job, arguments)
+    if not error <= allowed_error(job, arguments[0].dtype):
         raise ArithmeticError(f"softlane's result is off by {error:.3g}")
 
     calls = {
@@ -139,7 +159,7 @@ def measure(case: Case, device: str, rounds: int, compiles: bool) -> dict[str, A
         calls["compile"] = bind(compiled, arguments, job.eager_needs_autograd)
     is_large = moved is not None and arguments[0].nbytes > LARGE_BYTES
     repeats = 1 if moved is None else 5 if is_large else 50
-    timers = {key: timer(call, repeats, device, moved is not None) for key, call in calls.items()}
+    timers = {key: timer(call, repeats, device) for key, call in calls.items()}
     turns = [{key: run() for key, run in timers.items()} for _ in range(rounds)]
     seconds = {key: statistics.median(turn[key] for turn in turns) for key in timers}
     return {
@@ -148,7 +168,7 @@ def measure(case: Case, device: str, rounds: int, compiles: bool) -> dict[str, A
         "dtype": dtype,
         "is_large": is_large,
         # Under a soft cap and on short rows, instructions and not memory set the pace.
-        "has_target": is_large and name != "loss_softcap" and sizes[1] > 1024,
+        "has_target": is_large and name not in ("loss_softcap", "distillation") and sizes[1] > 1024,
         "error": error,
         "terabytes_per_second": moved and moved / seconds["softlane"] / 1e12,
         "seconds": seconds,
@@ -170,12 +190,12 @@ def main() -> None:
     """Measures the cases, and writes the results after each. It goes on after one that fails."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", nargs="+", default=list(JOBS), choices=JOBS)
-    parser.add_argument("--shapes", nargs="+", default=SHAPES)
+    parser.add_argument("--shapes", nargs="+")
     parser.add_argument("--dtypes", nargs="+", default=USUAL_DTYPES, choices=DTYPES)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--output", type=Path, default=Path("gpu.json"))
-    parser.add_argument("--quick", action="store_true", help="fewer cases, and no torch.compile")
+    parser.add_argument("--quick", action="store_true", help="fewer cases, and less torch.compile")
     parser.add_argument(
         "--compile-seconds",
         type=float,
@@ -190,7 +210,8 @@ def main() -> None:
     cases = cases_of(options)
     for number, case in enumerate(cases, 1):
         label = f"{number:3}/{len(cases)} {case[0]:21} {case[1]:14} {case[2]:9}"
-        compiles = not options.quick and time.monotonic() - start < options.compile_seconds
+        has_time = time.monotonic() - start < options.compile_seconds
+        compiles = has_time and (not options.quick or case in FIRST_CASES)
         try:
             results.append(measure(case, options.device, options.rounds, compiles))
             ratios = results[-1]["speedup"].items()

@@ -17,6 +17,7 @@ Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
 
 SCALE, TEMPERATURE, SOFTCAP, Z_LOSS, SMOOTHING = 0.125, 0.7, 30.0, 1e-4, 0.1
+TOP_K, TOP_P = 50, 0.9
 # A head's hidden states have this width, or as many as it has classes if that is less.
 HIDDEN = 2048
 
@@ -34,6 +35,10 @@ class Job:
     # Whether the result that counts is the gradient of the first argument, by autograd.
     own_needs_autograd: bool = False
     eager_needs_autograd: bool = False
+    # Whether the classes are the last dim, and there is one row for each token.
+    is_for_tokens: bool = False
+    # What is checked in the place of a result that is random.
+    check: "Job | None" = None
 
     def bytes_moved(self, arguments: Arguments) -> int | None:
         """Returns the memory traffic of softlane's kernels."""
@@ -66,6 +71,10 @@ def _with_mask(x: Any, dtype: Any) -> Arguments:
     """One row of a mask, as padding gives."""
     mask = torch.arange(x.shape[1], device=x.device) % 10 != 9
     return x.to(dtype), mask.view(-1, *[1] * (x.ndim - 2))
+
+
+def _with_teacher(x: Any, dtype: Any) -> Arguments:
+    return x.to(dtype), (x + torch.randn_like(x)).to(dtype)
 
 
 def _head(x: Any, dtype: Any) -> Arguments:
@@ -108,6 +117,40 @@ def _with_z_loss(x: Any, labels: Any) -> Any:
     return functional.cross_entropy(x, labels) + Z_LOSS * x.logsumexp(1).square().mean()
 
 
+def _eager_kl(student: Any, teacher: Any) -> Any:
+    dtype = torch.promote_types(student.dtype, torch.float32)
+    log_s, log_t = (x.log_softmax(1, dtype) for x in (student, teacher))
+    return functional.kl_div(log_s, log_t, reduction="batchmean", log_target=True)
+
+
+def _eager_filter(x: Any, top_k: int = 0, top_p: float = 1.0) -> Any:
+    """As transformers does it, but with equal logits kept together."""
+    z = x.to(torch.promote_types(x.dtype, torch.float32)) / TEMPERATURE
+    if top_k:
+        return z.masked_fill(z < z.topk(min(top_k, z.shape[1])).values[:, -1:], -math.inf)
+    ordered = z.sort().values
+    dropped = (ordered.softmax(1).cumsum(1) <= 1 - top_p).sum(1, keepdim=True)
+    return z.masked_fill(z < ordered.gather(1, dropped), -math.inf)
+
+
+def _sampling(**filters: Any) -> Job:
+    def eager(x: Any) -> Any:
+        # What torch.multinomial does, without its wait for the host.
+        p = _eager_filter(x, **filters).softmax(1)
+        return (p / torch.empty_like(p).exponential_()).argmax(1)
+
+    def own(x: Any) -> Any:
+        return st.sample(x, temperature=TEMPERATURE, seed=0, **filters)
+
+    def exact_logprob(x: Any) -> Any:
+        # The filters work on the values, and these are the same in any dtype that holds them.
+        token = own(x.float()).token
+        return _eager_filter(x, **filters).log_softmax(1).gather(1, token[:, None])[:, 0]
+
+    check = Job(lambda x: own(x).logprob, exact_logprob, _logits, 1)
+    return Job(own, eager, _logits, 1, is_for_tokens=True, check=check)
+
+
 JOBS = {
     "loss": _training_loss(functional.cross_entropy),
     "loss_forward": Job(st.cross_entropy, functional.cross_entropy, _labelled, 1),
@@ -138,6 +181,10 @@ JOBS = {
         None,
         True,
         True,
+        is_for_tokens=True,
     ),
+    "distillation": Job(st.distillation_loss, _eager_kl, _with_teacher, 5, True, True, True),
+    "sample_top_k": _sampling(top_k=TOP_K),
+    "sample_top_p": _sampling(top_p=TOP_P),
     **{op: _array_function(op) for op in OPS},
 }

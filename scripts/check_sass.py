@@ -29,6 +29,11 @@ class Kernel:
         """Whether it is one of those in src/cuda/lean.h."""
         return "Lean" in self.name
 
+    @property
+    def is_fast_walk(self) -> bool:
+        """Whether it is none of those with exact exponentials or several passes."""
+        return not re.search("6SelectI|7DistillI|AccuracyE0", self.name)
+
     def count(self, pattern: str, first: int = 0, last: int = sys.maxsize) -> int:
         """Returns how many instructions between two addresses match."""
         search = re.compile(pattern).search
@@ -113,7 +118,8 @@ def faults_of(kernel: Kernel) -> Iterator[str]:
         yield "spills, or keeps an array in local memory"
     if kernel.count(r"\b(ATOM|RED)\w*\.\S*F(16|32|64)"):
         yield "has a floating-point atomic"
-    if "InSharedMemory" in kernel.name:
+    holds_rows = bool(re.search("6SelectI|7DistillI", kernel.name))
+    if "InSharedMemory" in kernel.name or holds_rows:
         # The loop that fetches a row is a dozen instructions around one load.
         tight = [loop for loop in kernel.loops() if loop[1] - loop[0] < 32 * 16]
         if not any(kernel.count(r"\bLDGSTS\S*\.128", *loop) for loop in tight):
@@ -123,7 +129,7 @@ def faults_of(kernel: Kernel) -> Iterator[str]:
             yield "has no code for clusters"
         if kernel.count(r"\bMEMBAR\S*GPU"):
             yield "has a device-wide memory barrier"
-        if kernel.is_lean:
+        if kernel.is_lean and kernel.is_fast_walk:
             yield from loop_faults_of(kernel)
     elif "InRegisters" in kernel.name:
         # Not those in loops, which read tables of dims.
@@ -134,7 +140,9 @@ def faults_of(kernel: Kernel) -> Iterator[str]:
     else:
         return
     # A Lean's second parameter says whether there is an output.
-    has_output = not re.search(r"LogSumExp|LeanI\w+_Lb0E", kernel.name)
+    has_output = not re.search(
+        r"LogSumExp|LeanI\w+_Lb0E|LeanSample|LeanDistillationILb0", kernel.name
+    )
     if has_output and not kernel.count(r"\bSTG\S*\.128"):
         yield "has no 128-bit store"
 

@@ -24,6 +24,29 @@ void release_result(void* pointer) noexcept {
   if (result->is_used_elsewhere) cuda::release_later(device, std::move(result));
 }
 
+/// Holds arrays of the library of `like` until the call ends. They are aligned to 512 bytes.
+class LibraryScratch final : public std::pmr::memory_resource {
+ public:
+  LibraryScratch(std::string_view op, nb::handle like) : op_(op), like_(nb::borrow(like)) {}
+
+ private:
+  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
+    const nb::gil_scoped_acquire acquired;
+    const nb::object array = interop().attr("allocate_like")(op_, like_, nb::make_tuple(bytes),
+                                                             nb::make_tuple(1), "uint8");
+    arrays_.append(array);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(array.attr("data_ptr")()));
+  }
+
+  void do_deallocate(void* /*data*/, std::size_t /*bytes*/, std::size_t /*alignment*/) override {}
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+
+  std::string_view op_;
+  nb::object like_;
+  nb::list arrays_;
+};
+
 }  // namespace
 
 nb::module_ interop() { return nb::module_::import_("softlane._interop"); }
@@ -39,6 +62,10 @@ nb::object Call::export_capsule(std::string_view name, nb::handle array, int dev
   if (!stream_) {
     stream_ = own;
     stream_owner_ = current;
+    if (cuda::runtime().is_capturing(own) &&
+        nb::cast<bool>(interop().attr("has_graph_memory")(array))) {
+      scratch_ = std::make_unique<LibraryScratch>(op_, array);
+    }
   }
   must_wait_ = must_wait_ || current.is_none() || own != *stream_;
   // An array on another device is an error that the op reports.

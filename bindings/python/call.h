@@ -7,6 +7,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -43,7 +44,7 @@ class Call {
   void run(const View& lead, F&& work) const {
     std::optional<nb::gil_scoped_release> release;
     if (lead.numel() >= kReleaseGilFrom || stream_) release.emplace();
-    work(Context{.stream = stream_ ? stream_->handle : nullptr});
+    work(Context{.stream = stream_ ? stream_->handle : nullptr, .gpu_memory = scratch_.get()});
     if (must_wait_) wait();
   }
 
@@ -55,6 +56,8 @@ class Call {
   /// Keeps the stream alive.
   nb::object stream_owner_;
   bool must_wait_ = false;
+  /// PyTorch's memory, while it captures a graph.
+  std::unique_ptr<std::pmr::memory_resource> scratch_;
 };
 
 }  // namespace softlane::python

@@ -5,6 +5,8 @@
 #include "arguments.h"
 #include "array.h"
 #include "cpu/block_cache.h"
+#include "cuda/devices.h"
+#include "cuda/memory.h"
 #include "tensor_arguments.h"
 #include "torch_abi.h"
 
@@ -36,6 +38,26 @@ void define_cuda(nb::module_& module) {
   module.def("cuda_status", cuda::status);
   module.def("cuda_device_count", cuda::device_count);
   module.def("cuda_current_device", cuda::current_device);
+  module.def("cuda_self_check", [](int device) {
+    {
+      const nb::gil_scoped_release released;
+      cuda::self_check(device);
+    }
+    nb::dict failures;
+    for (const auto& [family, failure] : cuda::self_check(device)) {
+      failures[nb::cast(family)] =
+          failure.empty() ? nb::none() : nb::object(nb::str(failure.c_str()));
+    }
+    return failures;
+  });
+  cuda::set_capture_probe([](int device) {
+    const nb::gil_scoped_acquire acquired;
+    return nb::cast<bool>(interop().attr("is_capturing")(device));
+  });
+  module.def("cuda_stream_is_capturing", [](int device, std::uintptr_t stream) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return cuda::runtime().is_capturing({device, reinterpret_cast<void*>(stream)});
+  });
   module.def("cuda_synchronize", cuda::synchronize, waits);
   module.def("cuda_check_errors", cuda::check_errors, waits);
   module.def("cuda_empty_cache", cuda::empty_cache, waits);

@@ -42,16 +42,16 @@ Tensor import_tensor(std::string_view op, nb::handle capsule_for, int gpu, bool 
   return result;
 }
 
-/// `stream` is the consumer's, or 0 for the default one.
-nb::object export_tensor(const Tensor& x, std::uintptr_t stream) {
+/// `stream` is the consumer's, 0 for the default one, or -1 for one that is not known.
+nb::object export_tensor(const Tensor& x, std::intptr_t stream) {
   struct Loan {
     Tensor tensor;
     bool is_used_elsewhere;
   };
   const Device device = x.device();
   const bool is_used_elsewhere = device.type == DeviceType::kCuda && stream != 0;
-  if (is_used_elsewhere) {
-    cuda::release_pending(device.index);
+  if (is_used_elsewhere) cuda::release_pending(device.index);
+  if (is_used_elsewhere && stream != -1) {
     cuda::runtime().order(
         {device.index},
         {device.index, reinterpret_cast<void*>(stream)});  // NOLINT(performance-no-int-to-ptr)

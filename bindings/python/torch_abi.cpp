@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <map>
 #include <string>
 
 #include "core/message.h"
@@ -28,6 +29,35 @@ class TorchThreads final : public ThreadPool {
     };
     abi.parallel_for(0, count, 1, run_some, &work);
   }
+};
+
+/// Scratch from PyTorch's allocator, which orders it on the current stream and has a pool for each
+/// graph. Its blocks are aligned to 512 bytes.
+class TorchScratch final : public std::pmr::memory_resource {
+ public:
+  explicit TorchScratch(int device) : device_(device) {}
+
+ private:
+  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
+    const auto doubles = static_cast<std::int64_t>(bytes / sizeof(double) + 1);
+    const std::int64_t stride = 1;
+    Handle tensor = nullptr;
+    abi.empty_strided(1, &doubles, &stride, abi.dtypes[static_cast<int>(DType::kFloat64)], abi.cuda,
+                      device_, &tensor);
+    const void* data = nullptr;
+    if (tensor == nullptr || abi.get_const_data_ptr(tensor, &data) != 0) throw std::bad_alloc();
+    tensors_[data] = tensor;
+    return const_cast<void*>(data);
+  }
+
+  void do_deallocate(void* data, std::size_t /*bytes*/, std::size_t /*alignment*/) override {
+    abi.delete_tensor(tensors_.extract(data).mapped());
+  }
+
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+
+  int device_;
+  std::map<const void*, Handle> tensors_;
 };
 
 }  // namespace
@@ -93,8 +123,10 @@ void connect(const char* path, const nb::capsule& exchange) {
 Context context_for(Device device) {
   static TorchThreads threads;
   Context context{.threads = &threads};
-  if (device.type == DeviceType::kCuda &&
-      abi.exchange->current_stream(nb::device::cuda::value, device.index, &context.stream) != 0) {
+  if (device.type != DeviceType::kCuda) return context;
+  thread_local std::map<int, TorchScratch> scratch;
+  context.gpu_memory = &scratch.try_emplace(device.index, device.index).first->second;
+  if (abi.exchange->current_stream(nb::device::cuda::value, device.index, &context.stream) != 0) {
     core::fail<DeviceError>("softlane.torch", "PyTorch has no current stream on ", device);
   }
   return context;

@@ -8,6 +8,7 @@
 
 #include "core/layout.h"
 #include "core/message.h"
+#include "ops/self_check.h"
 #include "softlane/ops.h"
 #include "torch_abi.h"
 
@@ -74,11 +75,23 @@ Owned new_result(std::string_view op, const Owned& like, const View& input, std:
   return result;
 }
 
-/// PyTorch's own kernels get the calls with a bad dtype or dim, and so raise PyTorch's own errors.
-OwnKernels kernels_for_bad_call(const Owned& x, std::int64_t dim, bool is_log) {
+/// Whether the kernels may be used on the tensor's device. If not, Python warns of it once.
+bool has_passed_self_check(const Owned& x) {
+  if (ask(abi.get_device_type, x) != abi.cuda) return true;
+  const int device = ask(abi.get_device_index, x);
+  const auto family = static_cast<std::size_t>(ops::Family::kSoftmax);
+  if (cuda::self_check(device).at(family).failure.empty()) return true;
+  const nb::gil_scoped_acquire acquired;
+  nb::module_::import_("softlane.torch._arguments").attr("works_on_gpu")(device, "softmax");
+  return false;
+}
+
+/// PyTorch's own kernels get those calls, and the ones with a bad dtype or dim, for which they
+/// raise PyTorch's own errors.
+OwnKernels pytorchs_kernels_for(const Owned& x, std::int64_t dim, bool is_log) {
   const std::int64_t rank = std::max<std::int64_t>(ask(abi.get_dim, x), 1);
   const bool is_floating = std::ranges::count(abi.dtypes, ask(abi.get_dtype, x)) > 0;
-  if (is_floating && dim >= -rank && dim < rank) return {};
+  if (is_floating && dim >= -rank && dim < rank && has_passed_self_check(x)) return {};
   return abi.own_kernels.at(ask(abi.get_device_type, x) == abi.cuda ? 1 : 0).at(is_log ? 1 : 0);
 }
 
@@ -91,7 +104,7 @@ void forward_kernel(std::uint64_t* stack, std::uint64_t /*inputs*/, std::uint64_
   const bool widens = (stack[2] & 0xffU) != 0;
   const std::int32_t dtype =
       widens ? abi.dtypes[static_cast<int>(DType::kFloat32)] : ask(abi.get_dtype, tensor);
-  if (const auto own = kernels_for_bad_call(tensor, dim, kIsLog).forward) {
+  if (const auto own = pytorchs_kernels_for(tensor, dim, kIsLog).forward) {
     Owned result = new_tensor(kOp, 0, dtype, tensor);
     own(result.get(), tensor.get(), dim, widens);
     stack[0] = reinterpret_cast<std::uint64_t>(result.release());
@@ -112,19 +125,20 @@ void backward_kernel(std::uint64_t* stack, std::uint64_t /*inputs*/, std::uint64
   const Owned saved = take(stack[1]);
   const auto dim = static_cast<std::int64_t>(stack[2]);
   const auto input_type = static_cast<std::int32_t>(stack[3]);
-  if (const auto own = kernels_for_bad_call(upstream, dim, kIsLog).backward) {
-    Owned result = new_tensor(kOp, 0, ask(abi.get_dtype, upstream), upstream);
+  // As in PyTorch, the input's dtype counts only where the forward pass has widened it.
+  const bool narrows =
+      ask(abi.get_dtype, upstream) == abi.dtypes[static_cast<int>(DType::kFloat32)] &&
+      input_type == abi.dtypes[static_cast<int>(DType::kFloat16)];
+  const std::int32_t dtype = narrows ? input_type : ask(abi.get_dtype, upstream);
+  if (const auto own = pytorchs_kernels_for(upstream, dim, kIsLog).backward) {
+    Owned result = new_tensor(kOp, 0, dtype, upstream);
     own(result.get(), upstream.get(), saved.get(), dim, static_cast<std::int8_t>(input_type));
     stack[0] = reinterpret_cast<std::uint64_t>(result.release());
     return;
   }
   const MutableView grad = view_on(kOp, upstream);
   const MutableView output = view_on(kOp, saved);
-  // As in PyTorch, the input's dtype counts only where the forward pass has widened it.
-  const bool narrows = grad.dtype() == DType::kFloat32 &&
-                       input_type == abi.dtypes[static_cast<int>(DType::kFloat16)];
-  Owned result =
-      new_result(kOp, saved, output, narrows ? input_type : ask(abi.get_dtype, upstream));
+  Owned result = new_result(kOp, saved, output, dtype);
   (kIsLog ? ops::log_softmax_backward : ops::softmax_backward)(grad, output, view_on(kOp, result),
                                                                dim, context_for(output.device()));
   stack[0] = reinterpret_cast<std::uint64_t>(result.release());

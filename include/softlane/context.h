@@ -50,10 +50,13 @@ class Workspace {
 struct Context {
   /// Null: OpenMP, with get_num_threads() threads.
   ThreadPool* threads = nullptr;
-  /// Null: a workspace that belongs to the calling thread. A GPU has a pool of its own instead.
+  /// Null: a workspace that belongs to the calling thread. A GPU has `gpu_memory` instead.
   Workspace* workspace = nullptr;
   /// The cudaStream_t for work on a GPU. Null: the default stream. Work on the CPU ignores it.
   void* stream = nullptr;
+  /// A GPU's scratch, which is given back as soon as the work that uses it is queued on `stream`.
+  /// Null: softlane's pool, which gives a captured graph allocation nodes.
+  std::pmr::memory_resource* gpu_memory = nullptr;
 };
 
 }  // namespace softlane

@@ -6,7 +6,9 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace softlane::cuda {
 
@@ -20,6 +22,18 @@ std::string_view status();
 
 /// The calling thread's current device, as CUDA has it. Throws DeviceError if there is none.
 int current_device();
+
+/// How one family of kernels has done on a device.
+struct FamilyCheck {
+  /// "softmax", "loss", "head", "sampling" or "distillation"
+  std::string_view family;
+  /// Empty if it has passed.
+  std::string failure;
+};
+
+/// At a device's first use, each family runs on small inputs and is compared with the CPU. This
+/// returns the outcome, and counts as a use. The ops of a family that has failed throw DeviceError.
+const std::vector<FamilyCheck>& self_check(int device);
 
 /// Waits for all of a device's work, and then does what check_errors() does.
 void synchronize(int device);

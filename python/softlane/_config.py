@@ -1,6 +1,6 @@
 """Threads, cached memory, and a report of how softlane was built and what it chose at run time."""
 
-from softlane import _native
+from softlane import _native, cuda
 
 
 def set_num_threads(n: int) -> None:
@@ -25,8 +25,21 @@ def empty_cache() -> None:
     _native.empty_cache()
 
 
+def _self_check_lines() -> str:
+    if not cuda.is_available():
+        return ""
+    device = f"cuda:{cuda.current_device()}"
+    failures = [
+        f"{name} FAILED on {device}: {why}" for name, why in cuda.self_check().items() if why
+    ]
+    return "".join(f"  self-check:   {line}\n" for line in failures or [f"passed on {device}"])
+
+
 def show_config() -> None:
-    """Prints the version, the instruction set, the threads, the state of CUDA and the compiler."""
+    """Prints the version, the instruction set, the threads, the state of CUDA and the compiler.
+
+    It also reports the self-check of the current GPU, and runs it if nothing has used that yet.
+    """
     runtime = "OpenMP" if _native.has_openmp else "built without OpenMP"
     print(
         f"softlane {_native.version()}\n"
@@ -34,5 +47,6 @@ def show_config() -> None:
         f"  threads:      {get_num_threads()} ({runtime})\n"
         f"  result cache: up to {_native.cache_limit() >> 20} MiB\n"
         f"  CUDA:         {_native.cuda_status()}\n"
+        f"{_self_check_lines()}"
         f"  compiler:     {_native.compiler}"
     )

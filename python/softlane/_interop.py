@@ -87,6 +87,22 @@ def current_stream(value: Any, device: int) -> tuple[int, object] | None:
     return None
 
 
+def is_capturing(device: int) -> bool:
+    """Returns whether PyTorch or CuPy is capturing a graph on this thread's stream of a GPU."""
+    streams = []
+    torch, cupy = (sys.modules.get(name) for name in ("torch", "cupy"))
+    if torch is not None and torch.cuda.is_initialized():
+        streams.append(torch.cuda.current_stream(device).cuda_stream)
+    if cupy is not None:
+        streams.append(cupy.cuda.get_current_stream(device).ptr)
+    return any(_native.cuda_stream_is_capturing(device, stream) for stream in streams)
+
+
+def has_graph_memory(value: Any) -> bool:
+    """Returns whether an array's library keeps what a captured call frees for that graph alone."""
+    return _is_instance(value, "torch", "Tensor")
+
+
 def export_capsule(op: str, name: str, value: Any, stream: int) -> object:
     """Returns the DLPack capsule of a GPU array, which work on `stream` may then use."""
     if isinstance(value, _native.Tensor) or _is_instance(value, "torch", "Tensor"):

@@ -21,7 +21,7 @@ from torch import Tensor
 from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
 from softlane.torch import CallCounts, deferred, head
-from softlane.torch._arguments import is_supported
+from softlane.torch._arguments import is_supported, runs_on
 from softlane.transformers import _decoding, patch
 
 __all__ = ["call_counts", "disable", "enable"]
@@ -45,10 +45,14 @@ def _count_left(reason: str) -> None:
         warnings.warn(f"softlane leaves a step to TRL, as {reason}", stacklevel=1)
 
 
-def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> head.Layer:
+def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, family: str = "head") -> head.Layer:
     if hidden.device.type not in _devices:
         raise _LeftToTrl(f"its tensors are on {hidden.device.type}; see enable(cuda=True)")
-    if not (is_supported(hidden) and is_supported(weight)) or hasattr(weight, "ds_id"):
+    if not (runs_on(hidden, "head") and runs_on(hidden, family)):
+        raise _LeftToTrl(f"its kernels cannot be used on {hidden.device}")
+    if not (is_supported(hidden, family) and is_supported(weight, family)) or hasattr(
+        weight, "ds_id"
+    ):
         raise _LeftToTrl("its output layer's weight is quantized or sharded")
     # TRL computes in the dtype of the hidden states.
     if torch.float64 in (hidden.dtype, weight.dtype):
@@ -105,7 +109,7 @@ def _divergence(
     teacher_logit_scale: float,
     teacher_final_logit_softcapping: float | None,
 ) -> tuple[Any, ...]:
-    student = _layer(student_hidden, student_weight, student_bias)
+    student = _layer(student_hidden, student_weight, student_bias, "distillation")
     teacher = _layer(teacher_hidden, teacher_weight, teacher_bias)
     caps = student_final_logit_softcapping, teacher_final_logit_softcapping
     scales = student_logit_scale, teacher_logit_scale

@@ -5,10 +5,21 @@
 // takes several passes, all but the first from the cache. A back end supplies a `Pair` for them:
 //
 //   V                  its vector type. Lanes outside the row hold -inf on both sides.
-//   maxima()           the largest logit of each side, as Sums<2>
-//   sum<N>(f)          the totals of `f(student, teacher, terms)`, which fills N terms
-//   sum_and_keep<N>(f) the same, where `f` also returns a value that store() may want
-//   store(g, f)        the gradient is `g(student, kept)`. `f(student, teacher)` gives `kept` anew.
+//   normalize(row)     joins what find_normalizers() gives for each part that the row is held in
+//   maxima()           the largest logit of each side in the part at hand, as Sums<2>
+//   sum<N>(o, f)       that part's totals of `f(student, teacher, terms)`, which fills N terms. `o`
+//                      is whether `f` subtracts offsets, for a Pair that has a loop without them.
+//   sum_and_keep<N>(o, f)  the same for the whole row, where `f` also returns a value for store()
+//   store(least, g, f) the gradient is `g(student, kept)`. `f(student, teacher)` gives `kept` anew.
+//                      Classes whose student's logit is below `least` have theirs already.
+//   through_cap(gradient, student)  takes a gradient back through the student's cap, if it has one
+//   leads(), share(x)  where threads share a row, only those that lead get totals. They work out
+//                      what the others need, and share() passes it on.
+//
+// A Pair that would have to compute kept values anew may store the forward KL's gradient at once:
+//
+//   can_store_early()
+//   sum_and_store<N>(o, stores, f)  as sum_and_keep(), where `f` returns the gradient
 #pragma once
 
 #include <cmath>
@@ -27,6 +38,8 @@ struct DistillationSettings {
   Scaling teacher;
   /// How many summaries the stage goes on from.
   std::int64_t shards;
+  /// Whether the student's entropy may be asked for, in this stage or a later one.
+  bool has_entropy;
 };
 
 template <int N>
@@ -72,6 +85,7 @@ template <class V>
 struct Side {
   using Real = RealOf<V>;
 
+  Side() = default;
   SOFTLANE_INLINE explicit Side(double max) {
     const Shift<V> shift = shift_for(V(static_cast<Real>(max)));
     const DoubleWord<V> own_peak = peak_of(shift);
@@ -80,6 +94,11 @@ struct Side {
     rounder = first_lane(shift.rounder);
     floor = first_lane(shift.floor);
     peak = double{first_lane(own_peak.hi)} + first_lane(own_peak.lo);
+  }
+
+  SOFTLANE_INLINE V less_offset(const V& x, bool has_offset) const {
+    if (!has_offset) return x;
+    return x - V(offset);
   }
 
   SOFTLANE_INLINE V term(const V& x) const { return term_of(x, rounder, floor); }
@@ -92,10 +111,13 @@ struct Side {
 };
 
 template <class V>
+concept HasFastExp = V::kHasFastExp;
+
+template <class V>
 struct ClassTerms {
   V of_student;
   V of_teacher;
-  /// The student's probability, s.
+  /// The student's probability, s, which the forward KL has no use for.
   V probability;
   /// s log(s / m), or in the forward KL the whole gradient, s - t.
   V slope;
@@ -116,6 +138,7 @@ class Divergence {
   using C = Constants<Real>;
 
  public:
+  Divergence() = default;
   SOFTLANE_INLINE Divergence(const DistillationSummary& row, double beta)
       : student_(row.student.max),
         teacher_(row.teacher.max),
@@ -127,14 +150,18 @@ class Divergence {
         beta_(static_cast<Real>(beta > 0 && beta < 1e-30 ? 1e-30 : beta)),
         rest_(static_cast<Real>(1 - beta)) {}
 
+  SOFTLANE_INLINE bool has_offset() const { return student_.offset != 0 || teacher_.offset != 0; }
+
   SOFTLANE_INLINE V student_probability(const V& logits) const {
     return student_.term(logits - V(student_.offset)) * V(student_share_);
   }
 
   template <bool kIsForward>
-  SOFTLANE_INLINE ClassTerms<V> terms_of(const V& student, const V& teacher) const {
-    const V s = student - V(student_.offset);
-    const V t = teacher - V(teacher_.offset);
+  SOFTLANE_INLINE ClassTerms<V> terms_of(const V& student, const V& teacher,
+                                         bool has_offset = true) const {
+    const V s = student_.less_offset(student, has_offset);
+    const V t = teacher_.less_offset(teacher, has_offset);
+    if constexpr (kIsForward && HasFastExp<V>) return forward_from_probabilities(s, t);
     // d = log t - log s, from the exact difference of the logits.
     const DoubleWord<V> exact = two_sum(t, -s);
     const V d =
@@ -194,6 +221,26 @@ class Divergence {
   /// Below this, exp(x) - 1 - x comes straight from the polynomial.
   static constexpr Real kNear = 0.34;
 
+  /// Where an exponential is one instruction, it is cheapest to take both probabilities. They are
+  /// subtracted only where they differ by a third, so a term is within 1e-4 of itself.
+  SOFTLANE_INLINE ClassTerms<V> forward_from_probabilities(const V& s, const V& t) const {
+    // A lead of few bits comes off the logit of the larger size exactly, wherever d is small.
+    const Real rounder = C::kRounder / 256;
+    const Real coarse_lead = (lead_.hi + rounder) - rounder;
+    const V fine_lead((lead_.hi - coarse_lead) + lead_.lo);
+    const auto is_student_larger = less(magnitude(t), magnitude(s));
+    const V d = (select(is_student_larger, t, t - V(coarse_lead)) -
+                 select(is_student_larger, s + V(coarse_lead), s)) -
+                fine_lead;
+    const V of_teacher = teacher_.term(t) * V(teacher_share_);
+    const V far_slope = mul_add(student_.term(s), V(student_share_), -of_teacher);
+    const V far = select(equal(of_teacher, V(0)), far_slope, mul_add(of_teacher, d, far_slope));
+    const V moved = of_teacher * d;
+    const V near = moved * d * C::exp_tail(-d);
+    const auto is_near = less(magnitude(d), V(kNear));
+    return {V(0), select(is_near, near, far), V(0), select(is_near, near - moved, far_slope)};
+  }
+
   struct Ratio {
     /// It is finite: see `value`.
     V distance;
@@ -226,32 +273,52 @@ class Divergence {
 };
 
 template <class Pair>
-SOFTLANE_INLINE void find_normalizers(Pair& pair, DistillationSummary& row) {
+SOFTLANE_INLINE void find_normalizers(Pair& pair, bool has_entropy, DistillationSummary& part) {
   using V = typename Pair::V;
   const Sums<2> maxima = pair.maxima();
   const Side<V> student(maxima.of[0]);
   const Side<V> teacher(maxima.of[1]);
-  const Sums<3> sums =
-      pair.template sum<3>([=](const V& s, const V& t, V(&terms)[3]) SOFTLANE_INLINE_LAMBDA {
-        const V x = maximum(V(student.floor), s - V(student.offset));
-        terms[0] = student.term(x);
-        terms[1] = teacher.term(t - V(teacher.offset));
-        terms[2] = zero_where(equal(terms[0], V(0)), terms[0] * (V(student.top) - x));
-      });
-  row.student = {maxima.of[0], sums.of[0] / student.peak, sums.of[2] / student.peak};
-  row.teacher = {maxima.of[1], sums.of[1] / teacher.peak, 0};
+  const bool has_offset = student.offset != 0 || teacher.offset != 0;
+  // Where all logits are -inf, their gaps are 0.
+  const auto top = maximum(student.floor, student.top);
+  const auto add_terms = [=]<int N>(const V& s, const V& t, V(&terms)[N]) SOFTLANE_INLINE_LAMBDA {
+    V x = student.less_offset(s, has_offset);
+    if constexpr (N == 3) x = maximum(V(student.floor), x);
+    terms[0] = student.term(x);
+    terms[1] = teacher.term(teacher.less_offset(t, has_offset));
+    if constexpr (N == 3) terms[2] = terms[0] * (V(top) - x);
+  };
+  Sums<3> sums;
+  if (has_entropy) {
+    sums = pair.template sum<3>(has_offset, add_terms);
+  } else {
+    const Sums<2> two = pair.template sum<2>(has_offset, add_terms);
+    sums = {{two.of[0], two.of[1], 0}};
+  }
+  if (!pair.leads()) return;
+  part.student = {maxima.of[0], sums.of[0] / student.peak, sums.of[2] / student.peak};
+  part.teacher = {maxima.of[1], sums.of[1] / teacher.peak, 0};
 }
 
-/// The forward KL needs only the first two sums.
-template <bool kIsForward, class Pair, class V>
-SOFTLANE_INLINE void find_divergences(Pair& pair, const Divergence<V>& divergence,
+/// What the passes after the normalisers need of a row.
+template <class V>
+struct NormalizedRow {
+  Divergence<V> divergence;
+  RealOf<V> dominant;
+  /// What every gradient is multiplied by.
+  RealOf<V> factor;
+};
+
+/// The forward KL needs only the first two sums. `sum(f)` runs the pass.
+template <bool kIsForward, class V, class Sum>
+SOFTLANE_INLINE void find_divergences(const NormalizedRow<V>& given, bool has_offset, Sum&& sum,
                                       DistillationSummary& row) {
   constexpr int kSums = kIsForward ? 2 : 4;
-  const auto dominant = static_cast<RealOf<V>>(dominant_from(row.student));
-  const Sums<kSums> sums = pair.template sum_and_keep<kSums>(
-      [=](const V& student, const V& teacher, V(&terms)[kSums]) SOFTLANE_INLINE_LAMBDA {
-        const ClassTerms<V> own = divergence.template terms_of<kIsForward>(student, teacher);
-        const auto is_rest = less(student, V(dominant));
+  const Sums<kSums> sums =
+      sum([=](const V& student, const V& teacher, V(&terms)[kSums]) SOFTLANE_INLINE_LAMBDA {
+        const ClassTerms<V> own =
+            given.divergence.template terms_of<kIsForward>(student, teacher, has_offset);
+        const auto is_rest = less(student, V(given.dominant));
         terms[0] = own.of_teacher;
         terms[1] = select(is_rest, own.slope, V(0));
         if constexpr (!kIsForward) {
@@ -287,7 +354,7 @@ SOFTLANE_INLINE DistilledRow distill(Pair& pair, const DistillationSettings& set
   const DistillationStage stage = settings.stage;
   DistillationSummary row{};
   if (stage == kWhole || stage == kNormalizers) {
-    find_normalizers(pair, row);
+    pair.normalize(row);
     if (stage == kNormalizers) return {row, 0, 0};
   } else {
     row = summary_of(0);
@@ -306,39 +373,74 @@ SOFTLANE_INLINE DistilledRow distill(Pair& pair, const DistillationSettings& set
   }
 
   const double beta = settings.beta;
-  const Divergence<V> divergence(row, beta);
-  if (stage != kFinish && beta == 0) find_divergences<true>(pair, divergence, row);
-  if (stage != kFinish && beta != 0) find_divergences<false>(pair, divergence, row);
   const double unless_unsound =
       is_sound(row.student) && is_sound(row.teacher) ? 0 : not_a_number<double>();
   const double student_weight = beta == 1 ? 1 : 1 - beta;
+  NormalizedRow<V> given;
+  if (pair.leads()) {
+    given = {
+        {row, beta},
+        static_cast<Real>(dominant_from(row.student)),
+        static_cast<Real>(upstream * student_weight * settings.student.scale + unless_unsound)};
+  }
+  pair.share(given);
+  const bool has_offset = given.divergence.has_offset();
+  const auto gradient_from = [=, &pair](const V& student, const V& slope) SOFTLANE_INLINE_LAMBDA {
+    return pair.through_cap(slope, student) * V(given.factor);
+  };
+
+  bool has_stored = false;
+  const auto sum_forward = [&](const auto& f) SOFTLANE_INLINE_LAMBDA {
+    if constexpr (requires { pair.can_store_early(); }) {
+      has_stored = has_gradient && pair.can_store_early();
+      return pair.template sum_and_store<2>(
+          has_offset, has_stored, [&](const V& s, const V& t, V(&terms)[2]) SOFTLANE_INLINE_LAMBDA {
+            return gradient_from(s, f(s, t, terms));
+          });
+    } else {
+      return pair.template sum_and_keep<2>(has_offset, f);
+    }
+  };
+  const auto sum_others = [&](const auto& f) SOFTLANE_INLINE_LAMBDA {
+    return pair.template sum_and_keep<4>(has_offset, f);
+  };
+  if (stage != kFinish && beta == 0) find_divergences<true>(given, has_offset, sum_forward, row);
+  if (stage != kFinish && beta != 0) find_divergences<false>(given, has_offset, sum_others, row);
+
   if (has_gradient) {
-    const Scaler<Real> scaler(settings.student);
-    const auto factor =
-        static_cast<Real>(upstream * student_weight * settings.student.scale + unless_unsound);
-    const auto dominant = static_cast<Real>(dominant_from(row.student));
-    const auto rest = static_cast<Real>(row.rest);
-    const auto rest_slope = static_cast<Real>(row.rest_slope);
-    // The two are equal where no class is dominant, but the second shares the slopes' errors.
-    const auto mean = static_cast<Real>(
-        is_finite(dominant) || beta == 0 ? row.of_student : row.rest_slope / row.rest);
+    struct {
+      Real rest;
+      Real rest_slope;
+      Real mean;
+    } sums;
+    if (pair.leads()) {
+      // The two are equal where no class is dominant, but the second shares the slopes' errors.
+      const double mean =
+          is_finite(given.dominant) || beta == 0 ? row.of_student : row.rest_slope / row.rest;
+      sums = {static_cast<Real>(row.rest), static_cast<Real>(row.rest_slope),
+              static_cast<Real>(mean)};
+    }
+    pair.share(sums);
     pair.store(
+        has_stored ? given.dominant : -infinity<Real>(),
         [=](const V& student, V slope) SOFTLANE_INLINE_LAMBDA {
-          const auto is_rest = less(student, V(dominant));
+          const auto is_rest = less(student, V(given.dominant));
           if (beta == 0) {
-            slope = select(is_rest, slope, V(-rest_slope));
+            slope = select(is_rest, slope, V(-sums.rest_slope));
           } else {
-            const V s = divergence.student_probability(student);
-            const V other = zero_where(equal(s, V(0)), select(is_rest, V(mean), V(rest_slope)));
-            slope = mul_add(-s, other, select(is_rest, slope, slope * V(rest)));
+            const V s = given.divergence.student_probability(student);
+            const V other =
+                zero_where(equal(s, V(0)), select(is_rest, V(sums.mean), V(sums.rest_slope)));
+            slope = mul_add(-s, other, select(is_rest, slope, slope * V(sums.rest)));
           }
-          return (scaler.is_capped() ? scaler.through_cap(slope, student) : slope) * V(factor);
+          return gradient_from(student, slope);
         },
         [=](const V& student, const V& teacher) SOFTLANE_INLINE_LAMBDA {
-          return beta == 0 ? divergence.template terms_of<true>(student, teacher).slope
-                           : divergence.template terms_of<false>(student, teacher).slope;
+          return beta == 0 ? given.divergence.template terms_of<true>(student, teacher).slope
+                           : given.divergence.template terms_of<false>(student, teacher).slope;
         });
   }
+  if (!pair.leads()) return {};
   const double loss = student_weight * row.of_student + (beta == 0 ? 1 : beta) * row.of_teacher;
   const double entropy = ::log(row.student.sum) + row.student.gap / row.student.sum;
   return {row, loss + unless_unsound, (entropy < 0 ? 0 : entropy) + unless_unsound};

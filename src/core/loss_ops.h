@@ -240,9 +240,15 @@ struct CrossEntropy : LossGradient<R, kLabels> {
       }
     }
     if constexpr (kDense) add_spread(kTargetSum, this->weighted(at, at.input(1)));
-    if (settings.smoothed) {
-      add_spread(kSmoothingSum, this->weighted(at, without_padding(at, V(settings.shrink))));
+    if (!settings.smoothed) return;
+    if constexpr (requires { sums.add_even_spread(0, settings.shrink, x); }) {
+      if (!settings.weighted && !at.has_padding()) [[likely]] {
+        const V top = at.row(shift.quarter_max * R(settings.shrink));
+        return sums.add_even_spread(kSmoothingSum, settings.shrink,
+                                    mul_add(x, V(settings.shrink / -4), top));
+      }
     }
+    add_spread(kSmoothingSum, this->weighted(at, without_padding(at, V(settings.shrink))));
   }
 
   SOFTLANE_PER_ROW Stats summarize(const Shift<R>& shift,

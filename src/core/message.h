@@ -20,10 +20,15 @@ std::string text(const Dims& dims);
 std::string text(double value);
 std::string text(std::integral auto value) { return std::to_string(value); }
 
+template <class... Parts>
+std::string joined(const Parts&... parts) {
+  return (text(parts) + ...);
+}
+
 /// Throws an E that reads "<op>: <parts>".
 template <class E, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view op, const Parts&... parts) {
-  throw E(((text(op) + ": ") + ... + text(parts)));
+  throw E(joined(op, ": ", parts...));
 }
 
 /// Throws the IndexError for a `label` at `place`, such as "target[2]", that is out of range.

@@ -17,6 +17,10 @@ struct Problem {
   Problem(OpKind kind, const Folding& folding, bool computes_in_double)
       : op(kind), rows(folding.rows()), classes(folding.classes()), is_double(computes_in_double) {}
 
+  /// For the layout of another kind of call, whose `op` means nothing.
+  Problem(std::int64_t all_rows, std::int64_t all_classes, bool computes_in_double)
+      : op(OpKind::kSoftmax), rows(all_rows), classes(all_classes), is_double(computes_in_double) {}
+
   OpKind op;
   std::int64_t rows;
   std::int64_t classes;

@@ -5,7 +5,7 @@
 //
 //   max()                            the largest logit
 //   kth_largest(k)                   -inf if fewer than k are finite
-//   weigh(threshold) -> KeptMass     of the logits from the threshold up
+//   mass_from(threshold)             of the logits from there up, in units of the largest one's
 //   threshold_for(mass, lowest)      the largest threshold that keeps this mass. `lowest` keeps it.
 #pragma once
 
@@ -91,9 +91,13 @@ SOFTLANE_INLINE Real number_of(std::int64_t key) {
 struct KeptMass {
   /// Without one maximal entry, so that a confident row keeps its small log-probability.
   DoubleWord<double> rest;
-
-  SOFTLANE_INLINE double total() const { return 1 + rest.hi; }
 };
+
+/// x / divisor. A back end may use the inverse, and then get NaN where the quotient is not finite.
+template <class V, class Real>
+SOFTLANE_INLINE V moderate_quotient(const V& x, Real divisor, Real /*inverse*/) {
+  return x / V(divisor);
+}
 
 /// A row's logits after its temperature, and their exponentials.
 template <class V>
@@ -104,16 +108,22 @@ class Tempered {
   Tempered() = default;
   SOFTLANE_INLINE Tempered(Real max, double temperature)
       : temperature_(static_cast<Real>(temperature)),
+        inverse_(1 / temperature_),
         // Beyond this the quotients might overflow, or be rounded by as much as matters.
         origin_(magnitude(max) > 0x1p16 * temperature ? max : 0),
         top_((max - origin_) / temperature_),
         shift_(shift_for(V(top_))) {}
 
-  /// exp(x / temperature), times a constant. That of the largest logit is peak().
-  SOFTLANE_INLINE V term(const V& x) const {
+  /// Whether term() has nothing to subtract.
+  SOFTLANE_INLINE bool is_moderate() const { return origin_ == 0 && !shift_.has_offset; }
+
+  /// exp(x / temperature), times a constant. That of the largest logit is peak(). A loop may pass
+  /// is_moderate() as a constant.
+  SOFTLANE_INLINE V term(const V& x, bool is_moderate = false) const {
     V z = x;
-    if (temperature_ != 1 || origin_ != 0) z = (x - V(origin_)) / V(temperature_);
-    if (shift_.has_offset) z = z - shift_.offset;
+    if (!is_moderate && origin_ != 0) z = z - V(origin_);
+    if (temperature_ != 1) z = moderate_quotient(z, temperature_, inverse_);
+    if (!is_moderate && shift_.has_offset) z = z - shift_.offset;
     return term_of(z, shift_.rounder, shift_.floor);
   }
 
@@ -126,6 +136,7 @@ class Tempered {
 
  private:
   Real temperature_;
+  Real inverse_;
   Real origin_;
   Real top_;
   Shift<V> shift_;
@@ -165,7 +176,7 @@ SOFTLANE_INLINE auto find_threshold(Row& row, const Filters& f, std::int64_t min
   }
   if (f.top_p == 0) return ceiling;
   if (f.top_p < 1 && threshold < ceiling) {
-    const double total = row.weigh(threshold).total();
+    const double total = row.mass_from(threshold);
     // All logits below this together have less than half of the mass that is to go.
     const double share = (1 - f.top_p) * total / (2 * static_cast<double>(classes));
     const Real lowest = larger(threshold, logit_with_share(row.max(), f.temperature, share));

@@ -28,9 +28,11 @@ inline constexpr int kExchangeBytes = 2 * kMostThreads / kWarpSize * kExchangeSl
 /// The blocks of a cluster send their statistics to each other's *mailbox*. It follows the planes
 /// in shared memory, and holds a barrier and then one slot for each block.
 inline constexpr int kMailSlotBytes = 112;
+/// A slot with a count for each lane of a warp.
+inline constexpr int kWideMailSlotBytes = kWarpSize * sizeof(std::uint64_t);
 
-constexpr int mailbox_bytes(int blocks) {
-  return blocks > 1 ? kPackBytes + blocks * kMailSlotBytes : 0;
+constexpr int mailbox_bytes(int blocks, int slot_bytes = kMailSlotBytes) {
+  return blocks > 1 ? kPackBytes + blocks * slot_bytes : 0;
 }
 
 struct alignas(16) Dim {
@@ -73,7 +75,7 @@ struct Matrix {
   DType dtype;
   Access access;
   /// For Access::kPacks: whether a row may start at another place in a pack than the same row of
-  /// the matrix that the packs are cut by.
+  /// the matrix that the packs are cut by. If that would be this matrix, they are cut at class 0.
   bool is_skewed;
   Axis rows;
   Axis classes;
@@ -103,8 +105,9 @@ struct Geometry {
   int parts;
   /// The size of the block's shared memory for one input.
   int plane_bytes;
-  /// Where a cluster's mailbox lies in shared memory.
+  /// Where a cluster's first mailbox lies in shared memory, and its size.
   int mailbox;
+  int mailbox_bytes;
   /// Whether the load step takes a pass of its own, which leaves its results on the chip in the
   /// compute type. Otherwise it is at most a scale, which half types get each time they are read.
   bool is_staged;
@@ -186,19 +189,23 @@ struct LossArguments {
   LabelFault* fault;
 };
 
-struct WalkArguments {
+/// What every kernel takes that gives each row a team.
+struct RowArguments {
   std::int64_t rows;
   std::int64_t classes;
   Geometry geometry;
-  Steps steps;
   /// Part p of row r is task p * rows + r. Tasks beyond the limit of a grid take a further launch.
   std::int64_t first_task;
-  /// For split rows, the statistics of each task.
-  std::byte* part_statistics;
   Matrix inputs[2];
-  LoadArguments load;
   bool has_output;
   Matrix output;
+};
+
+struct WalkArguments : RowArguments {
+  Steps steps;
+  /// For split rows, the statistics of each task.
+  std::byte* part_statistics;
+  LoadArguments load;
   Line row_output;
   Line row_sign;
   LossArguments loss;
@@ -254,12 +261,31 @@ struct StridedRows {
   std::int64_t stride;
 };
 
-/// As core::SelectionProblem. Each block takes whole rows.
-struct SelectionArguments {
-  core::SelectionKind kind;
+/// One of a row's best classes, before they are put in order.
+struct Picked {
+  std::int64_t token;
+  double logit;
+  double value;
+};
+
+/// The results of a selection that picks tokens.
+struct PickArguments {
   std::int64_t rows;
-  std::int64_t classes;
-  StridedRows logits;
+  std::int64_t picks;
+  StridedRows values;
+  StridedRows tokens;
+  /// For the best classes: `picks` of them for each row.
+  Picked* picked;
+};
+
+/// As core::SelectionProblem. A team is a block or a cluster, and only a filter has an output.
+struct SelectionArguments : RowArguments {
+  /// The bins of a search, of 64 bits each.
+  static constexpr int kBins = 256;
+
+  core::SelectionKind kind;
+  /// Where the bins lie in shared memory. A list follows, with 16 bits for each pack of the plane.
+  int bins;
   RowOption<double> temperature;
   RowOption<std::int64_t> top_k;
   RowOption<double> top_p;
@@ -268,17 +294,16 @@ struct SelectionArguments {
   RowOption<std::int64_t> offset;
   bool shares_seed;
   std::int64_t min_keep;
-  std::int64_t picks;
-  StridedRows values;
-  StridedRows tokens;
-  /// For top_logprobs: for each block, a count for each thread and then `picks` classes.
-  std::int64_t* scratch;
+  PickArguments results;
   LabelFault* fault;
   const core::FoundFault* earlier_faults;
 };
 
-/// As core::PenaltyProblem. Each block takes whole rows.
+/// As core::PenaltyProblem. Each block takes pieces of rows, and has a count in shared memory for
+/// each class of a piece.
 struct PenaltyArguments {
+  static constexpr int kPieceSize = 4 * kMostThreads;
+
   core::StridedMatrix logits;
   core::OutputSteps steps;
   StridedRows bias;
@@ -291,22 +316,23 @@ struct PenaltyArguments {
   std::int64_t bitmask_words;
   /// Null if there is no option or history to find fault with.
   core::FoundFault* faults;
-  /// For each block, an element for each class.
-  std::uint32_t* counts;
 };
 
-/// As core::DistillationProblem. Each block takes whole rows.
-struct DistillationArguments {
+/// As core::DistillationProblem. The output is the gradient.
+struct DistillationArguments : RowArguments {
+  /// Kept values take the place of input 0, and the gradient needs only the student beside them.
+  static constexpr int kTeacher = 0;
+  static constexpr int kStudent = 1;
+
   core::DistillationSettings settings;
-  std::int64_t rows;
-  std::int64_t classes;
-  StridedRows student;
-  StridedRows teacher;
+  core::Scaler<float> float_scalers[2];
+  core::Scaler<double> double_scalers[2];
+  /// On either side.
+  bool is_capped;
   Line sample_weight;
   Line grad_output;
   double scalar_grad_output;
   const std::byte* summaries;
-  StridedRows grad;
   Line row_loss;
   Line entropy;
   std::byte* summary;

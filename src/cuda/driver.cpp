@@ -97,6 +97,11 @@ class Driver final : public Runtime {
            status != cudaStreamCaptureStatusNone;
   }
 
+  void beside_captures(const std::function<void()>& work) override {
+    const BesideCapture beside;
+    work();
+  }
+
   void order(Stream earlier, Stream later) override {
     if (earlier == later) return;
     const DeviceScope first(earlier.device);
@@ -179,6 +184,11 @@ class Driver final : public Runtime {
   OpKernels kernels(core::OpKind op, DType element, Accuracy accuracy) override {
     return core::with_floating(
         element, [&]<class T>(std::type_identity<T>) { return kernels_for<T>(op, accuracy); });
+  }
+
+  HeldRowKernels held_row_kernels(DType element) override {
+    return core::with_floating(
+        element, []<class T>(std::type_identity<T>) { return cuda::held_row_kernels<T>(); });
   }
 
   Kernel small_kernel(SmallKernel which) override { return find_small_kernel(which); }

@@ -18,13 +18,6 @@ bool is_aligned(const core::StridedMatrix& x) {
   return reinterpret_cast<std::uintptr_t>(x.data) % size_of(x.dtype) == 0;
 }
 
-/// For a kernel that strides over `items`, of which a block takes `per_block` at a time.
-std::int64_t blocks_for(const Submission& submission, std::int64_t items, int per_block) {
-  const Limits& limits = submission.limits();
-  return std::min(
-      {(items - 1) / per_block + 1, std::int64_t{32} * limits.multiprocessors, limits.grid_blocks});
-}
-
 }  // namespace
 
 void run(const core::CopyProblem& problem, Stream stream) {
@@ -40,7 +33,7 @@ void run(const core::CopyProblem& problem, Stream stream) {
                                 .factor = problem.factor};
   const std::int64_t pieces = to.rows * ((to.columns - 1) / CopyArguments::kPieceSize + 1);
   submission.launch(runtime().small_kernel(SmallKernel::kCopy),
-                    {blocks_for(submission, pieces, kMostThreads / kWarpSize), kMostThreads},
+                    {submission.blocks_for(pieces, kMostThreads / kWarpSize), kMostThreads},
                     &arguments);
 }
 
@@ -58,7 +51,7 @@ void run(const core::PicksProblem& problem, Stream stream) {
   const Submission submission(stream);
   // A warp to a block spreads the rows over many multiprocessors.
   submission.launch(runtime().small_kernel(SmallKernel::kPicks),
-                    {blocks_for(submission, problem.logits.rows, kWarpSize), kWarpSize}, &problem);
+                    {submission.blocks_for(problem.logits.rows, kWarpSize), kWarpSize}, &problem);
 }
 
 }  // namespace softlane::cuda

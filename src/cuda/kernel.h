@@ -53,6 +53,25 @@ OpKernels kernels_for<float>(core::OpKind op, Accuracy accuracy);
 template <>
 OpKernels kernels_for<double>(core::OpKind op, Accuracy accuracy);
 
+/// Those that go through a row several times (kernels/held_row.h), for one element type. Each
+/// function returns the kernel for a call.
+struct HeldRowKernels {
+  Kernel (*select)(SelectionArguments& arguments);
+  Kernel (*distill)(DistillationArguments& arguments);
+};
+
+template <class T>
+HeldRowKernels held_row_kernels();
+
+template <>
+HeldRowKernels held_row_kernels<Float16>();
+template <>
+HeldRowKernels held_row_kernels<BFloat16>();
+template <>
+HeldRowKernels held_row_kernels<float>();
+template <>
+HeldRowKernels held_row_kernels<double>();
+
 enum class SmallKernel {
   /// Takes SumArguments.
   kSum,
@@ -60,15 +79,11 @@ enum class SmallKernel {
   kDims,
   /// Takes MergeArguments.
   kMergeShards,
-  /// These two take SelectionArguments.
-  kSelectFloats,
-  kSelectDoubles,
+  /// Takes PickArguments.
+  kOrderPicks,
   /// These two take PenaltyArguments.
   kPenalizeFloats,
   kPenalizeDoubles,
-  /// These two take DistillationArguments.
-  kDistillFloats,
-  kDistillDoubles,
   /// Takes CopyArguments.
   kCopy,
   /// Takes TokenArguments, and one block.

@@ -12,32 +12,19 @@ Launch::Launch(const core::Problem& problem, Accuracy accuracy, Stream stream)
   if (problem.rows == 0) return;
   plan_ = make_plan(problem, kernels_, limits());
   arguments_.geometry = plan_.geometry;
-  arguments_.rows = problem.rows;
-  arguments_.classes = problem.classes;
-  arguments_.inputs[0] = matrix_for(problem.inputs[0], element_);
-  arguments_.inputs[1] = matrix_for(problem.inputs[1], element_);
+  translate(problem, arguments_);
   const core::LoadStep& load = problem.load;
-  arguments_.load = {
-      load.changes_values(), core::Scaler<float>(load.scaling), core::Scaler<double>(load.scaling),
-      // An addend is read in its own dtype, whatever that of the logits.
-      matrix_for(load.addend, load.addend.dtype), load.is_causal, translate(load.positions)};
-  arguments_.has_output = problem.output.data != nullptr;
-  arguments_.output = matrix_for(problem.output, element_);
+  arguments_.load = {load.changes_values(), core::Scaler<float>(load.scaling),
+                     core::Scaler<double>(load.scaling),
+                     // An addend is read in its own dtype, whatever that of the logits.
+                     translate(load.addend, problem, load.addend.dtype), load.is_causal,
+                     translate(load.positions)};
   arguments_.row_output = translate(problem.row_output);
   arguments_.row_sign = translate(problem.row_sign);
   if (plan_.geometry.parts > 1 && kernels_.traits.sums > 0) {
     arguments_.part_statistics =
         scratch(problem.rows * plan_.geometry.parts * kernels_.statistics_bytes);
   }
-}
-
-Matrix Launch::matrix_for(const core::Matrix& matrix, DType element) {
-  return {matrix.data,
-          matrix.dtype,
-          access_for(matrix, problem_.classes, element),
-          is_skewed(matrix, problem_, element_),
-          translate(matrix.rows),
-          translate(matrix.classes)};
 }
 
 Kernel Launch::walk_kernel() {
@@ -47,29 +34,25 @@ Kernel Launch::walk_kernel() {
   return lean != nullptr ? lean : kernels.general;
 }
 
-void Launch::launch_tasks(Kernel kernel, const Plan& plan, Steps steps, std::int64_t tasks) {
-  arguments_.geometry = plan.geometry;
+void Launch::take_steps(Kernel kernel, const Plan& plan, Steps steps, std::int64_t tasks) {
   arguments_.steps = steps;
-  for_each_grid(plan, tasks, limits(), [&](std::int64_t first_task, const LaunchShape& shape) {
-    arguments_.first_task = first_task;
-    launch(kernel, shape, &arguments_);
-  });
+  launch_tasks(kernel, plan, tasks, arguments_);
 }
 
 void Launch::walk() {
   if (problem_.rows == 0) return;
   const Kernel kernel = walk_kernel();
   const std::int64_t tasks = problem_.rows * plan_.geometry.parts;
-  if (arguments_.part_statistics == nullptr) return launch_tasks(kernel, plan_, Steps::kAll, tasks);
+  if (arguments_.part_statistics == nullptr) return take_steps(kernel, plan_, Steps::kAll, tasks);
 
-  launch_tasks(kernel, plan_, Steps::kReduce, tasks);
-  launch_tasks(kernels_.join_parts, join_plan(plan_), Steps::kAll, problem_.rows);
+  take_steps(kernel, plan_, Steps::kReduce, tasks);
+  take_steps(kernels_.join_parts, join_plan(plan_), Steps::kAll, problem_.rows);
   Plan last = plan_;
   if (problem_.output.data == nullptr) {
     // With nothing to store, one part finishes the row.
     last.geometry.slices *= std::exchange(last.geometry.parts, 1);
   }
-  launch_tasks(kernel, last, Steps::kFinish, problem_.rows * last.geometry.parts);
+  take_steps(kernel, last, Steps::kFinish, problem_.rows * last.geometry.parts);
 }
 
 void run(const core::Problem& problem, Stream stream) {

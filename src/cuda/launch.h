@@ -16,9 +16,8 @@ class Launch : public Submission {
   void walk();
 
  private:
-  Matrix matrix_for(const core::Matrix& matrix, DType element);
   Kernel walk_kernel();
-  void launch_tasks(Kernel kernel, const Plan& plan, Steps steps, std::int64_t tasks);
+  void take_steps(Kernel kernel, const Plan& plan, Steps steps, std::int64_t tasks);
 
   const core::Problem& problem_;
   DType element_;

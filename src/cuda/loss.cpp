@@ -156,27 +156,36 @@ void run(const core::DistillationProblem& problem, Stream stream) {
   LossSums sums(submission, problem.rows, 1, true, loss);
   LossArguments shared{};
   sums.connect(shared);
-  const DistillationArguments arguments{problem.settings,
-                                        problem.rows,
-                                        problem.classes,
-                                        submission.translate_rows(problem.student),
-                                        submission.translate_rows(problem.teacher),
-                                        shared.weights.sample_weight,
-                                        submission.translate(problem.grad_output),
-                                        problem.scalar_grad_output,
-                                        problem.summaries,
-                                        submission.translate_rows(problem.grad),
-                                        submission.translate(problem.row_loss),
-                                        submission.translate(problem.entropy),
-                                        problem.summary,
-                                        shared.norm,
-                                        shared.row_losses};
+  DistillationArguments arguments{};
+  Problem rows(problem.rows, problem.classes, problem.is_double);
+  const auto set_side = [&](int side, const core::Matrix& logits, const core::Scaling& scaling) {
+    rows.inputs[side] = logits;
+    arguments.is_capped |= scaling.is_capped();
+    arguments.float_scalers[side] = core::Scaler<float>(scaling);
+    arguments.double_scalers[side] = core::Scaler<double>(scaling);
+  };
+  set_side(DistillationArguments::kStudent, problem.student, problem.settings.student);
+  set_side(DistillationArguments::kTeacher, problem.teacher, problem.settings.teacher);
+  rows.output = problem.grad;
+  submission.translate(rows, arguments);
+  arguments.settings = problem.settings;
+  arguments.sample_weight = shared.weights.sample_weight;
+  arguments.grad_output = submission.translate(problem.grad_output);
+  arguments.scalar_grad_output = problem.scalar_grad_output;
+  arguments.summaries = problem.summaries;
+  arguments.row_loss = submission.translate(problem.row_loss);
+  arguments.entropy = submission.translate(problem.entropy);
+  arguments.summary = problem.summary;
+  arguments.norm = shared.norm;
+  arguments.row_losses = shared.row_losses;
   sums.before_walk(problem.rows);
   if (problem.rows > 0) {
-    const SmallKernel kernel =
-        problem.is_double ? SmallKernel::kDistillDoubles : SmallKernel::kDistillFloats;
-    submission.launch(runtime().small_kernel(kernel),
-                      submission.block_per_row(problem.rows, problem.classes), &arguments);
+    const bool keeps =
+        problem.settings.beta != 0 && problem.settings.stage == core::DistillationStage::kWhole;
+    const HeldRowKernels kernels = runtime().held_row_kernels(element_type(rows));
+    const Plan plan = plan_distillation(rows, keeps, submission.limits());
+    arguments.geometry = plan.geometry;
+    submission.launch_tasks(kernels.distill(arguments), plan, problem.rows, arguments);
   }
   sums.after_walk(problem.rows);
 }

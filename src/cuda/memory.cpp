@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "core/message.h"
 #include "cuda/devices.h"
 #include "softlane/cuda.h"
 #include "softlane/error.h"
@@ -18,6 +19,10 @@ struct DeviceMemory {
   std::vector<std::shared_ptr<void>> pending;
 };
 
+constexpr std::size_t kAlignment = 256;
+
+std::atomic<bool (*)(int)> capture_probe = nullptr;
+
 DeviceMemory& memory_of(int device) {
   // Never destroyed: a Buffer may outlive the static objects.
   static auto& all = *new std::vector<DeviceMemory>(device_count());
@@ -29,13 +34,23 @@ DeviceMemory& memory_of(int device) {
 Buffer::Buffer(std::size_t bytes, Stream stream) : bytes_(bytes), stream_(stream) {
   check_device("allocate", "device is", stream.device);
   if (bytes == 0) return;
+  if (stream.memory != nullptr) {
+    try {
+      data_ = static_cast<std::byte*>(stream.memory->allocate(bytes, kAlignment));
+    } catch (const std::bad_alloc&) {
+      core::fail<MemoryError>("CUDA", "could not allocate ", bytes, " bytes of scratch memory");
+    }
+    return;
+  }
   data_ = static_cast<std::byte*>(runtime().allocate(bytes, stream));
   memory_of(stream.device).bytes_in_use += bytes;
 }
 
 Buffer::~Buffer() {
   if (data_ == nullptr) return;
-  if (runtime().free(data_, stream_)) {
+  if (stream_.memory != nullptr) {
+    stream_.memory->deallocate(data_, bytes_, kAlignment);
+  } else if (runtime().free(data_, stream_)) {
     memory_of(stream_.device).bytes_in_use -= bytes_;
   } else {
     const int device = stream_.device;
@@ -52,11 +67,16 @@ void release_later(int device, std::shared_ptr<void> owner) {
 void release_pending(int device) {
   check_device("allocate", "device is", device);
   DeviceMemory& memory = memory_of(device);
+  {
+    const std::lock_guard lock(memory.mutex);
+    if (memory.pending.empty()) return;
+  }
+  const auto probe = capture_probe.load();
+  if (runtime().is_capturing({device}) || (probe != nullptr && probe(device))) return;
   // They are dropped outside the lock, as one may own more memory that has to wait.
   std::vector<std::shared_ptr<void>> owners;
   {
     const std::lock_guard lock(memory.mutex);
-    if (memory.pending.empty() || runtime().is_capturing({device})) return;
     owners.swap(memory.pending);
   }
   try {
@@ -66,6 +86,8 @@ void release_pending(int device) {
     throw;
   }
 }
+
+void set_capture_probe(bool (*is_capturing)(int device)) { capture_probe = is_capturing; }
 
 void copy_to_device(void* to, Stream stream, const void* from, std::size_t bytes) {
   if (bytes == 0) return;

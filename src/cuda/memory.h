@@ -10,8 +10,9 @@
 
 namespace softlane::cuda {
 
-/// Memory from the device's pool. It is allocated and freed in the order of its stream, so it may
-/// be destroyed as soon as the work that uses it has been queued there.
+/// Memory from its stream's resource, or else the device's pool. It is allocated and freed in the
+/// order of its stream, so it may be destroyed as soon as the work that uses it has been queued
+/// there.
 class Buffer {
  public:
   Buffer() = default;
@@ -46,8 +47,12 @@ class Buffer {
 /// Keeps `owner` until the next release_pending(). It makes no call to CUDA.
 void release_later(int device, std::shared_ptr<void> owner);
 
-/// If there are such owners, waits for the device and drops them.
+/// If there are such owners, waits for the device and drops them, unless a graph is being captured.
 void release_pending(int device);
+
+/// CUDA cannot be asked whether any stream is being captured. This is asked instead, for the
+/// streams of other libraries, before a wait that the caller has not asked for.
+void set_capture_probe(bool (*is_capturing)(int device));
 
 // Each copy is ordered with the streams that it names. The host's memory is free for other uses as
 // soon as it returns.

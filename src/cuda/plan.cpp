@@ -63,14 +63,20 @@ bool is_staged(const core::LoadStep& load, DType element) {
   return load.changes_values() && !(size_of(element) == 2 && is_scale_alone);
 }
 
+/// A walk has every tier. The others hold a row for several passes (kernels/held_row.h), so they
+/// neither split it nor have it in registers.
+enum class Family { kWalk, kDistillation, kSelection };
+
 class Planner {
  public:
-  Planner(const Problem& problem, const OpKernels& kernels, const Limits& limits)
+  Planner(const Problem& problem, Family family, const core::OpTraits& traits, Accuracy accuracy,
+          const Limits& limits)
       : problem_(problem),
-        traits_(kernels.traits),
+        family_(family),
+        traits_(traits),
         limits_(limits),
         element_(element_type(problem)),
-        is_fast_(kernels.accuracy == Accuracy::kFast),
+        is_fast_(accuracy == Accuracy::kFast),
         is_staged_(is_staged(problem.load, element_)),
         // The hardware's exponential is cheaper to take again than to find shared memory for.
         keeps_(traits_.keeps && !is_fast_ && problem.output.data != nullptr &&
@@ -78,9 +84,10 @@ class Planner {
         full_threads_(int64_t{limits.multiprocessors} * tuning::kFullThreads) {
     const auto size = static_cast<int64_t>(size_of(element_));
     const bool starts_are_aligned = all_matrices(problem, [&](const core::Matrix& matrix) {
-      return !moves_in_packs(matrix) || row_alignment(matrix) % kPackBytes == 0;
+      return !moves_in_packs(matrix) || has_aligned_rows(matrix);
     });
-    const int64_t most_before = starts_are_aligned ? 0 : kPackBytes - size;
+    const bool is_cut_at_start = family == Family::kSelection && problem.output.data == nullptr;
+    const int64_t most_before = starts_are_aligned || is_cut_at_start ? 0 : kPackBytes - size;
     packs_ = std::max<int64_t>(divide_up(problem.classes * size + most_before, kPackBytes), 1);
     // Halves need a second plane once they have become floats.
     loaded_planes_ = traits_.inputs + (is_staged_ && size == 2 ? 1 : 0);
@@ -88,24 +95,39 @@ class Planner {
   }
 
   Plan plan() const {
-    if (is_interleaved()) return across();
-    if (packs_ <= kWarpSize * kRegisterPacks) return short_rows();
+    if (!selects() && is_interleaved()) return across();
+    if (!selects() && packs_ <= kWarpSize * kRegisterPacks) return short_rows();
     if (traits_.sums == 0)
       return packs_ <= 2 * kMostThreads * kRegisterPacks ? held(1) : in_slices();
 
     const int64_t bytes = packs_ * kept_planes_ * kPackBytes;
     const int64_t for_speed = std::min(divide_up(full_threads_, problem_.rows * kMostThreads),
                                        bytes / (kMostThreads * tuning::kLeastThreadBytes));
-    const int cluster = power_of_two(std::max(divide_up(bytes, tuning::kBlockBytes), for_speed),
-                                     limits_.cluster_blocks);
-    // Rounding up to whole rounds of threads adds less than this.
-    const int slack =
-        kExchangeBytes + mailbox_bytes(cluster) + kept_planes_ * kMostThreads * kPackBytes;
-    return divide_up(bytes, cluster) + slack <= limits_.block_shared_bytes ? held(cluster)
-                                                                           : in_slices();
+    const int block_bytes = selects() ? tuning::kSelectionBlockBytes : tuning::kBlockBytes;
+    const int cluster =
+        power_of_two(std::max(divide_up(bytes, block_bytes), for_speed), limits_.cluster_blocks);
+    // In whole rounds of threads.
+    const int64_t planes = divide_up(packs_, int64_t{cluster} * kMostThreads) * kMostThreads *
+                           kPackBytes * kept_planes_;
+    return planes + bytes_beside(planes, cluster) <= limits_.block_shared_bytes ? held(cluster)
+                                                                                : in_slices();
   }
 
  private:
+  bool selects() const { return family_ == Family::kSelection; }
+
+  int one_mailbox_bytes(int cluster) const {
+    return mailbox_bytes(cluster, selects() ? kWideMailSlotBytes : kMailSlotBytes);
+  }
+
+  /// The shared memory that a block needs beside its planes.
+  int64_t bytes_beside(int64_t plane_bytes, int cluster) const {
+    const int64_t for_searches = SelectionArguments::kBins * sizeof(std::uint64_t) +
+                                 plane_bytes / kPackBytes * sizeof(std::uint16_t);
+    return kExchangeBytes + (family_ == Family::kWalk ? 1 : 2) * one_mailbox_bytes(cluster) +
+           (selects() ? for_searches : 0);
+  }
+
   bool moves_in_packs(const core::Matrix& matrix) const {
     return access_for(matrix, problem_.classes, element_) == Access::kPacks;
   }
@@ -124,38 +146,49 @@ class Planner {
   /// Completes a plan that holds its slices in shared memory.
   Plan in_shared_memory(Tier tier, int team, int cluster, int64_t slice_packs, int64_t slices,
                         int64_t parts) const {
-    const int threads = team > kWarpSize ? team : tuning::kWarpTierThreads;
+    const int threads = team > kWarpSize || selects() ? team : tuning::kWarpTierThreads;
     const auto plane_bytes = static_cast<int>(divide_up(slice_packs, team) * threads * kPackBytes);
-    const int other_bytes = kExchangeBytes + mailbox_bytes(cluster);
+    const auto other_bytes = static_cast<int>(bytes_beside(plane_bytes, cluster));
     const bool keeps = keeps_ && slices * parts == 1 &&
                        other_bytes + plane_bytes * kept_planes_ <= limits_.block_shared_bytes;
     const int all_planes = plane_bytes * (keeps ? kept_planes_ : loaded_planes_);
     return {tier,
             {team, cluster, static_cast<int>(slice_packs), static_cast<int>(slices),
-             static_cast<int>(parts), plane_bytes, kExchangeBytes + all_planes, is_staged_, keeps},
+             static_cast<int>(parts), plane_bytes, kExchangeBytes + all_planes,
+             one_mailbox_bytes(cluster), is_staged_, keeps},
             threads,
             other_bytes + all_planes};
   }
 
   Plan short_rows() const {
+    if (is_busy() && size_of(element_) == 2) {
+      const int few = power_of_two(
+          std::max<int64_t>(divide_up(packs_, thread_packs(tuning::kBusyThreadBytes, kept_planes_)),
+                            2),
+          kWarpSize);
+      if (packs_ > 2 * kRegisterPacks && problem_.rows * few >= full_threads_) {
+        return in_shared_memory(Tier::kBlock, few, 1, packs_, 1, 1);
+      }
+    }
     // Two threads at least, so that an access covers a whole sector.
     const int team = power_of_two(
         std::max(divide_up(packs_, kRegisterPacks), std::min<int64_t>(packs_, 2)), kWarpSize);
     const bool suits_registers = all_matrices(problem_, [&](const core::Matrix& matrix) {
       return moves_in_packs(matrix) && start_alike(matrix, problem_.inputs[0]);
     });
-    if (!suits_registers || (problem_.load.is_active() && !is_fast_)) {
+    if (family_ != Family::kWalk || !suits_registers || (problem_.load.is_active() && !is_fast_)) {
       return in_shared_memory(Tier::kBlock, team, 1, packs_, 1, 1);
     }
     return {Tier::kRegisters,
-            {team, 1, team * kRegisterPacks, 1, 1, 0, 0, is_staged_, keeps_},
+            {team, 1, team * kRegisterPacks, 1, 1, 0, 0, 0, is_staged_, keeps_},
             tuning::kWarpTierThreads,
             0};
   }
 
-  int held_thread_bytes() const {
-    if (traits_.sums > 1 && !is_fast_) return tuning::kLossThreadBytes;
-    return problem_.load.scaling.is_capped() ? tuning::kCappedThreadBytes : tuning::kThreadBytes;
+  /// Whether instructions rather than memory set the pace, so that a thread's set-up counts.
+  bool is_busy() const {
+    return family_ != Family::kWalk || (traits_.sums > 1 && !is_fast_) ||
+           problem_.load.scaling.is_capped();
   }
 
   Plan held(int cluster) const {
@@ -165,8 +198,11 @@ class Planner {
         std::min(divide_up(full_threads_, problem_.rows * cluster),
                  divide_up(packs, thread_packs(tuning::kLeastThreadBytes, kept_planes_)));
     // A block a little over its usual size keeps its usual threads.
-    const int64_t wanted = std::max(
-        divide_up(packs * 7 / 8, thread_packs(held_thread_bytes(), kept_planes_)), for_speed);
+    const int64_t wanted =
+        std::max(divide_up(packs * 7 / 8,
+                           thread_packs(is_busy() ? tuning::kBusyThreadBytes : tuning::kThreadBytes,
+                                        kept_planes_)),
+                 for_speed);
     const int least = cluster > 1 ? 2 * kWarpSize : kWarpSize;
     return in_shared_memory(cluster > 1 ? Tier::kCluster : Tier::kBlock,
                             power_of_two(std::max<int64_t>(wanted, least), kMostThreads), cluster,
@@ -177,7 +213,9 @@ class Planner {
   Plan divided(Tier whole, Tier split, int team, int64_t slice_packs) const {
     const int64_t slices = divide_up(packs_, slice_packs);
     const int64_t threads = problem_.rows * team;
-    int64_t parts = threads < full_threads_ ? divide_up(2 * full_threads_, threads) : 1;
+    int64_t parts = family_ == Family::kWalk && threads < full_threads_
+                        ? divide_up(2 * full_threads_, threads)
+                        : 1;
     // With nothing to join, parts cost nothing, and small ones keep all multiprocessors busy.
     if (traits_.sums == 0 && team > 1) parts = slices;
     const int64_t part_slices = divide_up(slices, std::min<int64_t>(parts, tuning::kMostParts));
@@ -186,7 +224,8 @@ class Planner {
   }
 
   Plan in_slices() const {
-    const bool is_split = traits_.sums == 0 || problem_.rows * kMostThreads < full_threads_;
+    const bool is_split = family_ == Family::kWalk &&
+                          (traits_.sums == 0 || problem_.rows * kMostThreads < full_threads_);
     const int thread_bytes = tuning::kThreadBytes / (is_split ? 2 : 1);
     return divided(Tier::kStreamed, Tier::kSplit, kMostThreads,
                    int64_t{kMostThreads} * thread_packs(thread_bytes, loaded_planes_));
@@ -199,7 +238,8 @@ class Planner {
   }
 
   const Problem& problem_;
-  const core::OpTraits& traits_;
+  Family family_;
+  core::OpTraits traits_;
   const Limits& limits_;
   DType element_;
   bool is_fast_;
@@ -243,7 +283,20 @@ bool is_skewed(const core::Matrix& matrix, const Problem& problem, DType element
 }
 
 Plan make_plan(const Problem& problem, const OpKernels& kernels, const Limits& limits) {
-  return Planner(problem, kernels, limits).plan();
+  return Planner(problem, Family::kWalk, kernels.traits, kernels.accuracy, limits).plan();
+}
+
+Plan plan_distillation(const Problem& problem, bool keeps, const Limits& limits) {
+  const core::OpTraits traits{.inputs = 2, .sums = 3, .keeps = keeps};
+  return Planner(problem, Family::kDistillation, traits, Accuracy::kExact, limits).plan();
+}
+
+Plan plan_selection(const Problem& problem, const Limits& limits) {
+  return Planner(problem, Family::kSelection, {}, Accuracy::kExact, limits).plan();
+}
+
+bool has_aligned_rows(const core::Matrix& matrix) {
+  return row_alignment(matrix) % kPackBytes == 0;
 }
 
 Plan join_plan(const Plan& walk) {

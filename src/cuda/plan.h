@@ -40,6 +40,15 @@ bool is_skewed(const core::Matrix& matrix, const core::Problem& problem, DType e
 /// For one row or more.
 Plan make_plan(const core::Problem& problem, const OpKernels& kernels, const Limits& limits);
 
+/// `keeps` says whether the divergence's pass leaves values on the chip for the gradient's.
+Plan plan_distillation(const core::Problem& problem, bool keeps, const Limits& limits);
+
+/// Each row gets a block or a cluster. Without an output, its packs are to be cut at class 0.
+Plan plan_selection(const core::Problem& problem, const Limits& limits);
+
+/// Whether every row starts a pack.
+bool has_aligned_rows(const core::Matrix& matrix);
+
 /// The plan for joining the parts of split rows.
 Plan join_plan(const Plan& walk);
 

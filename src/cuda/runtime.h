@@ -4,20 +4,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory_resource>
 #include <string>
 
 #include "cuda/arguments.h"
 #include "cuda/kernel.h"
 
 namespace softlane::cuda {
-
-/// A stream, which need not be softlane's. A null handle is the device's default stream.
-struct Stream {
-  int device = 0;
-  void* handle = nullptr;
-
-  friend bool operator==(const Stream&, const Stream&) = default;
-};
 
 /// What launches are planned by.
 struct Limits {
@@ -26,6 +20,20 @@ struct Limits {
   /// 1 on a card without clusters.
   int cluster_blocks;
   std::int64_t grid_blocks;
+};
+
+/// A stream, which need not be softlane's. A null handle is the device's default stream.
+struct Stream {
+  int device = 0;
+  void* handle = nullptr;
+  /// See Context::gpu_memory.
+  std::pmr::memory_resource* memory = nullptr;
+  /// Null, or lower ones than the device's, under which small inputs reach every tier.
+  const Limits* limits = nullptr;
+
+  friend bool operator==(const Stream& a, const Stream& b) {
+    return a.device == b.device && a.handle == b.handle;
+  }
 };
 
 struct LaunchShape {
@@ -55,6 +63,9 @@ class Runtime {
   virtual void synchronize(Stream stream) = 0;
   virtual bool is_capturing(Stream stream) = 0;
 
+  /// Runs `work`, in which this thread may allocate and wait although other streams are captured.
+  virtual void beside_captures(const std::function<void()>& work) = 0;
+
   /// What `later` is given from now on waits for what `earlier` has been given so far.
   virtual void order(Stream earlier, Stream later) = 0;
 
@@ -74,6 +85,7 @@ class Runtime {
                             Stream stream) = 0;
 
   virtual OpKernels kernels(core::OpKind op, DType element, Accuracy accuracy) = 0;
+  virtual HeldRowKernels held_row_kernels(DType element) = 0;
   virtual Kernel small_kernel(SmallKernel which) = 0;
   virtual void launch(Kernel kernel, const LaunchShape& shape, const void* arguments,
                       Stream stream) = 0;

@@ -5,7 +5,9 @@
 namespace softlane::cuda {
 
 Submission::Submission(Stream stream)
-    : stream_(stream), scope_(stream.device), limits_(runtime().limits(stream.device)) {
+    : stream_(stream),
+      scope_(stream.device),
+      limits_(stream.limits != nullptr ? *stream.limits : runtime().limits(stream.device)) {
   throw_if_label_was_bad(stream);
 }
 
@@ -36,11 +38,38 @@ StridedRows Submission::translate_rows(const core::Matrix& matrix) {
   return {{matrix.data, matrix.dtype, is_regular, translate(matrix.rows)}, matrix.classes.stride()};
 }
 
-LaunchShape Submission::block_per_row(std::int64_t rows, std::int64_t classes) const {
-  // Enough blocks to fill the card several times over, which bounds their scratch. A short row
-  // takes one warp, which needs no barriers.
-  return {std::min({rows, std::int64_t{32} * limits_.multiprocessors, limits_.grid_blocks}),
-          classes > 8 * kWarpSize ? kMostThreads : kWarpSize, 1, kExchangeBytes};
+Matrix Submission::translate(const core::Matrix& matrix, const core::Problem& problem,
+                             DType element) {
+  return {matrix.data,
+          matrix.dtype,
+          access_for(matrix, problem.classes, element),
+          is_skewed(matrix, problem, element),
+          translate(matrix.rows),
+          translate(matrix.classes)};
+}
+
+void Submission::translate(const core::Problem& problem, RowArguments& arguments) {
+  const DType element = element_type(problem);
+  arguments.rows = problem.rows;
+  arguments.classes = problem.classes;
+  arguments.inputs[0] = translate(problem.inputs[0], problem, element);
+  arguments.inputs[1] = translate(problem.inputs[1], problem, element);
+  arguments.has_output = problem.output.data != nullptr;
+  arguments.output = translate(problem.output, problem, element);
+}
+
+std::int64_t Submission::blocks_for(std::int64_t items, int per_block) const {
+  return std::min({(items - 1) / per_block + 1, std::int64_t{32} * limits_.multiprocessors,
+                   limits_.grid_blocks});
+}
+
+void Submission::launch_tasks(Kernel kernel, const Plan& plan, std::int64_t tasks,
+                              RowArguments& arguments) const {
+  arguments.geometry = plan.geometry;
+  for_each_grid(plan, tasks, limits_, [&](std::int64_t first_task, const LaunchShape& shape) {
+    arguments.first_task = first_task;
+    launch(kernel, shape, &arguments);
+  });
 }
 
 }  // namespace softlane::cuda

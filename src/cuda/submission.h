@@ -6,6 +6,7 @@
 #include "core/layout.h"
 #include "cuda/devices.h"
 #include "cuda/memory.h"
+#include "cuda/plan.h"
 
 namespace softlane::cuda {
 
@@ -29,8 +30,18 @@ class Submission {
   /// For a matrix whose classes are one dim.
   StridedRows translate_rows(const core::Matrix& matrix);
 
-  /// For a kernel whose blocks each take whole rows.
-  LaunchShape block_per_row(std::int64_t rows, std::int64_t classes) const;
+  /// One of a problem's arrays, for a kernel whose elements are of type `element`.
+  Matrix translate(const core::Matrix& matrix, const core::Problem& problem, DType element);
+
+  /// A problem's inputs and output.
+  void translate(const core::Problem& problem, RowArguments& arguments);
+
+  /// For a kernel that strides over `items`, of which a block takes `per_block` at a time.
+  std::int64_t blocks_for(std::int64_t items, int per_block) const;
+
+  /// Gives each task a team. `arguments` is the base of what the kernel takes.
+  void launch_tasks(Kernel kernel, const Plan& plan, std::int64_t tasks,
+                    RowArguments& arguments) const;
 
   void launch(Kernel kernel, const LaunchShape& shape, const void* arguments) const {
     runtime().launch(kernel, shape, arguments, stream_);

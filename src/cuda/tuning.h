@@ -11,12 +11,9 @@ inline constexpr int kWarpTierThreads = 128;
 /// so it should have 64 floats to show for them.
 inline constexpr int kThreadBytes = 256;
 
-/// The same for a loss with exact exponentials, whose set-up is twice as long.
-inline constexpr int kLossThreadBytes = 512;
-
-/// The same under a soft cap, where instructions set the pace. It is the most that leaves room for
-/// 16 warps on a multiprocessor of an H100.
-inline constexpr int kCappedThreadBytes = 352;
+/// The same where instructions set the pace: under a soft cap, in a loss with exact exponentials,
+/// and in sampling and distillation, each of whose passes ends in a reduction.
+inline constexpr int kBusyThreadBytes = 576;
 
 /// The same when there are too few rows to fill the card, and latency is all that counts.
 inline constexpr int kLeastThreadBytes = 64;
@@ -39,6 +36,14 @@ inline constexpr int kInterleavedRows = 8;
 
 /// A warp joins a row's parts, each thread some of them in turn.
 inline constexpr int kMostParts = 4096;
+
+/// A sampler's block, which has room for two on a multiprocessor.
+inline constexpr int kSelectionBlockBytes = 80 << 10;
+
+/// Top-p first looks among several times so many of the largest logits, which hold the nucleus of
+/// all but a flat row. A wrong guess costs one pass over the row.
+inline constexpr int kLeastNucleus = 32;
+inline constexpr int kClassesPerNucleusToken = 1024;
 
 /// The terms of a loss's sum that one thread takes before a second launch is worth its latency.
 inline constexpr int kTermsPerThread = 16;

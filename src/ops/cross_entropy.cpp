@@ -107,7 +107,7 @@ void run_on_gpu(const LossCall& call, const core::Folding& folding, const core::
     folding.fold(View(call.target.data(), DType::kInt8, call.target.shape()), positions);
     loss.label_positions = positions.axis;
   }
-  cuda::run_loss(problem, loss, scalar, {call.logits.device().index, context.stream});
+  cuda::run_loss(problem, loss, scalar, gpu_stream(call.logits.device(), context, Family::kLoss));
 }
 
 }  // namespace

@@ -124,10 +124,12 @@ void distillation_loss(const View& student, const View& teacher, const Distillat
 
   core::DistillationProblem problem;
   problem.settings = {
-      static_cast<core::DistillationStage>(stage.kind), options.beta,
+      static_cast<core::DistillationStage>(stage.kind),
+      options.beta,
       scaling_for(options.scale, options.softcap, options.temperature),
       scaling_for(options.teacher_scale, options.teacher_softcap, options.temperature),
-      stage.summaries != nullptr ? stage.summaries->shape()[0] : 0};
+      stage.summaries != nullptr ? stage.summaries->shape()[0] : 0,
+      results.entropy != nullptr || results.summary != nullptr};
   problem.rows = rows_of(student).numel();
   problem.classes = student.shape()[batch.size()];
   problem.is_double = any_double({&student, &teacher, results.loss, results.grad});

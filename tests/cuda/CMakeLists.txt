@@ -22,7 +22,8 @@ target_include_directories(softlane_on_host SYSTEM PRIVATE ${CUDAToolkit_INCLUDE
 target_link_libraries(softlane_on_host PRIVATE Boost::context ${CMAKE_DL_LIBS} ${SOFTLANE_RUNTIME_LIBRARIES})
 
 add_executable(cuda_tests
-  executor_test.cpp fast_math_test.cpp graph_test.cpp plan_test.cpp runtime_test.cpp traffic_test.cpp)
+  executor_test.cpp fast_math_test.cpp graph_test.cpp plan_test.cpp runtime_test.cpp
+  self_check_test.cpp traffic_test.cpp)
 target_include_directories(cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(cuda_tests PRIVATE -O0)
 softlane_batch(cuda_tests 6)

@@ -128,18 +128,19 @@ enum class Slip { kOpensLate, kSendsEarly, kReadsEarly, kEndsEarly, kExpectsMore
 template <Slip kSlip>
 void exchange_numbers(float* data, bool errs) {
   const auto slips = [&](Slip slip) { return errs && slip == kSlip; };
-  const int packs = slips(Slip::kExpectsMore) ? 2 : (slips(Slip::kExpectsLess) ? 0 : 1);
+  const int bytes = slips(Slip::kExpectsMore) ? 32 : (slips(Slip::kExpectsLess) ? 8 : 16);
   const int block = device::block_index();
   if (slips(Slip::kOpensLate)) device::arrive_at_cluster();
-  if (thread() == 0) device::open_mailbox(0, packs * kPackBytes);
+  if (thread() == 0) device::open_mailbox(0);
   if (!slips(Slip::kOpensLate)) device::arrive_at_cluster();
   if (!slips(Slip::kSendsEarly) || thread() != 0) device::wait_for_cluster();
   if (thread() != 0) return;
+  device::expect_mail(0, bytes);
   device::send(1 - block, 0, kPackBytes, {{static_cast<std::uint32_t>(10 + block)}});
   if (slips(Slip::kEndsEarly)) return;
-  if (!slips(Slip::kReadsEarly) || block == 0) device::await_mail(0);
+  if (!slips(Slip::kReadsEarly) || block == 0) device::await_mail(0, 0);
   device::store_global(data + block, static_cast<float>(device::load_shared(kPackBytes).word[0]));
-  if (slips(Slip::kReadsEarly) && block == 1) device::await_mail(0);
+  if (slips(Slip::kReadsEarly) && block == 1) device::await_mail(0, 0);
 }
 
 TEST_F(CudaExecutor, CatchesEachSlipInAClustersExchange) {
@@ -151,6 +152,39 @@ TEST_F(CudaExecutor, CatchesEachSlipInAClustersExchange) {
   expect_caught("more mail than", exchange_numbers<Slip::kExpectsLess>, 2);
   EXPECT_EQ(data()[0], 11);
   EXPECT_EQ(data()[1], 10);
+}
+
+TEST_F(CudaExecutor, CatchesMailOverWhatASlowWarpMayStillRead) {
+  const Body three_exchanges = [](float* /*data*/, bool errs) {
+    if (thread() == 0) {
+      device::open_mailbox(0);
+      device::open_mailbox(2 * kPackBytes);
+    }
+    device::arrive_at_cluster();
+    device::wait_for_cluster();
+    for (int exchange = 0; exchange < 3; ++exchange) {
+      const int mailbox = exchange % 2 * 2 * kPackBytes;
+      if (!errs || exchange != 1) device::sync_block();
+      if (thread() == 0) {
+        device::expect_mail(mailbox, kPackBytes);
+        device::send(1 - device::block_index(), mailbox, mailbox + kPackBytes, Raw{});
+      }
+      device::await_mail(mailbox, exchange / 2);
+      device::load_shared(mailbox + kPackBytes);
+    }
+  };
+  expect_caught("mail over what may still be read", three_exchanges, 2);
+}
+
+TEST_F(CudaExecutor, AtomicsRaceOnlyWithPlainAccesses) {
+  expect_caught("a race in shared memory", [](float* data, bool errs) {
+    if (thread() == 0) device::store_shared(0, 0U);
+    device::sync_block();
+    device::add_shared(0, device::popcount(device::ballot(thread() % 4 == 0)));
+    if (!errs) device::sync_block();
+    device::store_global(data + thread(), static_cast<float>(device::load_shared<unsigned>(0)));
+  });
+  EXPECT_EQ(data()[0], kThreads * 8);
 }
 
 TEST_F(CudaExecutor, SharedMemoryIsNanUntilACopyHasBeenWaitedFor) {

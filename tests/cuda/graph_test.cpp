@@ -8,6 +8,7 @@
 #include "cuda/devices.h"
 #include "global_memory.h"
 #include "softlane/cuda.h"
+#include "softlane/distillation.h"
 #include "softlane/head.h"
 #include "support/formats.h"
 #include "support/plan_shapes.h"
@@ -30,10 +31,10 @@ class Recorder {
   bool capture(F&& work) {
     cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal);
     EXPECT_NO_THROW(work(Context{.stream = stream_}));
-    cudaGraph_t graph = nullptr;
-    return cudaStreamEndCapture(stream_, &graph) == cudaSuccess &&
-           cudaGraphInstantiate(&graph_, graph, 0) == cudaSuccess;
+    return cudaStreamEndCapture(stream_, &captured_) == cudaSuccess && instantiate();
   }
+
+  bool instantiate() { return cudaGraphInstantiate(&graph_, captured_, 0) == cudaSuccess; }
 
   bool replay() const {
     return cudaGraphLaunch(graph_, stream_) == cudaSuccess &&
@@ -42,6 +43,7 @@ class Recorder {
 
  private:
   cudaStream_t stream_ = nullptr;
+  cudaGraph_t captured_ = nullptr;
   cudaGraphExec_t graph_ = nullptr;
 };
 
@@ -92,6 +94,57 @@ TEST(CudaGraphs, AHeadIsReplayedOnNewLabelsAndReportsABadOneLater) {
   EXPECT_THAT(cuda::check_errors,
               testing::ThrowsMessage<IndexError>(testing::HasSubstr("[2] is 4")));
   EXPECT_TRUE(std::isnan(loss.values()[0]));
+}
+
+TEST(CudaGraphs, SamplingAndDistillationAreReplayedOnNewLogits) {
+  for (const int device : {0, 1}) {
+    const cuda::DeviceScope scope(device);
+    constexpr std::int64_t kClasses = 60001;
+    const Array x(DType::kBFloat16, {1, kClasses});
+    const Array uniform(DType::kBFloat16, {1, kClasses}, {}, Values(kClasses, 0));
+    const Array history(DType::kInt64, {1, 1}, {}, {0});
+    const Array token(DType::kInt64, 1);
+    const Array best(DType::kInt64, {1, 2});
+    const Array values(DType::kFloat32, {1, 2});
+    const Array loss(DType::kFloat32, {});
+    Recorder recorder;
+    ASSERT_TRUE(recorder.capture([&](const Context& context) {
+      ops::sample(x, token, {}, {.top_p = 0.5, .history = history.view(), .presence_penalty = 9.0},
+                  {}, context);
+      ops::top_logprobs(x, values, best, 1.0, context);
+      ops::distillation_loss(uniform, x, {&loss.view()}, {}, nullptr, context);
+    }));
+    for (const std::int64_t other : {std::int64_t{77}, kClasses - 1}) {
+      Values logits(kClasses, -HUGE_VAL);
+      logits[0] = logits[other] = 1;
+      x.assign(logits);
+      ASSERT_TRUE(recorder.replay());
+      EXPECT_THAT(token.values(), testing::ElementsAre(other));
+      EXPECT_THAT(best.values(), testing::ElementsAre(0, other));
+      EXPECT_NEAR(loss.values()[0], std::log(kClasses / 2.0), 1e-5);
+    }
+  }
+}
+
+TEST(CudaGraphs, WithTheCallersScratchAGraphCanBeInstantiatedTwice) {
+  const Array logits(DType::kFloat32, {1, 4}, {}, Values(4, 0));
+  const Array label(DType::kInt64, 1, {}, {1});
+  const Array loss(DType::kFloat32, {});
+  const cuda::Buffer room(1 << 16, {0});
+  cuda::synchronize(0);
+  std::pmr::monotonic_buffer_resource own(room.data(), 1 << 16, std::pmr::null_memory_resource());
+  for (const bool has_own : {false, true}) {
+    Recorder recorder;
+    ASSERT_TRUE(recorder.capture([&](Context context) {
+      if (has_own) context.gpu_memory = &own;
+      ops::cross_entropy(logits, label, loss, {}, context);
+    }));
+    EXPECT_EQ(recorder.instantiate(), has_own);
+    ASSERT_TRUE(recorder.replay());
+    EXPECT_NEAR(loss.values()[0], std::log(4), 2e-7);
+  }
+  const Context without_room{.gpu_memory = std::pmr::null_memory_resource()};
+  EXPECT_THROW(ops::cross_entropy(logits, label, loss, {}, without_room), MemoryError);
 }
 
 TEST(CudaGraphs, ALossIsReplayedOnNewLogitsInEveryTier) {

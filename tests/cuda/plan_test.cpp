@@ -37,6 +37,49 @@ std::set<Tier> tiers_of(OpKind op, bool has_clusters) {
   return tiers;
 }
 
+/// For rows that start packs.
+core::Problem held_rows(DType dtype, const Dims& shape, int inputs) {
+  alignas(cuda::kPackBytes) static const char kAligned = 0;
+  const View view(&kAligned, dtype, shape);
+  core::Problem problem(shape[0], shape[1], dtype == DType::kFloat64);
+  for (int i = 0; i < inputs; ++i) core::Folding(view, 1U << 1U).fold(view, problem.inputs[i]);
+  return problem;
+}
+
+TEST(CudaPlan, AnH100HoldsAVocabularyForSamplingAndDistillation) {
+  for (const std::int64_t classes : {32768, 151936, 262144}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+      const Dims shape = {4096, classes};
+      EXPECT_EQ(cuda::plan_selection(held_rows(dtype, shape, 1), kH100).geometry.slices, 1);
+      EXPECT_EQ(cuda::plan_distillation(held_rows(dtype, shape, 2), true, kH100).geometry.slices,
+                1);
+    }
+  }
+  const Plan one = cuda::plan_selection(held_rows(DType::kBFloat16, {1, 151936}, 1), kH100);
+  EXPECT_EQ(one.geometry.cluster, 16);
+}
+
+TEST(CudaPlan, TheContractSuiteReachesEveryTierOfSamplingAndDistillation) {
+  const std::vector<Limits> machines[] = {{kH100},
+                                          {cuda::runtime().limits(0), cuda::runtime().limits(1)}};
+  for (const std::vector<Limits>& cards : machines) {
+    for (const DType dtype : kFloatTypes) {
+      std::set<Tier> sampled;
+      std::set<Tier> distilled;
+      for (const Limits& limits : cards) {
+        for (const Dims& shape : shapes_of_held_rows(limits, dtype, 1)) {
+          sampled.insert(cuda::plan_selection(held_rows(dtype, shape, 1), limits).tier);
+        }
+        for (const Dims& shape : shapes_of_held_rows(limits, dtype, 2)) {
+          distilled.insert(cuda::plan_distillation(held_rows(dtype, shape, 2), false, limits).tier);
+        }
+      }
+      EXPECT_EQ(sampled, (std::set{Tier::kBlock, Tier::kCluster, Tier::kStreamed}));
+      EXPECT_EQ(distilled, sampled);
+    }
+  }
+}
+
 TEST(CudaPlan, TheContractSuiteReachesEveryTierWithEveryOp) {
   for_each_op_and_type([](OpKind op, DType dtype) {
     std::set<Tier> reached;

@@ -55,3 +55,17 @@ def test_slow_kernels_are_reported(tmp_path):
         "has no PTX",
     ]:
         assert fault in done.stdout
+
+
+def test_a_build_for_an_rtx_50_does_not_spill(tmp_path):
+    source = SCRIPT.parents[1] / "src"
+    flags = ["-std=c++20", "-O3", "--fmad=false", "--expt-relaxed-constexpr", "-arch=sm_120"]
+    flags += [f"-I{source}", f"-I{source.parent}/include", "-DSOFTLANE_ELEMENT=BFloat16"]
+    flags += ["-Xptxas=--warn-on-spills", "-cubin", "-o", tmp_path / "walks.cubin"]
+    done = subprocess.run(
+        ["nvcc", *flags, source / "cuda/kernels/walks.cu"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stderr == ""

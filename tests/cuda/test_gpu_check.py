@@ -67,15 +67,23 @@ def test_all_stages_write_eight_files(check):
     ("trouble", "lost"),
     [
         ("compile", {0: "FAILED"}),
-        ("crash", {1: "FAILED", 3: "FAILED", 5: "FAILED"}),
-        ("hang", {2: "TIMED OUT"}),
+        ("crash", {2: "FAILED", 6: "FAILED"}),
+        ("hang", {3: "TIMED OUT"}),
     ],
 )
 def test_the_quick_stage_goes_on_after_a_step_that_does_not_pass(check, trouble, lost):
     status, verdicts, files = check("quick", trouble=trouble)
-    assert (status, verdicts) == (1, [lost.get(step, "passed") for step in range(7)])
+    assert (status, verdicts) == (1, [lost.get(step, "passed") for step in range(8)])
     assert "passed second" in files["contract.log"]
     assert ("one case" in files["bench.log"]) == (trouble == "hang")
+
+
+def test_the_quick_stages_limits_fit_its_deadline():
+    text = SCRIPT.read_text()
+    steps = re.findall(r"step \w+ (\d+)", re.search(r"(?s)stage_quick\(\) {.*?\n}", text)[0])
+    compiling, deadline = (re.search(p, text)[1] for p in (r">= 16 \? (\d+)", r"& deadline=(\d+)"))
+    assert len(steps) == 7
+    assert int(compiling) + sum(map(int, steps)) <= int(deadline)
 
 
 def test_an_unknown_stage_is_refused(check):

@@ -3,7 +3,7 @@
 
 #include "global_memory.h"
 #include "planning.h"
-#include "softlane/ops.h"
+#include "softlane/distillation.h"
 #include "support/array.h"
 #include "support/formats.h"
 
@@ -101,6 +101,33 @@ TEST(CudaTraffic, HalvesMoveInPacksUnderALoadStep) {
         EXPECT_GE(traffic.in_packs, 0.99 * bytes);
         EXPECT_LE(traffic.read + traffic.written, 1.02 * bytes);
       }
+    }
+  }
+}
+
+TEST(CudaTraffic, SamplingAndDistillationReadEachInputOnceInPacks) {
+  for (const std::int64_t classes : {32768, 151936, 262144}) {
+    Values values(classes);
+    for (std::int64_t c = 0; c < classes; ++c) values[c] = 9 * std::sin(c * c);
+    const auto row = [&] {
+      return Array(DType::kBFloat16, {1, classes}, {.at_start = true}, values);
+    };
+    const Array by_rank = row();
+    const Array by_mass = row();
+    const Array student = row();
+    const Array teacher = row();
+    const Array grad = row();
+    const Array token(DType::kInt64, 1);
+    const Array value(DType::kFloat32, 1);
+    ops::sample(by_rank, token, value.view(), {.top_k = std::int64_t{50}}, {});
+    ops::sample(by_mass, token, value.view(), {.temperature = 0.7, .top_p = 0.9}, {});
+    ops::distillation_loss(student, teacher, {&value.view(), &grad.view()},
+                           {.reduction = ops::Reduction::kNone});
+    cuda::synchronize(0);
+    for (const Array* const array : {&by_rank, &by_mass, &student, &teacher, &grad}) {
+      const Traffic traffic = cuda::host::find_allocation(array->view().data())->traffic;
+      EXPECT_EQ(array == &grad ? traffic.written : traffic.read, 2 * classes);
+      EXPECT_EQ(traffic.in_packs, 2 * classes);
     }
   }
 }

@@ -9,8 +9,10 @@ import pytest
 
 def pytest_ignore_collect(collection_path, config):
     is_real = config.getoption("--test-runtime") is None
-    left_out = "test_on_test_runtime.py" if is_real else "test_with_pytorch.py"
-    return collection_path.name == left_out or None
+    on_test_runtime = ("test_on_test_runtime.py", "test_broken_kernels.py")
+    return (
+        collection_path.name in (on_test_runtime if is_real else ["test_with_pytorch.py"]) or None
+    )
 
 
 def pytest_generate_tests(metafunc):

@@ -25,6 +25,8 @@ for name, result, arguments in [
     ("test_wait", c_bool, [c_int, c_void_p]),
     ("test_begin_capture", None, [c_void_p]),
     ("test_end_capture", c_void_p, [c_void_p]),
+    ("test_instantiate_again", c_bool, [c_void_p]),
+    ("test_break_kernels", None, [c_char_p]),
     ("test_launch_graph", c_bool, [c_void_p, c_void_p]),
 ]:
     getattr(hooks, name).restype, getattr(hooks, name).argtypes = result, arguments
@@ -168,6 +170,7 @@ class _Library:
         def replay(_pool=pool):
             assert hooks.test_launch_graph(graph, stream), "the graph cannot be launched"
 
+        replay.graph = graph
         return result, replay
 
 
@@ -219,6 +222,9 @@ def like_torch(monkeypatch):
         def is_inference(self):
             return True
 
+        def data_ptr(self):
+            return self.layout.ctypes.data
+
         def detach(self):
             return self
 
@@ -252,10 +258,12 @@ def like_torch(monkeypatch):
         Tensor=library.Array,
         strided=Strided(),
         float64=np.float64,
+        uint8=np.uint8,
         version=SimpleNamespace(hip=None),
         empty_strided=empty_strided,
         cuda=SimpleNamespace(
             device=device,
+            is_initialized=lambda: True,
             current_stream=lambda index: SimpleNamespace(cuda_stream=library.streams[index]),
         ),
     )

@@ -24,6 +24,20 @@ def test_a_captured_loss_is_replayed_on_new_logits(graph_library, classes):
         np.testing.assert_allclose(graph_library.get(grad), exact / 2, 1e-12)
 
 
+def test_a_tensor_may_be_made_during_a_capture_while_frees_are_pending(graph_library):
+    x = graph_library.put(np.zeros(4))
+    shared = [sl.from_dlpack(x)]
+
+    def work():
+        shared.clear()
+        shared.append(sl.empty(4, device="cuda:0"))
+        return sl.softmax(x)
+
+    result, replay = graph_library.capture(work)
+    replay()
+    assert graph_library.get(result).tolist() == [0.25] * 4
+
+
 def test_memory_that_was_shared_may_be_dropped_during_a_capture(graph_library):
     x = graph_library.put(np.zeros(4))
     namespace = sys.modules[type(x).__module__.partition(".")[0]]

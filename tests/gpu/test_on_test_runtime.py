@@ -52,6 +52,25 @@ def test_pytorchs_tensors_may_be_on_another_gpu_than_its_current_one(stand_ins, 
     assert sl.from_dlpack(x).tolist() == [0] * 4
 
 
+def test_a_captured_loss_takes_its_scratch_from_pytorch(stand_ins, monkeypatch):
+    torch = stand_ins.like_torch(monkeypatch)
+    x, labels = torch.put(np.zeros((2, 4))), torch.put([0, 1])
+    loss, replay = torch.capture(lambda: sl.cross_entropy(x, labels))
+    assert stand_ins.hooks.test_instantiate_again(replay.graph)
+    replay()
+    assert torch.get(loss) == pytest.approx(np.log(4))
+
+
+def test_memory_that_is_lent_to_an_unknown_stream_is_freed_after_a_wait():
+    sl.cuda.synchronize(0)
+    before = sl.cuda.memory_allocated(0)
+    for stream, held in [(1, 0), (-1, 16)]:
+        sl.zeros(4, device="cuda:0").__dlpack__(stream=stream)
+        assert sl.cuda.memory_allocated(0) == before + held
+    sl.cuda.synchronize(0)
+    assert sl.cuda.memory_allocated(0) == before
+
+
 def test_dropped_memory_is_given_back_by_the_next_call_that_needs_some(stand_ins, monkeypatch):
     jax = stand_ins.like_jax(monkeypatch)
     x = jax.put(np.zeros(4, np.float32))

@@ -63,6 +63,36 @@ def test_beyond_two_billion_rows_columns_and_elements(torch, shape):
     assert shape[1] == 2 or x[:, :-2].amax() == 0
 
 
+def test_a_step_of_a_patched_model_is_replayed_from_a_graph(torch, transformers):
+    import softlane.transformers  # noqa: PLC0415
+
+    config = transformers.LlamaConfig(
+        hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = transformers.LlamaForCausalLM(config).cuda()
+    ids = torch.randint(1000, (2, 128), device="cuda")
+    # transformers would look at the values of a mask of its own.
+    mask = torch.ones(2, 1, 128, 128, dtype=torch.bool, device="cuda").tril()
+
+    def step():
+        loss = model(ids, attention_mask=mask, labels=ids, use_cache=False).loss
+        return loss.detach(), torch.autograd.grad(loss, model.lm_head.weight)[0]
+
+    softlane.transformers.patch(model)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    fused = softlane.transformers.call_counts().softlane
+    with torch.cuda.graph(graph, stream=stream):
+        found = step()
+    assert softlane.transformers.call_counts().softlane == fused + 1
+    ids.random_(1000)
+    graph.replay()
+    softlane.transformers.unpatch(model)
+    torch.testing.assert_close(found, step(), rtol=1e-4, atol=1e-6)
+
+
 def test_a_result_too_large_for_the_device_is_a_memory_error(torch):
     x = torch.zeros(4, device="cuda")
     with pytest.raises(MemoryError):

@@ -121,8 +121,8 @@ def _dlpack(
         raise ValueError(
             f"__dlpack__: stream is {stream}, but must be a stream's handle, -1 or None"
         )
-    # -1 asks for no order, and 1 is the default stream, on which the tensor's work is queued.
-    consumer = stream if stream is not None and stream > 1 else 0
+    # 1 is the default stream, on which the tensor's work is queued.
+    consumer = 0 if stream is None or stream == 1 else stream
     source = self.detach().cpu() if is_moved else self.detach().clone() if copy else self
     capsule = _native.export_tensor(source, consumer).__dlpack__(max_version=max_version)
     return _native.finish_capsule(capsule, source is not self)

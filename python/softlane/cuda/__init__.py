@@ -19,6 +19,7 @@ __all__ = [
     "is_available",
     "memory_allocated",
     "memory_reserved",
+    "self_check",
     "synchronize",
 ]
 
@@ -50,6 +51,14 @@ def is_available() -> bool:
 def current_device() -> int:
     """Returns the index of the calling thread's current GPU, which softlane never changes."""
     return _native.cuda_current_device()
+
+
+def self_check(device: object = None) -> dict[str, str | None]:
+    """Returns what went wrong, or None, for each family of kernels in a GPU's self-check.
+
+    That runs once, at the device's first use or here, and compares small calls with the CPU's.
+    """
+    return _native.cuda_self_check(_index("self_check", device))
 
 
 def synchronize(device: object = None) -> None:

@@ -1,5 +1,7 @@
 """Which tensors the kernels take, and the dtypes and shapes that PyTorch gives results."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +16,29 @@ FLOATS_TEXT = "float16, bfloat16, float32 or float64"
 _MOST_DIMS = 63
 
 
+@functools.cache
+def _has_passed(device: int, family: str) -> bool:
+    if torch.version.hip is not None or not cuda.is_available():
+        return False
+    failure = cuda.self_check(device)[family]
+    if failure is not None:
+        warnings.warn(
+            f"softlane does not use its {family} kernels on cuda:{device}, as they have failed "
+            f"their self-check ({failure}). Results stay right, but gain no speed.",
+            stacklevel=1,
+        )
+    return failure is None
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_cuda() -> bool:
-    return torch.version.hip is None and cuda.is_available()
+def works_on_gpu(device: int, family: str) -> bool:
+    """Returns whether a family of kernels may be used there, and warns once if it has failed."""
+    return _has_passed(device, family)
+
+
+def runs_on(x: Tensor, family: str) -> bool:
+    """Returns whether a family of kernels may be used on the device of `x`."""
+    return bool(x.is_cpu or x.is_meta or (x.is_cuda and works_on_gpu(x.device.index, family)))
 
 
 def is_strided(x: Any) -> bool:
@@ -24,21 +46,21 @@ def is_strided(x: Any) -> bool:
     return type(x) in _compat.TENSOR_TYPES and x.layout == torch.strided and not x.is_nested
 
 
-def is_supported(x: Any) -> bool:
+def is_supported(x: Any, family: str = "softmax") -> bool:
     """Returns whether `x` is a tensor of a kind, device and dtype that the kernels take."""
     if not is_strided(x) or x.dtype not in FLOATS or x.ndim > _MOST_DIMS:
         return False
     # These two have no way to transform a custom derivative.
     if _compat.is_transformed() and (torch.compiler.is_compiling() or _compat.is_functionalizing()):
         return False
-    return bool(x.is_cpu or x.is_meta or (x.is_cuda and _has_cuda()))
+    return runs_on(x, family)
 
 
 def is_pytorchs_loss(
     x: Any, target: Any, weight: Any, ignore_index: int, smoothing: float, weight_type: Any = None
 ) -> bool:
     """Returns whether the kernel takes these arguments, and PyTorch would not refuse them."""
-    if not (is_supported(x) and is_strided(target) and target.device == x.device):
+    if not (is_supported(x, "loss") and is_strided(target) and target.device == x.device):
         return False
     shape = x.shape
     if not shape or 0 in shape or not 0 <= smoothing <= 1:

@@ -18,6 +18,8 @@ from softlane.torch._arguments import is_strided, is_supported, reduced_shape
 from softlane.torch._compat import is_direct
 from softlane.torch._library import flat, library, ops, packed
 
+_FAMILIES = {"loss": "loss", "token_logprobs": "loss", "distillation": "distillation"}
+
 
 def is_one_kernel() -> bool:
     """Returns whether nothing will differentiate or transform this backward pass."""
@@ -36,6 +38,7 @@ class Op:
         self.kernel = kernel = getattr(_operators, name)
         self.operator, self.reference = getattr(ops, name).default, getattr(_reference, name)
         self.tensors, self.check = tensors, check
+        self.family = _FAMILIES.get(name, "softmax")
         torch.library.register_autograd(
             self.operator,
             backward,
@@ -58,7 +61,9 @@ class Op:
     def needs_reference(self, arguments: Any) -> bool:
         """Returns whether the kernel cannot serve this call."""
         others = (x is None or is_strided(x) for x in arguments[1 : self.tensors])
-        return _compat.is_transformed() or not (is_supported(arguments[0]) and all(others))
+        return _compat.is_transformed() or not (
+            is_supported(arguments[0], self.family) and all(others)
+        )
 
     def by_reference(self, *arguments: Any) -> Any:
         """Checks the options, as no kernel will, and calls the reference."""

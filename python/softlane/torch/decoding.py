@@ -9,7 +9,7 @@ from softlane import _native
 from softlane._decoding import DecodingStatistics, TopLogits, all_filters
 from softlane._sampling import Sample
 from softlane.torch import _compat
-from softlane.torch._arguments import check_tensors, compute_type
+from softlane.torch._arguments import check_tensors, compute_type, runs_on
 from softlane.torch.sampling import as_option, empty_picks, seed_for
 
 
@@ -25,6 +25,9 @@ def _check_in_memory(op: str, **tensors: Tensor | None) -> None:
 class DecodingHead:
     """`softlane.DecodingHead` on PyTorch's threads and streams. Its results have no gradient."""
 
+    # Whether it works on the CPU, as the kernels cannot be used on its weight's device.
+    _is_away = False
+
     def __init__(
         self,
         weight: Tensor,
@@ -34,26 +37,33 @@ class DecodingHead:
         softcap: float | None = None,
     ) -> None:
         _check_in_memory("DecodingHead", weight=weight, bias=bias)
-        self._head = _native.torch_decoding_head(weight, bias, scale, softcap, None)
+        self._is_away = not runs_on(weight, "sampling")
+        self._head = _native.torch_decoding_head(*self._moved((weight, bias)), scale, softcap, None)
         self._classes = len(weight)
+
+    def _moved(self, values: Any, device: Any = "cpu") -> Any:
+        """Moves the tensors among the values, if the head works away from its device."""
+        if not self._is_away:
+            return values
+        return _compat.map_instances(Tensor, lambda x: x.to(device), values)
 
     @_compat.never_compiled  # type: ignore[untyped-decorator]
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns all of them, in float32, or in float64 for such a weight."""
         _check_in_memory("logits", hidden=hidden)
-        out = hidden.new_empty(
-            (*hidden.shape[:-1], self._classes), dtype=compute_type(hidden.dtype)
-        )
-        _native.torch_head_logits(self._head, hidden, out)
-        return out
+        x = self._moved(hidden)
+        out = x.new_empty((*x.shape[:-1], self._classes), dtype=compute_type(x.dtype))
+        _native.torch_head_logits(self._head, x, out)
+        return self._moved(out, hidden.device)
 
     @_compat.never_compiled  # type: ignore[untyped-decorator]
     def top_logits(self, hidden: Tensor, k: int) -> TopLogits:
         """Returns the `k` largest logits and their classes, in the order of `top_logprobs`."""
         _check_in_memory("top_logits", hidden=hidden)
-        indices, values = empty_picks(hidden, _native.torch_head_checked_k(self._head, hidden, k))
-        _native.torch_head_top_logits(self._head, hidden, values, indices)
-        return TopLogits(values, indices)
+        x = self._moved(hidden)
+        indices, values = empty_picks(x, _native.torch_head_checked_k(self._head, x, k))
+        _native.torch_head_top_logits(self._head, x, values, indices)
+        return TopLogits(*self._moved((values, indices), hidden.device))
 
     @_compat.never_compiled  # type: ignore[untyped-decorator]
     def sample(
@@ -68,10 +78,11 @@ class DecodingHead:
         """Returns what `softlane.torch.sample` gives for the logits, with any of its options."""
         _check_in_memory("sample", hidden=hidden)
         given = all_filters(options) | {"seed": seed_for(hidden, seed, generator), "offset": offset}
-        *filters, seeds, offsets = (as_option(*item, hidden.device) for item in given.items())
-        results = empty_picks(hidden)
-        _native.torch_head_sample(self._head, hidden, *results, filters, seeds, offsets)
-        return Sample(*results)
+        x, given = self._moved((hidden, given))
+        *filters, seeds, offsets = (as_option(*item, x.device) for item in given.items())
+        results = empty_picks(x)
+        _native.torch_head_sample(self._head, x, *results, filters, seeds, offsets)
+        return Sample(*self._moved(results, hidden.device))
 
     def statistics(self) -> DecodingStatistics:
         """Returns how its calls have run so far."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from softlane import _native, cuda
 from softlane._loss import LossConfig
 from softlane.torch import _autograd, _compat, _operators
-from softlane.torch._arguments import FLOATS, is_pytorchs_loss, result_type
+from softlane.torch._arguments import FLOATS, is_pytorchs_loss, result_type, runs_on
 
 _REDUCTIONS = ("none", "mean", "sum")
 # Where PyTorch has kernels of its own, whose calls are counted on their way there.
@@ -97,7 +97,8 @@ def _counted(name: str, key: str) -> Callable[..., Tensor]:
 def _logsumexp(pytorchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(keys: Any, x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
         places = {d % x.ndim for d in dim if -x.ndim <= d < x.ndim}
-        if x.dtype not in FLOATS or not 0 < len(places) == len(dim) or x.numel() == 0:
+        is_taken = x.dtype in FLOATS and runs_on(x, "softmax")
+        if not is_taken or not 0 < len(places) == len(dim) or x.numel() == 0:
             return pytorchs(keys, x, dim, keepdim)
         _counts["softlane"] += 1
         return _operators.scaled_logsumexp(x, None, dim, keepdim, x.dtype, None)

@@ -16,8 +16,8 @@ from torch import Tensor
 from softlane import _native
 from softlane._decoding import FILTERS, PENALTIES
 from softlane._sampling import Sample, TopLogprobs
-from softlane.torch._arguments import FLOATS, check_floating, check_tensors, compute_type
-from softlane.torch._compat import is_direct, is_transformed
+from softlane.torch._arguments import FLOATS, check_floating, check_tensors, compute_type, runs_on
+from softlane.torch._compat import is_direct, is_transformed, map_instances
 from softlane.torch._library import library, operator, ops
 from softlane.torch._operators import result_like
 from softlane.torch.functional import log_softmax
@@ -153,6 +153,7 @@ def _call(
         and not penalties
         and {*map(type, options.values())} <= {int, float}
         and is_direct(logits)
+        and runs_on(logits, "sampling")
     ):
         return kernel(logits, *first, (), *options.values())
     check_tensors(op, logits=logits)
@@ -163,6 +164,11 @@ def _call(
         by_row.append(given if isinstance(given, Tensor) else None)
         numbers.append(0 if isinstance(given, Tensor) else given)
     by_row += penalties
+    if not runs_on(logits, "sampling"):
+        # PyTorch has no function with these rules and seeds, so the CPU's kernel stands in.
+        by_row = [x if x is None else x.cpu() for x in by_row]
+        found = getattr(ops, kernel.__name__)(logits.detach().cpu(), *first, by_row, *numbers)
+        return map_instances(Tensor, lambda x: x.to(logits.device), found)
     if torch.compiler.is_compiling() or not is_direct(logits, *by_row):
         return getattr(ops, kernel.__name__)(logits.detach(), *first, by_row, *numbers)
     return kernel(logits, *first, by_row, *numbers)

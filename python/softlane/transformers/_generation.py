@@ -178,7 +178,7 @@ def members_for(base: Any) -> dict[str, Any]:
         reason = None
         if base._sample is not transformers.GenerationMixin._sample or config is None:
             reason = "it has a decoding loop of its own"
-        elif not is_supported(input_ids.new_empty(0, dtype=torch.float32)):
+        elif not is_supported(input_ids.new_empty(0, dtype=torch.float32), "sampling"):
             reason = f"softlane cannot use {input_ids.device}"
         if reason is not None:
             if config is None or config.do_sample:

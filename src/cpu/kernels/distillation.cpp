@@ -78,9 +78,23 @@ class Pair {
   explicit Pair(const DistillationJob& job)
       : student_(job.problem.student, job.problem.settings.student, job, array(job, 0)),
         teacher_(job.problem.teacher, job.problem.settings.teacher, job, array(job, 1)),
+        scaler_(job.problem.settings.student),
         job_(job),
         quads_((job.problem.classes + Q::kSize - 1) / Q::kSize),
         kept_(array(job, 2)) {}
+
+  static constexpr bool leads() { return true; }
+
+  template <class T>
+  static void share(T& /*value*/) {}
+
+  SOFTLANE_INLINE Q through_cap(const Q& gradient, const Q& student) const {
+    return scaler_.is_capped() ? scaler_.through_cap(gradient, student) : gradient;
+  }
+
+  void normalize(core::DistillationSummary& row) {
+    core::find_normalizers(*this, job_.problem.settings.has_entropy, row);
+  }
 
   core::Sums<2> maxima() const {
     Vec<Real> student = -core::infinity<Vec<Real>>();
@@ -95,7 +109,7 @@ class Pair {
   }
 
   template <int N, bool kKeeps = false, class F>
-  [[gnu::noinline]] core::Sums<N> sum(const F f) {
+  [[gnu::noinline]] core::Sums<N> sum(bool /*has_offset*/, const F f) {
     QuadSum<Real> sums[N];
     has_kept_ = kKeeps && job_.problem.grad.data != nullptr;
     for (int64_t i = 0; i < quads_; ++i) {
@@ -117,12 +131,12 @@ class Pair {
   }
 
   template <int N, class F>
-  core::Sums<N> sum_and_keep(const F& f) {
-    return sum<N, true>(f);
+  core::Sums<N> sum_and_keep(bool has_offset, const F& f) {
+    return sum<N, true>(has_offset, f);
   }
 
   template <class G, class F>
-  [[gnu::noinline]] void store(const G g, const F f) const {
+  [[gnu::noinline]] void store(Real /*least*/, const G g, const F f) const {
     const core::Matrix& grad = job_.problem.grad;
     const int64_t classes = job_.problem.classes;
     std::byte* const row = grad.data + grad.rows.offset(job_.row);
@@ -153,6 +167,7 @@ class Pair {
 
   LoadedRow<Real> student_;
   LoadedRow<Real> teacher_;
+  core::Scaler<Real> scaler_;
   const DistillationJob& job_;
   int64_t quads_;
   Real* kept_;

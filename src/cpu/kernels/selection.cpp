@@ -129,6 +129,8 @@ class Row {
     return {core::normalized(below / peak_ + (all_maxima - 1))};
   }
 
+  double mass_from(Real threshold) { return 1 + weigh(threshold).rest.hi; }
+
   Real threshold_for(double mass, Real lowest) {
     const int64_t count = pack<true>(lowest);
     store<Real>(values_ + count, Q(max_));

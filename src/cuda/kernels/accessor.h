@@ -17,17 +17,22 @@ struct ClassValues {
   const std::byte* weights;
 };
 
-template <class T, int kInputs, Accuracy kAccuracy>
+/// With kLooksForMaximum, a pack is searched for the maximum before its entries are counted. That
+/// pays if a thread has many packs.
+template <class T, int kInputs, Accuracy kAccuracy, bool kLooksForMaximum>
 class Accessor {
  public:
   using Value = Pack<T, kAccuracy>;
   using Real = typename Value::Real;
 
-  /// `first` is input 0 after the load step.
+  /// `first` is input 0 after the load step. Few threads have a pack that `may_hold_maximum`.
   template <class Holder>
   SOFTLANE_INLINE Accessor(const Pack<T>& first, const Holder& holder, int slot, int position,
-                           const ClassValues& classes)
-      : position_(position), span_(holder.span), classes_(classes) {
+                           const ClassValues& classes, bool may_hold_maximum)
+      : position_(position),
+        span_(holder.span),
+        classes_(classes),
+        may_hold_maximum_(may_hold_maximum) {
     inputs_[0] = Value(first);
     SOFTLANE_UNROLL
     for (int i = 1; i < kInputs; ++i) inputs_[i] = Value(decode<T>(holder.input(i, slot)));
@@ -39,6 +44,11 @@ class Accessor {
   }
   SOFTLANE_INLINE void keep(const Value& values) const { kept_ = values; }
   SOFTLANE_INLINE Value kept() const { return kept_; }
+
+  template <class R>
+  SOFTLANE_INLINE bool may_hold_maximum(const Value& x, const R& top) const {
+    return may_hold_maximum_ && !(kLooksForMaximum && largest_of(x.lane[0], x) < top.lane[0]);
+  }
 
   SOFTLANE_INLINE Value class_weight() const {
     const std::byte* const first = classes_.weights + position_ * int{sizeof(Real)};
@@ -58,8 +68,10 @@ class Accessor {
     return static_cast<unsigned>(classes_.label - position_) < Value::kSize;
   }
 
+  SOFTLANE_INLINE bool has_padding() const { return !span_.has_all(position_, Value::kSize); }
+
   SOFTLANE_INLINE Value without_padding(const Value& x) const {
-    if (span_.has_all(position_, Value::kSize)) [[likely]] {
+    if (!has_padding()) [[likely]] {
       return x;
     }
     return Value::generate([&](int i) { return span_.has(position_ + i) ? x.lane[i] : Real{0}; });
@@ -71,6 +83,7 @@ class Accessor {
   int position_;
   Span span_;
   ClassValues classes_;
+  bool may_hold_maximum_;
 };
 
 /// One thread's share of an op's sums over a slice.
@@ -95,17 +108,25 @@ class Sums {
 
   template <class V>
   SOFTLANE_INLINE void add(int i, const V& terms) {
-    const auto pair = [&](int k) { return terms.lane[k] + terms.lane[k + 1]; };
     if constexpr (kIsExact) {
       SOFTLANE_UNROLL
       for (int k = 0; k < V::kSize; k += 2) {
-        const auto next = core::fast_two_sum(sums_[i].hi, pair(k));
+        const auto next = core::fast_two_sum(sums_[i].hi, terms.lane[k] + terms.lane[k + 1]);
         sums_[i] = {next.hi, sums_[i].lo + next.lo};
       }
     } else {
-      static_assert(V::kSize == 8);
-      sums_[i] += (pair(0) + pair(2)) + (pair(4) + pair(6));
+      sums_[i] += sum_of_lanes(terms);
     }
+  }
+
+  /// For a whole pack of halves of one mass, a power of two: sum i takes their mass, and the next
+  /// one their terms. Those are mostly exact, so they are added up before they are compensated.
+  template <class V>
+  SOFTLANE_INLINE void add_even_spread(int i, Real mass,
+                                       const V& terms) requires(kIsExact&& V::kSize == 8) {
+    sums_[i].hi += mass * V::kSize;
+    const auto next = core::fast_two_sum(sums_[i + 1].hi, sum_of_lanes(terms));
+    sums_[i + 1] = {next.hi, sums_[i + 1].lo + next.lo};
   }
 
   /// Each addition is skipped by a predicate, which takes one instruction less than a selection.

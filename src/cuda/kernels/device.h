@@ -17,9 +17,20 @@
 
 namespace softlane::cuda::device {
 
+/// The blocks that a kernel's registers must leave room for. An RTX 50 has shared memory for fewer,
+/// and its code needs more registers.
+constexpr int resident_blocks(int usual) {
+#if __CUDA_ARCH__ >= 1200
+  if (usual > 1) return usual - 1;
+#endif
+  return usual;
+}
+
 template <class K>
-__global__ __launch_bounds__(kMostThreads, K::kBlocksPerMultiprocessor) void kernel(
-    const __grid_constant__ typename K::Arguments arguments) {
+__global__ __launch_bounds__(
+    kMostThreads,
+    resident_blocks(K::kBlocksPerMultiprocessor)) void kernel(const __grid_constant__
+                                                              typename K::Arguments arguments) {
   K::run(arguments);
 }
 
@@ -62,6 +73,9 @@ SOFTLANE_INLINE T shuffle_xor(const T& value, int lanes) {
   for (std::uint32_t& word : words.word) word = __shfl_xor_sync(~0U, word, lanes);
   return core::bits_as<T>(words);
 }
+
+/// A bit for each lane, which is its `flag`.
+SOFTLANE_INLINE std::uint32_t ballot(bool flag) { return __ballot_sync(~0U, flag); }
 
 SOFTLANE_INLINE void sync_warp() { __syncwarp(); }
 SOFTLANE_INLINE void sync_block() { __syncthreads(); }
@@ -124,13 +138,21 @@ SOFTLANE_INLINE int shared_start() {
   return static_cast<int>(__cvta_generic_to_shared(shared));
 }
 
-SOFTLANE_INLINE Raw load_shared(int address) {
-  Raw pack;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
-               : "r"(address)
-               : "memory");
-  return pack;
+/// T is a pack, or an unsigned integer of 16 or 64 bits.
+template <class T = Raw>
+SOFTLANE_INLINE T load_shared(int address) {
+  T x;
+  if constexpr (std::is_same_v<T, Raw>) {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
+                 : "r"(address)
+                 : "memory");
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.shared.b64 %0, [%1];" : "=l"(x) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared.b16 %0, [%1];" : "=h"(x) : "r"(address) : "memory");
+  }
+  return x;
 }
 
 SOFTLANE_INLINE void store_shared(int address, const Raw& pack) {
@@ -139,51 +161,78 @@ SOFTLANE_INLINE void store_shared(int address, const Raw& pack) {
                : "memory");
 }
 
+SOFTLANE_INLINE void store_shared(int address, std::uint16_t x) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(x) : "memory");
+}
+
+/// Adds to a word atomically, and returns what it was.
+SOFTLANE_INLINE std::uint32_t add_shared(int address, std::uint32_t x) {
+  std::uint32_t old;
+  asm volatile("atom.shared.add.u32 %0, [%1], %2;" : "=r"(old) : "r"(address), "r"(x) : "memory");
+  return old;
+}
+
 // A mailbox is an mbarrier at `mailbox` in shared memory, which counts the bytes that the blocks of
 // the cluster send. Unlike a cluster's barrier that orders memory, it needs no device-wide fence.
 
-/// One thread calls this, before arrive_at_cluster(). The mailbox is full after `bytes` bytes.
-SOFTLANE_INLINE void open_mailbox([[maybe_unused]] int mailbox, [[maybe_unused]] int bytes) {
+/// One thread calls this, before arrive_at_cluster().
+SOFTLANE_INLINE void open_mailbox([[maybe_unused]] int mailbox) {
 #if SOFTLANE_HAS_CLUSTERS
   asm volatile(
       "mbarrier.init.shared::cta.b64 [%0], 1;\n\t"
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n\t"
-      "fence.mbarrier_init.release.cluster;" ::"r"(mailbox),
-      "r"(bytes)
+      "fence.mbarrier_init.release.cluster;" ::"r"(mailbox)
       : "memory");
 #endif
 }
 
-/// Writes to the address `to` in the block that has `rank` in the cluster. Call wait_for_cluster()
-/// first.
+/// One thread calls this for each use of the mailbox, which is then full after `bytes` bytes. They
+/// may have begun to arrive.
+SOFTLANE_INLINE void expect_mail([[maybe_unused]] int mailbox, [[maybe_unused]] int bytes) {
+#if SOFTLANE_HAS_CLUSTERS
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mailbox), "r"(bytes)
+               : "memory");
+#endif
+}
+
+/// Writes a pack or a uint64 to the address `to` in the block that has `rank` in the cluster. Call
+/// wait_for_cluster() first.
+template <class T = Raw>
 SOFTLANE_INLINE void send([[maybe_unused]] int rank, [[maybe_unused]] int mailbox,
-                          [[maybe_unused]] int to, [[maybe_unused]] const Raw& pack) {
+                          [[maybe_unused]] int to, [[maybe_unused]] const T& x) {
 #if SOFTLANE_HAS_CLUSTERS
   const auto remote = [rank](int local) {
     unsigned address;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(local), "r"(rank));
     return address;
   };
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(remote(to)),
-      "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
-      "r"(remote(mailbox))
-      : "memory");
+  if constexpr (std::is_same_v<T, Raw>) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+        "[%5];" ::"r"(remote(to)),
+        "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]), "r"(remote(mailbox))
+        : "memory");
+  } else {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+            remote(to)),
+        "l"(x), "r"(remote(mailbox))
+        : "memory");
+  }
 #endif
 }
 
-/// Waits until this block's mailbox is full. The block must not end before that.
-SOFTLANE_INLINE void await_mail([[maybe_unused]] int mailbox) {
+/// Waits until this block's mailbox is full, in the use that `use` counts from 0. The block must
+/// not end before that.
+SOFTLANE_INLINE void await_mail([[maybe_unused]] int mailbox, [[maybe_unused]] int use) {
 #if SOFTLANE_HAS_CLUSTERS
   unsigned is_full;
   do {
     asm volatile(
         "{\n\t.reg .pred full;\n\t"
-        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%1], 0;\n\t"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%1], %2;\n\t"
         "selp.u32 %0, 1, 0, full;\n\t}"
         : "=r"(is_full)
-        : "r"(mailbox)
+        : "r"(mailbox), "r"(use & 1)
         : "memory");
   } while (is_full == 0);
 #endif
@@ -265,6 +314,12 @@ SOFTLANE_INLINE double cos_pi(double x) { return cospi(x); }
 
 /// Rounded down.
 SOFTLANE_INLINE int log2(int x) { return 31 - __clz(x); }
+
+// As in <bit>.
+
+SOFTLANE_INLINE int popcount(std::uint32_t x) { return __popc(x); }
+SOFTLANE_INLINE int bit_width(std::uint32_t x) { return 32 - __clz(static_cast<int>(x)); }
+SOFTLANE_INLINE int bit_width(std::uint64_t x) { return 64 - __clzll(static_cast<long long>(x)); }
 
 /// Bits `shift` to `shift` + 31 of the two words, for a shift below 32.
 SOFTLANE_INLINE std::uint32_t funnel(std::uint32_t low, std::uint32_t high, int shift) {

@@ -73,6 +73,23 @@ SOFTLANE_INLINE Real largest_of(Real first, const V& others) {
   return first;
 }
 
+/// Added in pairs.
+template <class V>
+SOFTLANE_INLINE typename V::Real sum_of_lanes(V x) {
+  SOFTLANE_UNROLL
+  for (int step = 1; step < V::kSize; step *= 2) {
+    SOFTLANE_UNROLL
+    for (int i = 0; i < V::kSize; i += 2 * step) x.lane[i] += x.lane[i + step];
+  }
+  return x.lane[0];
+}
+
+template <core::Half T>
+SOFTLANE_INLINE float larger_of_pair(std::uint32_t pair) {
+  const Pack<T> x = decode<T>({{pair}});
+  return device::maximum(x.lane[0], x.lane[1]);
+}
+
 /// The largest element of several packs. Halves are compared two at a time, as they are stored.
 template <class T>
 class RunningMaximum {
@@ -100,8 +117,7 @@ class RunningMaximum {
 
   SOFTLANE_INLINE Real value() const {
     if constexpr (core::Half<T>) {
-      const Pack<T> x = decode<T>({{largest_}});
-      return device::maximum(x.lane[0], x.lane[1]);
+      return larger_of_pair<T>(largest_);
     } else {
       return largest_;
     }
@@ -110,6 +126,19 @@ class RunningMaximum {
  private:
   std::conditional_t<core::Half<T>, std::uint32_t, Real> largest_;
 };
+
+template <class T>
+SOFTLANE_INLINE core::ComputeType<T> largest_in(const Raw& raw) {
+  if constexpr (core::Half<T>) {
+    std::uint32_t pair = raw.word[0];
+    SOFTLANE_UNROLL
+    for (int i = 1; i < Raw::kWords; ++i) pair = device::maximum_of_pairs<T>(pair, raw.word[i]);
+    return larger_of_pair<T>(pair);
+  } else {
+    const Pack<T> x = decode<T>(raw);
+    return largest_of(x.lane[0], x);
+  }
+}
 
 SOFTLANE_INLINE std::int64_t offset_of(const Axis& axis, std::int64_t index) {
   std::int64_t offset = 0;

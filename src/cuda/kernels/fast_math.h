@@ -26,8 +26,23 @@ SOFTLANE_INLINE FastLanes<I...> scaled_exp(const FastLanes<I...>& x, const FastL
 }
 
 /// Taken as the terms are, so that the error of log2(e) grows only with their distance from it.
-SOFTLANE_INLINE core::DoubleWord<FastLanes<0>> peak_of(const core::Shift<FastLanes<0>>& shift) {
+template <int... I>
+SOFTLANE_INLINE core::DoubleWord<FastLanes<I...>> peak_of(
+    const core::Shift<FastLanes<I...>>& shift) {
   return core::double_word(core::shifted_exp(shift, core::saturate(shift.max)));
+}
+
+/// For a quotient that is in range. A step of Newton's method leaves it correctly rounded but for
+/// about one in 2^23, and a second step for all (Markstein).
+template <class T, Accuracy kAccuracy, int... I>
+SOFTLANE_INLINE LanesOf<T, kAccuracy, I...> moderate_quotient(const LanesOf<T, kAccuracy, I...>& x,
+                                                              T divisor, T inverse) {
+  using V = LanesOf<T, kAccuracy, I...>;
+  const auto refined = [&](const V& q) SOFTLANE_INLINE_LAMBDA {
+    return mul_add(mul_add(q, V(-divisor), x), V(inverse), q);
+  };
+  const V nearly = refined(x * V(inverse));
+  return kAccuracy == Accuracy::kFast ? nearly : refined(nearly);
 }
 
 /// The instruction that gives x can clamp it for free.

@@ -9,6 +9,7 @@
 //   load(i, memory, padding)       starts to fetch the slice of input i
 //   await()                        ends the fetches
 //   for_each_pack(f)               calls f(slot, position) for this thread's packs
+//   for_each_end_pack(f)           the same, at least for those that the row does not fill
 //   input(i, slot)                 a pack as it was loaded
 //   keep(slot, values), kept(slot) a pack in the compute type, which may take the place of input 0
 //   store(memory, position, values)
@@ -39,6 +40,11 @@ class InRegisters {
       const int position = (slot * team_.threads() + team_.rank()) * V::kSize;
       if (position < span.end) f(slot, position);
     }
+  }
+
+  template <class F>
+  SOFTLANE_INLINE void for_each_end_pack(F&& f) const {
+    for_each_pack(f);
   }
 
   template <class F>
@@ -94,6 +100,16 @@ class InSharedMemory {
   }
 
   template <class F>
+  SOFTLANE_INLINE void for_each_end_pack(F&& f) const {
+    if (span.begin == 0 && span.end % V::kSize == 0) return;
+    Cursor at = first();
+    if (at.position >= span.end) return;
+    f(at.slot, at.position);
+    advance(at, (span.end - 1 - at.position) >> device::log2(team_.threads() * V::kSize));
+    f(at.slot, at.position);
+  }
+
+  template <class F>
   SOFTLANE_INLINE static void for_each_input(F&& f) {
     SOFTLANE_NO_UNROLL
     for (int i = 0; i < kInputs; ++i) f(i);
@@ -128,6 +144,11 @@ class InSharedMemory {
 
   SOFTLANE_INLINE Raw input(int i, int slot) const {
     return device::load_shared(i * plane_bytes_ + slot);
+  }
+
+  /// For a team that is the whole block, and after a barrier: any thread's pack of input 0.
+  SOFTLANE_INLINE static Raw pack_at(int index) {
+    return device::load_shared(device::shared_start() + kExchangeBytes + index * kPackBytes);
   }
 
   SOFTLANE_INLINE void keep(int slot, const V& values) const {

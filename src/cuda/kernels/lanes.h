@@ -16,6 +16,7 @@ struct LanesOf {
   using Real = T;
   using V = LanesOf;
   static constexpr int kSize = sizeof...(I);
+  static constexpr bool kHasFastExp = kAccuracy == Accuracy::kFast;
 
   T lane[kSize];
 

@@ -152,13 +152,17 @@ SOFTLANE_INLINE Real stage_logits(const WalkArguments& a, std::int64_t row, cons
   using V = Pack<T>;
   const Span& span = holder.span;
   Real largest = -core::infinity<Real>();
-  const auto stage = [&](auto&& step) SOFTLANE_INLINE_LAMBDA {
+  const auto padded = [&](const V& x, int position) SOFTLANE_INLINE_LAMBDA {
+    if (span.has_all(position, V::kSize)) [[likely]] {
+      return x;
+    }
+    return V::generate([&](int i) { return span.has(position + i) ? x.lane[i] : padding; });
+  };
+  const auto stage = [&](auto&& step, bool pads = true) SOFTLANE_INLINE_LAMBDA {
     Holder::await();
     holder.for_each_pack([&](int slot, int position) SOFTLANE_INLINE_LAMBDA {
       V x = step(decode<T>(holder.input(0, slot)), position);
-      if (!span.has_all(position, V::kSize)) [[unlikely]] {
-        x = V::generate([&](int i) { return span.has(position + i) ? x.lane[i] : padding; });
-      }
+      if (pads) x = padded(x, position);
       holder.keep(slot, x);
       largest = largest_of(largest, x);
     });
@@ -176,9 +180,16 @@ SOFTLANE_INLINE Real stage_logits(const WalkArguments& a, std::int64_t row, cons
     }
   }
   // Only a loss may have a cap.
-  stage([&](const V& x, int /*position*/) SOFTLANE_INLINE_LAMBDA {
-    return Op::kTraits.has_target ? scaling(x) : x * V(scaling.factor());
-  });
+  if (Op::kTraits.has_target && scaling.is_capped()) {
+    stage([&](const V& x, int /*position*/) SOFTLANE_INLINE_LAMBDA { return scaling(x); }, false);
+    // The padding has become the least capped value, and so has not changed the largest.
+    holder.for_each_end_pack([&](int slot, int position) SOFTLANE_INLINE_LAMBDA {
+      holder.keep(slot, padded(holder.kept(slot), position));
+    });
+  } else {
+    stage([&](const V& x, int /*position*/)
+              SOFTLANE_INLINE_LAMBDA { return x * V(scaling.factor()); });
+  }
   return largest;
 }
 

@@ -1,28 +1,44 @@
-// Penalties and masks on a GPU. A block takes a row, and class c is always the work of thread
-// c % threads. Each thread reads the whole history for its own classes, so none waits for another.
+// Penalties and masks on a GPU. A block takes a piece of a row. Its threads share the history
+// between them, and count the piece's tokens in shared memory.
 #pragma once
 
+#include "cuda/kernels/fast_math.h"
 #include "cuda/kernels/labels.h"
-#include "cuda/kernels/selection.h"
+#include "cuda/kernels/team.h"
 
 namespace softlane::cuda {
 
 template <class Real>
 struct Penalize {
   using Arguments = PenaltyArguments;
-  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kBlocksPerMultiprocessor = 2;
 
   SOFTLANE_INLINE static void run(const Arguments& a) {
+    Team team(kMostThreads, 1);
+    const std::int64_t classes = a.logits.columns;
+    const std::int64_t pieces = (classes + Arguments::kPieceSize - 1) / Arguments::kPieceSize;
     SOFTLANE_NO_UNROLL
-    for (std::int64_t row = device::block_index(); row < a.logits.rows;
-         row += device::grid_blocks()) {
-      auto* const x = reinterpret_cast<Real*>(a.logits.data + row * a.logits.row_stride);
-      SOFTLANE_NO_UNROLL
-      for (std::int64_t c = device::thread_index(); c < a.logits.columns;
-           c += device::block_threads()) {
-        device::store_global(x + c, masked(a, row, c, device::load_global<Real>(x + c)));
+    for (std::int64_t piece = device::block_index(); piece < a.logits.rows * pieces;
+         piece += device::grid_blocks()) {
+      const std::int64_t row = piece / pieces;
+      const std::int64_t first = (piece - row * pieces) * Arguments::kPieceSize;
+      const core::Penalties penalties{option(a.repetition, row), option(a.frequency, row),
+                                      option(a.presence, row)};
+      core::FoundFault found = core::fault_of(penalties);
+      Raw counts{};
+      if (a.history_length > 0) counts = count_tokens(a, team, row, first, found);
+      if (a.faults != nullptr && first == 0 && team.rank() == 0) {
+        device::store_global(a.faults + row, found);
       }
-      if (a.faults != nullptr) penalize(a, row, x);
+      auto* const x = reinterpret_cast<Real*>(a.logits.data + row * a.logits.row_stride);
+      SOFTLANE_UNROLL
+      for (int i = 0; i < Raw::kWords; ++i) {
+        const std::int64_t c = first + team.rank() + i * kMostThreads;
+        if (c >= classes) break;
+        const Real y = masked(a, row, c, device::load_global<Real>(x + c));
+        device::store_global(
+            x + c, counts.word[i] > 0 ? core::penalized(y, counts.word[i], penalties) : y);
+      }
     }
   }
 
@@ -50,32 +66,35 @@ struct Penalize {
     return core::is_allowed(word, c) ? x : -core::infinity<Real>();
   }
 
-  SOFTLANE_INLINE static void penalize(const Arguments& a, std::int64_t row, Real* x) {
-    const core::Penalties penalties{option(a.repetition, row), option(a.frequency, row),
-                                    option(a.presence, row)};
-    const std::int64_t classes = a.logits.columns;
-    std::uint32_t* const counts = a.counts + device::block_index() * classes;
-    core::FoundFault found = core::fault_of(penalties);
-    // The passes clear the counts, count, and apply each token's penalty once.
+  /// Returns the counts of this thread's classes, which lie side by side in shared memory. The
+  /// first warp also learns of the first token that is no class.
+  SOFTLANE_INLINE static Raw count_tokens(const Arguments& a, Team& team, std::int64_t row,
+                                          std::int64_t first, core::FoundFault& found) {
+    static_assert(Arguments::kPieceSize == Raw::kWords * kMostThreads);
+    const auto counts_of = [](int thread) {
+      return device::shared_start() + kExchangeBytes + thread * kPackBytes;
+    };
+    const auto token_at = [&](std::int64_t i) SOFTLANE_INLINE_LAMBDA {
+      return read_index(a.history, row * a.history_length + i);
+    };
+    device::store_shared(counts_of(team.rank()), Raw{});
+    device::sync_block();
+    std::int64_t first_bad = a.history_length;
     SOFTLANE_NO_UNROLL
-    for (int pass = 0; pass < 3; ++pass) {
-      SOFTLANE_NO_UNROLL
-      for (std::int64_t i = 0; i < a.history_length && found.fault == core::RowFault::kNone; ++i) {
-        const std::int64_t token = read_index(a.history, row * a.history_length + i);
-        if (token >= classes)
-          found = {core::RowFault::kHistory, static_cast<double>(token), classes};
-        // A block's threads are a power of two.
-        const bool is_own = (token & (device::block_threads() - 1)) == device::thread_index();
-        if (token < 0 || token >= classes || !is_own) continue;
-        const auto count = pass == 0 ? 0 : device::load_global<std::uint32_t>(counts + token);
-        device::store_global(counts + token, pass == 1 ? count + 1 : 0);
-        if (pass == 2 && count > 0) {
-          device::store_global(
-              x + token, core::penalized(device::load_global<Real>(x + token), count, penalties));
-        }
-      }
+    for (std::int64_t i = team.rank(); i < a.history_length; i += kMostThreads) {
+      const std::int64_t token = token_at(i);
+      if (token >= a.logits.columns && i < first_bad) first_bad = i;
+      if (token < first || token >= first + Arguments::kPieceSize) continue;
+      const auto own = static_cast<int>(token - first);
+      device::add_shared(counts_of(own % kMostThreads) + own / kMostThreads * 4, 1);
     }
-    if (device::thread_index() == 0) device::store_global(a.faults + row, found);
+    // Its barrier also completes the counts.
+    team.reduce(first_bad, [](std::int64_t& x, std::int64_t other) { x = other < x ? other : x; });
+    if (first_bad < a.history_length && found.fault == core::RowFault::kNone) {
+      found = {core::RowFault::kHistory, static_cast<double>(token_at(first_bad)),
+               a.logits.columns};
+    }
+    return device::load_shared(counts_of(team.rank()));
   }
 };
 

@@ -16,11 +16,27 @@ struct Span {
   int begin;
   int end;
 
+  SOFTLANE_INLINE static Span of_slice(std::int64_t origin, int size, std::int64_t classes) {
+    const std::int64_t left = classes > 0 ? classes - origin : 0;
+    return {origin, origin < 0 ? static_cast<int>(-origin) : 0,
+            left < size ? static_cast<int>(left < 0 ? 0 : left) : size};
+  }
+
   SOFTLANE_INLINE bool has(int position) const { return position >= begin && position < end; }
   SOFTLANE_INLINE bool has_all(int position, int count) const {
     return position >= begin && position + count <= end;
   }
 };
+
+/// How far a row lies into its first pack, from its starts in input 0 and in the output. The cuts
+/// suit the output if they can, as a skewed load costs less than a store.
+template <class T>
+SOFTLANE_INLINE int elements_before(const RowArguments& a, const std::byte* input,
+                                    const std::byte* output, bool stores) {
+  const bool by_output = stores && a.output.access == Access::kPacks;
+  const int skew = misalignment(by_output ? output : input, kPackBytes) / int{sizeof(T)};
+  return by_output || (a.inputs[0].access == Access::kPacks && !a.inputs[0].is_skewed) ? skew : 0;
+}
 
 /// Reads the elements of a pack one by one, `stride` bytes apart. Those outside the row are
 /// `filler`.

@@ -1,9 +1,7 @@
 // The small kernels around a walk: the sums that a loss needs, the merge of its shards, and the
-// table of deeply nested dims. The kernels for sampling, distillation and the head are compiled
-// here too.
+// table of deeply nested dims. Those around sampling and the head are compiled here too.
 #include "core/shards.h"
 #include "cuda/kernel.h"
-#include "cuda/kernels/distillation.h"
 #include "cuda/kernels/head.h"
 #include "cuda/kernels/labels.h"
 #include "cuda/kernels/penalties.h"
@@ -130,18 +128,12 @@ Kernel find_small_kernel(SmallKernel which) {
       return device::entry<WriteDims>();
     case SmallKernel::kMergeShards:
       return device::entry<MergeShards>();
-    case SmallKernel::kSelectFloats:
-      return device::entry<Select<float>>();
-    case SmallKernel::kSelectDoubles:
-      return device::entry<Select<double>>();
+    case SmallKernel::kOrderPicks:
+      return device::entry<OrderPicks>();
     case SmallKernel::kPenalizeFloats:
       return device::entry<Penalize<float>>();
     case SmallKernel::kPenalizeDoubles:
       return device::entry<Penalize<double>>();
-    case SmallKernel::kDistillFloats:
-      return device::entry<Distill<float>>();
-    case SmallKernel::kDistillDoubles:
-      return device::entry<Distill<double>>();
     case SmallKernel::kCopy:
       return device::entry<Copy>();
     case SmallKernel::kTokens:

@@ -21,7 +21,14 @@ class Team {
   SOFTLANE_INLINE int rank() const { return device::thread_index() & (threads_ - 1); }
   /// This block's place in the team.
   SOFTLANE_INLINE int block() const { return device::block_index() & (blocks_ - 1); }
+  SOFTLANE_INLINE int blocks() const { return blocks_; }
   SOFTLANE_INLINE bool is_leader() const { return rank() == 0 && block() == 0; }
+
+  // For a team of whole warps.
+
+  SOFTLANE_INLINE int warps() const { return divide(threads_, kWarpSize); }
+  SOFTLANE_INLINE int warp() const { return divide(rank(), kWarpSize); }
+  SOFTLANE_INLINE static int lane() { return device::thread_index() & (kWarpSize - 1); }
 
   /// The team's number in the grid. A block's teams have neighbouring numbers.
   SOFTLANE_INLINE std::int64_t number() const {
@@ -52,17 +59,18 @@ class Team {
   /// bits, and with kEveryWarp all others do too.
   template <bool kEveryWarp = false, class T, class Join>
   SOFTLANE_INLINE void reduce(T& value, Join join) {
-    static_assert(sizeof(T) <= kExchangeSlotBytes);
     reduce_lanes(value, spans_warps_ ? kWarpSize : threads_, join);
     if (!spans_warps_) return;
-    const int area = next_area();
-    const int lane = rank() & (kWarpSize - 1);
-    if (lane == 0) store(area + divide(rank(), kWarpSize) * kExchangeSlotBytes, value);
-    device::sync_block();
+    const int area = post(value);
     if (!kEveryWarp && !is_first_warp()) return;
-    const int warps = divide(threads_, kWarpSize);
-    value = load<T>(area + (lane & (warps - 1)) * kExchangeSlotBytes);
-    reduce_lanes(value, warps, join);
+    value = of_warp<T>(area);
+    reduce_lanes(value, warps(), join);
+  }
+
+  /// For a `value` that is the same throughout a warp: lane i gets that of warp i % warps().
+  template <class T>
+  SOFTLANE_INLINE T gather_warps(const T& value) {
+    return spans_warps_ ? of_warp<T>(post(value)) : value;
   }
 
   /// Gives the first warp's `value` to the block's other warps. No thread of the team in this block
@@ -77,37 +85,67 @@ class Team {
     value = load<T>(area);
   }
 
-  // A cluster exchanges one value, of type T, in three steps. The first two are for every thread,
-  // and whatever is done between them hides the wait for the other blocks to start.
+  // A cluster's blocks first open their mailboxes, in two steps that are for every thread. Whatever
+  // is done between them hides the wait for the other blocks to start.
+  //
+  // An exchange is then for the first warp of each block, or for all warps, but for the same ones
+  // each time. Exchanges take two mailboxes in turn, and need a barrier of the block between them.
+  // A block that has got this block's part of one thus knows that the one before has been read.
 
   SOFTLANE_INLINE bool is_cluster() const { return blocks_ > 1; }
 
-  template <class T>
-  SOFTLANE_INLINE void open_mailbox(const Geometry& geometry) const {
-    static_assert(sizeof(T) <= kMailSlotBytes);
+  /// One mailbox is enough for one exchange.
+  SOFTLANE_INLINE void open_mailboxes(const Geometry& geometry, int count) const {
     if (rank() == 0) {
-      device::open_mailbox(device::shared_start() + geometry.mailbox,
-                           blocks_ * int{sizeof(Packs<T>)});
+      SOFTLANE_UNROLL
+      for (int i = 0; i < count; ++i) device::open_mailbox(mailbox_for(geometry, i));
     }
     device::arrive_at_cluster();
   }
 
   SOFTLANE_INLINE static void await_open_mailboxes() { device::wait_for_cluster(); }
 
-  /// For the first warp of each block: joins the blocks' values. Each block's first thread gets the
-  /// same bits, whether or not `join` commutes.
-  template <class T, class Join>
-  SOFTLANE_INLINE void reduce_blocks(const Geometry& geometry, T& value, Join join) const {
-    const int mailbox = device::shared_start() + geometry.mailbox;
-    const auto slot = [&](int sender) { return mailbox + kPackBytes + sender * kMailSlotBytes; };
-    if (rank() < blocks_) {
+  /// For the `value` of each block's first warp: lane i gets that of block i % blocks().
+  template <class T>
+  SOFTLANE_INLINE T gather_blocks(const Geometry& geometry, const T& value) {
+    static_assert(sizeof(T) <= kMailSlotBytes);
+    constexpr int kBytes = sizeof(Packs<T>);
+    const int slots = exchange(geometry, kBytes, [&](int mailbox, int slot) SOFTLANE_INLINE_LAMBDA {
+      if (rank() >= blocks_) return;
       for_each_pack(value, [&](int offset, const Raw& pack) {
-        device::send(rank(), mailbox, slot(block()) + offset, pack);
+        device::send(rank(), mailbox, slot + offset, pack);
       });
-    }
-    device::await_mail(mailbox);
-    value = load<T>(slot(rank() & (blocks_ - 1)));
+    });
+    return load<T>(slots + (rank() & (blocks_ - 1)) * kBytes);
+  }
+
+  /// Joins those values. Each block's first thread gets the same bits, whether or not `join`
+  /// commutes.
+  template <class T, class Join>
+  SOFTLANE_INLINE void reduce_blocks(const Geometry& geometry, T& value, Join join) {
+    value = gather_blocks(geometry, value);
     reduce_lanes(value, blocks_, join);
+  }
+
+  /// For all warps: each lane gets the sum of that lane's `count` in the blocks' first warps. It
+  /// has its own barrier.
+  SOFTLANE_INLINE std::uint64_t add_over_blocks(const Geometry& geometry, std::uint64_t count) {
+    if (!is_cluster()) return count;
+    device::sync_block();
+    const int own = lane() * int{sizeof(count)};
+    const int slots =
+        exchange(geometry, kWideMailSlotBytes, [&](int mailbox, int slot) SOFTLANE_INLINE_LAMBDA {
+          SOFTLANE_NO_UNROLL
+          for (int to = 0; is_first_warp() && to < blocks_; ++to) {
+            device::send(to, mailbox, slot + own, count);
+          }
+        });
+    std::uint64_t sum = 0;
+    SOFTLANE_NO_UNROLL
+    for (int from = 0; from < blocks_; ++from) {
+      sum += device::load_shared<std::uint64_t>(slots + from * kWideMailSlotBytes + own);
+    }
+    return sum;
   }
 
  private:
@@ -146,6 +184,36 @@ class Team {
     return value;
   }
 
+  /// Leaves each warp's value in an area, which it returns once all are there.
+  template <class T>
+  SOFTLANE_INLINE int post(const T& value) {
+    static_assert(sizeof(T) <= kExchangeSlotBytes);
+    const int area = next_area();
+    if (lane() == 0) store(area + warp() * kExchangeSlotBytes, value);
+    device::sync_block();
+    return area;
+  }
+
+  template <class T>
+  SOFTLANE_INLINE T of_warp(int area) const {
+    return load<T>(area + (lane() & (warps() - 1)) * kExchangeSlotBytes);
+  }
+
+  SOFTLANE_INLINE static int mailbox_for(const Geometry& geometry, int exchange) {
+    return device::shared_start() + geometry.mailbox + exchange % 2 * geometry.mailbox_bytes;
+  }
+
+  /// `send(mailbox, slot)` fills this block's slot in every block. Returns the first slot, once
+  /// all are filled here.
+  template <class Send>
+  SOFTLANE_INLINE int exchange(const Geometry& geometry, int slot_bytes, Send&& send) {
+    const int mailbox = mailbox_for(geometry, exchanges_);
+    if (rank() == 0) device::expect_mail(mailbox, blocks_ * slot_bytes);
+    send(mailbox, mailbox + kPackBytes + block() * slot_bytes);
+    device::await_mail(mailbox, exchanges_++ / 2);
+    return mailbox + kPackBytes;
+  }
+
   /// By a power of two.
   SOFTLANE_INLINE static int divide(int x, int divisor) { return x >> device::log2(divisor); }
 
@@ -159,6 +227,7 @@ class Team {
   int blocks_;
   bool spans_warps_;
   int area_ = 0;
+  int exchanges_ = 0;
 };
 
 }  // namespace softlane::cuda

@@ -53,12 +53,14 @@ class Walk {
   static constexpr bool kMasks = kHasLoadStep && kTraits.addend == core::Addend::kMask;
   static constexpr bool kCaps = kHasLoadStep && kTraits.has_target;
   /// Whether the loops have a second copy, for rows that need no option and no offset. A dense loss
-  /// would spill with one, and the exact kernel of a half-precision loss gets no such rows.
-  static constexpr bool kHasPlainLoops =
-      kTraits.inputs == 1 && !(core::Half<T> && kTraits.has_target && !kIsFast);
+  /// would spill with one.
+  static constexpr bool kHasPlainLoops = kTraits.inputs == 1;
+  /// The exact kernel of a half-precision loss gets only calls that have an option, so there that
+  /// copy is for smoothing alone.
+  static constexpr bool kIsPlainSmoothed = core::Half<T> && !kIsFast;
   static constexpr bool kNeedsManyRegisters =
       kWhole ? kTraits.has_target || kHasLoadStep : kTraits.has_target && kReduces;
-  using At = Accessor<T, kTraits.inputs, kAccuracy>;
+  using At = Accessor<T, kTraits.inputs, kAccuracy, !kWhole>;
 
  public:
   using Arguments = WalkArguments;
@@ -70,7 +72,7 @@ class Walk {
     // In here, because nvcc hides the bodies of the op's functions from the host's compiler.
     static_assert(core::RowOp<Op, Scalar<Real, kAccuracy>>);
     Team team(a.geometry.team, kWhole || !kReduces ? 1 : a.geometry.cluster, kWhole);
-    if (team.is_cluster()) team.open_mailbox<Stats>(a.geometry);
+    if (team.is_cluster()) team.open_mailboxes(a.geometry, 1);
     const Op op = RowValues::template make<Op>(a);
     const int parts = kWhole ? 1 : a.geometry.parts;
     // One task for each team: a loop over tasks would hold a quarter more registers.
@@ -122,12 +124,9 @@ class Walk {
   }
 
   SOFTLANE_INLINE void take(std::int64_t part, bool exists) {
-    // The cuts between packs suit the output if they can. A skewed load costs less than a store.
     logits_ = start_in(a_.inputs[0]);
     output_ = stores() ? start_in(a_.output) : nullptr;
-    const bool by_output = stores() && a_.output.access == Access::kPacks;
-    const int skew = misalignment(by_output ? output_ : logits_, kPackBytes) / int{sizeof(T)};
-    const int before = by_output || a_.inputs[0].access == Access::kPacks ? skew : 0;
+    const int before = elements_before<T>(a_, logits_, output_, stores());
     // A row is either split into parts or spread over a cluster, so one of these numbers is 0.
     const std::int64_t part_size = std::int64_t{slices()} * slice_size();
     origin_ = (part + team_.block()) * part_size - before;
@@ -169,11 +168,8 @@ class Walk {
   }
 
   SOFTLANE_INLINE void enter(int slice, bool has_classes) {
-    Span& span = holder_.span;
-    span.origin = origin_ + std::int64_t{slice} * slice_size();
-    const std::int64_t left = has_classes && a_.classes > 0 ? a_.classes - span.origin : 0;
-    span.begin = span.origin < 0 ? static_cast<int>(-span.origin) : 0;
-    span.end = left < slice_size() ? static_cast<int>(left < 0 ? 0 : left) : slice_size();
+    holder_.span = Span::of_slice(origin_ + std::int64_t{slice} * slice_size(), slice_size(),
+                                  has_classes ? a_.classes : 0);
   }
 
   /// What input `i` has outside the row.
@@ -234,8 +230,10 @@ class Walk {
     if constexpr (kHasPlainLoops) {
       Op plain = op_;
       if constexpr (kTraits.has_target) {
-        is_plain = is_plain && op_.is_plain();
+        if (kIsPlainSmoothed) plain.settings.smoothed = !plain.settings.smoothed;
+        is_plain = is_plain && plain.is_plain();
         plain.make_plain();
+        plain.settings.smoothed = kIsPlainSmoothed;
       }
       if (is_plain) [[likely]] {
         if constexpr (kHasLoadStep && core::Half<T>) {
@@ -258,12 +256,16 @@ class Walk {
       fetch(slice, is_live);
       const Real staged_max = receive();
       Shift shift{};
+      bool may_hold_maximum = true;
       if constexpr (kTraits.shifts) {
-        R max(is_staged() ? staged_max : largest_logit());
+        const R own(is_staged() ? staged_max : largest_logit());
+        R max = own;
         team_.template reduce<true>(max, [](R& x, const R& other) { x = maximum(x, other); });
         shift = core::shift_for(max);
+        // In a team within a warp, some lane always does.
+        may_hold_maximum = kWhole || !all_of(less(own, max));
       }
-      const auto totals = add_up(shift, values.class_values(holder_.span));
+      const auto totals = add_up(shift, values.class_values(holder_.span), may_hold_maximum);
       if (!team_.is_first_warp()) continue;
       const Stats next = op_.summarize(shift, totals);
       if (slice == 0) {
@@ -275,15 +277,16 @@ class Walk {
     return stats;
   }
 
-  SOFTLANE_INLINE auto add_up(const Shift& shift, const ClassValues& classes) {
+  SOFTLANE_INLINE auto add_up(const Shift& shift, const ClassValues& classes,
+                              bool may_hold_maximum) {
     using OwnSums = Sums<Op, Real, kAccuracy>;
     OwnSums sums;
-    for_each_pack(!shift.has_offset,
-                  [&](const Loop& loop, int slot, int position) SOFTLANE_INLINE_LAMBDA {
-                    const At at(logits(loop, slot), holder_, slot, position, classes);
-                    loop.op.accumulate(at, loop.adapt(shift), sums);
-                    if (keeps(loop.is_staged)) holder_.keep(slot, V(at.kept()));
-                  });
+    for_each_pack(
+        !shift.has_offset, [&](const Loop& loop, int slot, int position) SOFTLANE_INLINE_LAMBDA {
+          const At at(logits(loop, slot), holder_, slot, position, classes, may_hold_maximum);
+          loop.op.accumulate(at, loop.adapt(shift), sums);
+          if (keeps(loop.is_staged)) holder_.keep(slot, V(at.kept()));
+        });
     sums.drop_seed();
     team_.reduce(sums, [&](OwnSums& x, const OwnSums& other) { x.join(op_, other); });
     return sums.totals();
@@ -322,7 +325,7 @@ class Walk {
     const auto store_pack = [&](const Loop& loop, int slot, int position) SOFTLANE_INLINE_LAMBDA {
       V result(0);
       if (loop.is_plain || !is_ignored) {
-        const At at(logits(loop, slot), holder_, slot, position, classes);
+        const At at(logits(loop, slot), holder_, slot, position, classes, true);
         if (kMasks && position >= visible_end_) {
           at.keep(typename At::Value(0));
         } else if (keeps(loop.is_staged)) {

@@ -27,13 +27,17 @@ struct RowValuesOf<T, kAccuracy, core::CrossEntropyBackward<R, kLabels>> {
 template <class Op, class RowValues, class Holder, Accuracy kAccuracy>
 WalkKernels walks_in() {
   using Kernels = Walk<Op, RowValues, Holder, kAccuracy>;
+  constexpr bool kIsSmoothed = kAccuracy == Accuracy::kExact;
+  constexpr bool kIsIndexLoss = Op::kTraits.has_target && Op::kTraits.inputs == 1;
   // The others have little set-up, or are slow enough for it to matter little.
-  if constexpr (kAccuracy == Accuracy::kExact || !Op::kTraits.has_load_step) {
+  if constexpr (!core::Half<typename Holder::Element> || !Op::kTraits.has_load_step ||
+                (kIsSmoothed && (!kIsIndexLoss || Holder::kHoldsWholeRows))) {
     return {device::entry<Kernels>(), nullptr};
   } else {
     // Where rows are held in registers, a load step takes twice as many of them.
-    using Stores = Lean<Op, true, !Holder::kHoldsWholeRows>;
-    using Reduces = Lean<Op, false, !Holder::kHoldsWholeRows>;
+    constexpr bool kHasLoadStep = !Holder::kHoldsWholeRows && !kIsSmoothed;
+    using Stores = Lean<Op, true, kHasLoadStep, kIsSmoothed>;
+    using Reduces = Lean<Op, false, kHasLoadStep, kIsSmoothed>;
     const auto find_lean = [](WalkArguments& a) -> Kernel {
       if constexpr (Op::kTraits.stores) {
         if (is_lean<Stores>(a)) return device::entry_with_constants<Kernels, Stores>();

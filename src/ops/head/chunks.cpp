@@ -46,6 +46,11 @@ Chunks::Chunks(const Call& call, const Context& context)
   Offer offer{};
   try {
     check(call, context);
+    if (matrices_.device().type == DeviceType::kCuda) {
+      // Before any result is written.
+      gpu_stream(matrices_.device(), context,
+                 call.teacher != nullptr ? Family::kDistillation : Family::kLoss);
+    }
     describe_tokens();
     allocate_inputs();
     offer = {most_chunk_size(), columns_of(call.linear), 0, 0};

@@ -78,7 +78,7 @@ class Matrices {
 
  private:
   std::byte* allocate_bytes(std::int64_t count, std::int64_t size);
-  cuda::Stream stream() const { return {device_.index, context_.stream}; }
+  cuda::Stream stream() const { return gpu_stream(device_, context_, Family::kNone); }
 
   std::string_view op_;
   Device device_;

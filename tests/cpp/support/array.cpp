@@ -8,6 +8,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "softlane/cuda.h"
 #include "support/formats.h"
 
 namespace softlane::test {
@@ -38,7 +39,9 @@ bool tests_run_on_gpu() {
   return name != nullptr && std::string_view(name) == "cuda";
 }
 
-Device test_device() { return {tests_run_on_gpu() ? DeviceType::kCuda : DeviceType::kCpu}; }
+Device test_device() {
+  return tests_run_on_gpu() ? Device{DeviceType::kCuda, cuda::current_device()} : Device{};
+}
 
 Array::Array(DType dtype, const Dims& shape, Placement placement, const Values& values,
              Device device) {

@@ -35,7 +35,7 @@ using Values = std::vector<double>;
 /// Whether SOFTLANE_TEST_DEVICE is "cuda".
 bool tests_run_on_gpu();
 
-/// The CPU, or else the first GPU.
+/// The CPU, or else the current GPU.
 Device test_device();
 
 class Array {

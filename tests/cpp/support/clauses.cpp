@@ -304,7 +304,8 @@ enum class Scope {
   kRowResultsOfHalves,
   kOnCpu,
   kProducts,
-  kOnGpu
+  kOnGpu,
+  kSoftmaxOnGpu
 };
 
 struct Row {
@@ -345,15 +346,26 @@ constexpr Row kTable[] = {
     {"GivesFloat32ResultsOfHalves", gives_float32_results_of_halves, Scope::kRowResultsOfHalves},
     {"HoldsOnEveryPlan", holds_on_every_plan, Scope::kOnCpu},
     {"HoldsInEveryTier", holds_in_every_tier, Scope::kOnGpu},
+    {"SamplesInEveryTier", samples_in_every_tier, Scope::kSoftmaxOnGpu},
+    {"DistillsInEveryTier", distills_in_every_tier, Scope::kSoftmaxOnGpu},
     {"HoldsWithTheCardFull", holds_with_the_card_full, Scope::kOnGpu},
     {"HoldsForDeeplyNestedRows", holds_for_deeply_nested_rows, Scope::kEveryOp},
 };
+
+void passes_its_self_check() {
+  for (int device = 0; device < cuda::device_count(); ++device) {
+    for (const auto& [family, failure] : cuda::self_check(device)) {
+      if (!failure.empty()) throw std::runtime_error(std::string(family) + ": " + failure);
+    }
+  }
+}
 
 bool applies(Scope scope, Op op, DType dtype) {
   if (scope == Scope::kRowResultsOfHalves) {
     return is_half(dtype) && (op == Op::kLogSumExp || op == Op::kIndexLoss);
   }
   if (scope == Scope::kOnGpu) return tests_run_on_gpu();
+  if (scope == Scope::kSoftmaxOnGpu) return op == Op::kSoftmax && tests_run_on_gpu();
   if (scope == Scope::kOnCpu) return !tests_run_on_gpu();
   if (scope == Scope::kProducts) return op == Op::kSoftmax && !tests_run_on_gpu();
   if (scope == Scope::kSoftmax) return op == Op::kSoftmax;
@@ -375,6 +387,8 @@ std::vector<Clause> contract_clauses() {
       }
     }
   }
+  if (tests_run_on_gpu())
+    clauses.push_back({"PassesItsSelfCheck/every_family", passes_its_self_check});
   return clauses;
 }
 

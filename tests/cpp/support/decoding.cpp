@@ -280,7 +280,7 @@ void penalizes_random_cases(const Case& base) {
     c.seed = i;
     Random random(i * 4 + static_cast<int>(c.dtype));
     const std::int64_t rows = 1 + random.below(4);
-    const std::int64_t classes = 1 + random.below(i % 2 == 0 ? 40 : 700);
+    const std::int64_t classes = 1 + random.below(i % 2 == 0 ? 40 : (i % 4 == 1 ? 700 : 5000));
     c.shape = {rows, classes};
     const Array logits(c.dtype, c.shape, Placement{kLayouts[random.below(6)]},
                        drawn_by(rows * classes, [&] { return 3 * random.normal(); }));

@@ -6,6 +6,7 @@
 
 #include "support/formats.h"
 #include "support/last_dim.h"
+#include "support/plan_shapes.h"
 #include "support/pools.h"
 #include "support/random.h"
 #include "support/random_cases.h"
@@ -123,7 +124,7 @@ void check_distillation(const Case& c, Random& random) {
   s = student.values();
   t = teacher.values();
   const ops::DistillationOptions options{
-      .beta = std::array{0.0, 1.0, 0.5, 0.001, 0.9}[random.below(5)],
+      .beta = std::array{0.0, 0.0, 0.0, 1.0, 0.5, 0.001, 0.9}[random.below(7)],
       .temperature = random.below(2) == 0 ? 1.0 : 2.0,
       .sample_weight = sample_weight.view(),
       .reduction = static_cast<ops::Reduction>(random.below(3))};
@@ -156,6 +157,7 @@ void check_distillation(const Case& c, Random& random) {
   for (const double weight : weights) divisor += weight;
   if (options.reduction != ops::Reduction::kMean) divisor = 1;
   const Values losses = loss.values();
+  const Values entropies = entropy.values();
   const Values grads = grad.values();
   Wide total = 0;
   for (std::int64_t row = 0; row < rows; ++row) {
@@ -172,7 +174,7 @@ void check_distillation(const Case& c, Random& random) {
     total += weighted / divisor;
     if (!is_reduced) expect("a row's loss", losses[row], weighted, allowed_for(weighted));
     if (!is_reduced && apart == 0 && masks != 1) expect("the loss of equals", losses[row], 0, 0);
-    expect("the entropy", entropy.values()[row], exact.entropy, 8 * unit * (1 + exact.entropy));
+    expect("the entropy", entropies[row], exact.entropy, 8 * unit * (1 + exact.entropy));
     const Wide factor = 3 * weights[row] / divisor / options.temperature;
     for (std::int64_t k = 0; std::isfinite(exact.loss) && k < classes; ++k) {
       const Wide own = factor * exact.grad[k];
@@ -188,8 +190,15 @@ void check_distillation(const Case& c, Random& random) {
 
 }  // namespace
 
+void distills_in_every_tier(const Case& base) {
+  for_each_held_row_case(base, 2, [](const Case& c) {
+    Random random(c.seed * 4 + static_cast<int>(c.dtype));
+    check_distillation(c, random);
+  });
+}
+
 void distills_random_cases(const Case& base) {
-  const int count = random_case_count(tests_run_on_gpu() ? 20 : 100);
+  const int count = random_case_count(tests_run_on_gpu() ? 40 : 100);
   for (int i = 0; i < count; ++i) {
     Case c = base;
     c.seed = i;

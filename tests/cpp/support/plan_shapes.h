@@ -5,9 +5,10 @@
 
 #include "core/row_op.h"
 #include "cpu/tuning.h"
-#include "cuda/runtime.h"
+#include "cuda/devices.h"
 #include "cuda/tuning.h"
-#include "support/array.h"
+#include "softlane/cuda.h"
+#include "support/case.h"
 
 namespace softlane::test {
 
@@ -45,6 +46,38 @@ inline std::vector<Dims> shapes_that_fill(const cuda::Limits& limits, DType dtyp
   return {{2, too_long + 1},
           {threads / cuda::kMostThreads + 1, too_long},
           {threads / 32 + 1, tuning::kThreadBytes / size + 3, 32}};
+}
+
+/// For a kernel that holds `inputs` rows at once: many short ones, a few for a block or a cluster,
+/// one that is spread out for speed, and one that is too long to hold. On the test runtime, that
+/// is left to the card without clusters.
+inline std::vector<Dims> shapes_of_held_rows(const cuda::Limits& limits, DType dtype, int inputs) {
+  const auto wide = [&](std::int64_t bytes) {
+    return bytes / inputs / static_cast<std::int64_t>(size_of(dtype)) + 1;
+  };
+  std::vector<Dims> shapes = {
+      {40, wide(1200)}, {3, wide(24000)}, {5, wide(90000)}, {1, wide(280000)}};
+  if (limits.cluster_blocks > 1 && limits.multiprocessors > 8) {
+    shapes.push_back({1, wide(std::int64_t{limits.cluster_blocks} * limits.block_shared_bytes)});
+  }
+  return shapes;
+}
+
+/// Calls `check(c)` for each of those on each GPU, which is then the current one.
+template <class Check>
+void for_each_held_row_case(Case c, int inputs, Check check) {
+  for (int device = 0; device < cuda::device_count(); ++device) {
+    const cuda::DeviceScope scope(device);
+    for (const Dims& shape : shapes_of_held_rows(cuda::runtime().limits(device), c.dtype, inputs)) {
+      for (int turn = 0; turn < (shape[0] == 1 ? 3 : 1); ++turn, ++c.seed) {
+        c.shape = shape;
+        c.device = device;
+        c.input = {c.seed % 4 == 3 ? Layout::kPaddedRows : Layout::kDense, 0, c.seed % 2 == 0};
+        c.in_place = c.seed % 5 == 1;
+        check(c);
+      }
+    }
+  }
 }
 
 inline std::vector<Dims> shapes_at_gpu_thresholds(DType dtype) {

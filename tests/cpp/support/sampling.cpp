@@ -7,6 +7,7 @@
 #include "core/selection.h"
 #include "support/formats.h"
 #include "support/last_dim.h"
+#include "support/plan_shapes.h"
 #include "support/pools.h"
 #include "support/random.h"
 #include "support/random_cases.h"
@@ -195,6 +196,13 @@ class SamplingCheck {
 };
 
 }  // namespace
+
+void samples_in_every_tier(const Case& base) {
+  for_each_held_row_case(base, 1, [](const Case& c) {
+    Random random(c.seed * 4 + static_cast<int>(c.dtype));
+    SamplingCheck(c, random).run(1 + random.below(2) * random.below(9), 1 + random.below(90));
+  });
+}
 
 void samples_random_cases(const Case& base) {
   // The first 64 cases take every remainder of the width. The host executor has time for few.

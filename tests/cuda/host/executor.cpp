@@ -5,6 +5,8 @@
 #include <boost/context/fiber.hpp>
 #include <boost/context/pooled_fixedsize_stack.hpp>
 #include <cstring>
+#include <map>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -37,7 +39,10 @@ struct Warp {
   std::array<std::array<std::byte, kMostShuffledBytes>, kWarpSize> lanes[2];
 };
 
-/// The last accesses to one word of shared memory. Threads are numbered through the cluster.
+/// The unit of shared memory in which races are found.
+constexpr int kCellBytes = 2;
+
+/// The last accesses to one cell of shared memory. Threads are numbered through the cluster.
 struct History {
   struct Access {
     int thread = -1;
@@ -46,16 +51,18 @@ struct History {
 
   Access write;
   Access read;
+  Access atomic;
 };
 
-/// Stands for the thread in the History of a word that another block has sent.
+/// Stands for the thread in the History of a cell that another block has sent. Its time is then the
+/// number of the exchange.
 constexpr int kMail = -2;
 
 struct Mailbox {
-  /// It is -1 until the mailbox is opened.
-  int address = -1;
+  /// How often it has been full.
+  int uses = 0;
+  bool is_expecting = false;
   int missing_bytes = 0;
-  bool is_collected = false;
   std::vector<int> waiting;
 };
 
@@ -64,14 +71,21 @@ struct Block {
   std::vector<std::byte> shared;
   std::vector<History> history;
   int running = 0;
-  Mailbox mailbox;
+  /// By their addresses.
+  std::map<int, Mailbox> mailboxes;
+  /// The exchanges that some thread has waited for.
+  int exchanges = 0;
+  /// The block's last barrier before it sent its part of an even exchange, and of an odd one.
+  Time ordered_at_send[2] = {};
 };
 
 struct Thread {
   fiber resume;
   int shuffles = 0;
-  /// How far it has come through the cluster's one exchange.
-  enum class Exchange { kNotBegun, kArrived, kMet, kHasMail } exchange = Exchange::kNotBegun;
+  /// How far it has come through the cluster's barrier.
+  enum class Exchange { kNotBegun, kArrived, kMet } exchange = Exchange::kNotBegun;
+  /// Those whose mail it has waited for.
+  Time exchanges = 0;
   std::vector<std::pair<int, std::array<std::byte, kPackBytes>>> copies;
 };
 
@@ -92,12 +106,14 @@ class Cluster {
     static boost::context::pooled_fixedsize_stack stacks((32 << 10) + 320);
     for (Block& block : blocks_) {
       block.shared.assign(shape_.shared_bytes, std::byte{0xff});
-      block.history.assign(shape_.shared_bytes / 4, {});
+      block.history.assign(shape_.shared_bytes / kCellBytes, {});
       block.running = shape_.threads;
-      block.mailbox = {};
+      block.mailboxes.clear();
+      block.exchanges = 0;
     }
     for (Thread& thread : threads_) {
       thread.exchange = Exchange::kNotBegun;
+      thread.exchanges = 0;
       thread.resume = fiber(std::allocator_arg, stacks, [&](fiber&& scheduler) {
         scheduler_ = std::move(scheduler);
         try {
@@ -121,7 +137,8 @@ class Cluster {
     if (!fault_.empty()) throw Fault(fault_);
     if (std::any_of(blocks_.begin(), blocks_.end(), [](const Block& b) { return b.running > 0; })) {
       const bool lacks_mail = std::any_of(blocks_.begin(), blocks_.end(), [](const Block& b) {
-        return !b.mailbox.waiting.empty();
+        return std::ranges::any_of(b.mailboxes,
+                                   [](const auto& box) { return !box.second.waiting.empty(); });
       });
       throw Fault(
           (lacks_mail ? "a mailbox that never fills" : "a barrier that not all threads reach") +
@@ -153,36 +170,50 @@ class Cluster {
 
   void arrive_at_cluster() { advance(Exchange::kNotBegun, Exchange::kArrived, "a second arrival"); }
 
-  void open_mailbox(int address, int bytes) {
+  void open_mailbox(int address) {
     advance(Exchange::kNotBegun, Exchange::kNotBegun, "a mailbox that opens after the arrival");
     reach_shared(block(), address, sizeof(std::uint64_t), sizeof(std::uint64_t), Use::kWrite);
-    block().mailbox.address = address;
-    block().mailbox.missing_bytes = bytes;
+    block().mailboxes[address] = {};
   }
 
-  void send(int rank, int address, int to, const Raw& pack) {
+  void expect_mail(int address, int bytes) {
+    Mailbox& mailbox = mailbox_of(block(), address);
+    if (std::exchange(mailbox.is_expecting, true)) fail("a mailbox that is expecting already");
+    add_missing(mailbox, bytes);
+  }
+
+  void send(int rank, int address, int to, const void* value, int bytes) {
     advance(Exchange::kMet, Exchange::kMet, "mail for a block that may not have started");
     if (rank >= shape_.cluster) fail("mail for a block outside the cluster");
     Block& owner = blocks_[rank];
-    Mailbox& mailbox = owner.mailbox;
-    if (mailbox.address != address) fail("mail for a mailbox that is not open");
-    mailbox.missing_bytes -= kPackBytes;
-    if (mailbox.missing_bytes < 0) fail("more mail than a mailbox expects");
-    std::memcpy(reach_shared(owner, to, kPackBytes, kPackBytes, Use::kWrite), &pack, kPackBytes);
-    for (int word = 0; word < Raw::kWords; ++word) owner.history[to / 4 + word].write = {kMail};
-    if (mailbox.missing_bytes > 0) return;
-    for (const int thread : std::exchange(mailbox.waiting, {})) wake(thread, 1);
+    if (owner.running == 0) fail("the end of a block that others may still be sending to");
+    const Time exchange = threads_[current_].exchanges;
+    block().ordered_at_send[exchange % 2] = block().meeting.ordered;
+    for (History& history : cells_of(owner, to, bytes, bytes)) {
+      // The sender knows only of what the owner did before it sent its part of the last exchange.
+      const bool was_mail = history.write.thread == kMail;
+      if (was_mail ? history.write.time + 2 > exchange ||
+                         (history.read.thread >= 0 &&
+                          history.read.time >= owner.ordered_at_send[(exchange + 1) % 2])
+                   : history.write.thread >= 0 || history.read.thread >= 0) {
+        fail("a race in shared memory: mail over what may still be read");
+      }
+      history = {.write = {kMail, exchange}, .read = {}, .atomic = {}};
+    }
+    std::memcpy(owner.shared.data() + to, value, bytes);
+    add_missing(mailbox_of(owner, address), -bytes);
   }
 
-  void await_mail(int address) {
-    advance(Exchange::kMet, Exchange::kHasMail, "a wait for a mailbox that may not be open");
-    Mailbox& mailbox = block().mailbox;
-    if (mailbox.address != address) fail("a wait for a mailbox that is not open");
-    if (mailbox.missing_bytes > 0) {
+  void await_mail(int address, int use) {
+    advance(Exchange::kMet, Exchange::kMet, "a wait for a mailbox that may not be open");
+    Mailbox& mailbox = mailbox_of(block(), address);
+    if (mailbox.uses > use + 1 || mailbox.uses < use) fail("a wait for another use of a mailbox");
+    if (mailbox.uses == use) {
       mailbox.waiting.push_back(current_);
       suspend();
     }
-    mailbox.is_collected = true;
+    block().exchanges =
+        std::max<int>(block().exchanges, static_cast<int>(++threads_[current_].exchanges));
   }
 
   void shuffle(void* value, std::size_t bytes, int lanes, int line) {
@@ -191,6 +222,17 @@ class Cluster {
     std::memcpy(values[lane].data(), value, bytes);
     wait_at(Barrier::kShuffle, line);
     std::memcpy(value, values.at(lane ^ lanes).data(), bytes);
+  }
+
+  std::uint32_t ballot(bool flag, int line) {
+    auto& values = warp().lanes[threads_[current_].shuffles++ % 2];
+    values[current_ % kWarpSize][0] = static_cast<std::byte>(flag);
+    wait_at(Barrier::kShuffle, line);
+    std::uint32_t votes = 0;
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      votes |= static_cast<std::uint32_t>(values[lane][0]) << lane;
+    }
+    return votes;
   }
 
   void check_global(const void* address, std::size_t bytes, std::size_t alignment, Use use) const {
@@ -211,21 +253,16 @@ class Cluster {
 
   std::byte* reach_shared(Block& owner, int offset, std::size_t bytes, std::size_t alignment,
                           Use use) {
-    if (offset < 0 || offset + static_cast<int>(bytes) > shape_.shared_bytes) {
-      fail("an access out of bounds in shared memory");
-    }
-    if ((offset & (alignment - 1)) != 0) fail("a misaligned access to shared memory");
-    for (std::size_t word = offset / 4; word < (offset + bytes + 3) / 4; ++word) {
-      History& history = owner.history[word];
-      if (!is_ordered(history.write) || (use == Use::kWrite && !is_ordered(history.read))) {
+    for (History& history : cells_of(owner, offset, bytes, alignment)) {
+      if (!is_ordered(history.write) || (use != Use::kRead && !is_ordered(history.read)) ||
+          (use != Use::kAtomic && !is_ordered(history.atomic))) {
         fail("a race in shared memory, for want of a barrier, at byte " + std::to_string(offset));
       }
-      // This thread's own read must not hide that of another which it is not ordered with.
-      if (use == Use::kWrite) {
-        history.write = {current_, now_};
-      } else if (is_ordered(history.read)) {
-        history.read = {current_, now_};
-      }
+      // This thread's own access must not hide that of another which it is not ordered with.
+      History::Access& last = use == Use::kWrite  ? history.write
+                              : use == Use::kRead ? history.read
+                                                  : history.atomic;
+      if (is_ordered(last)) last = {current_, now_};
     }
     return owner.shared.data() + offset;
   }
@@ -256,6 +293,30 @@ class Cluster {
                 std::to_string(position.block));
   }
 
+  std::span<History> cells_of(Block& owner, int offset, std::size_t bytes,
+                              std::size_t alignment) const {
+    if (offset < 0 || offset + static_cast<int>(bytes) > shape_.shared_bytes) {
+      fail("an access out of bounds in shared memory");
+    }
+    if ((offset & (alignment - 1)) != 0) fail("a misaligned access to shared memory");
+    return {&owner.history[offset / kCellBytes], (bytes + kCellBytes - 1) / kCellBytes};
+  }
+
+  static Mailbox& mailbox_of(Block& owner, int address) {
+    const auto found = owner.mailboxes.find(address);
+    if (found == owner.mailboxes.end()) fail("a mailbox that is not open");
+    return found->second;
+  }
+
+  void add_missing(Mailbox& mailbox, int bytes) {
+    mailbox.missing_bytes += bytes;
+    if (!mailbox.is_expecting || mailbox.missing_bytes > 0) return;
+    if (mailbox.missing_bytes < 0) fail("more mail than a mailbox expects");
+    mailbox.is_expecting = false;
+    ++mailbox.uses;
+    for (const int thread : std::exchange(mailbox.waiting, {})) wake(thread, 1);
+  }
+
   /// Lets other threads run until this one is woken.
   void suspend() {
     fiber scheduler = std::move(scheduler_).resume();
@@ -275,7 +336,7 @@ class Cluster {
 
   /// Whether an access is this thread's own, or a barrier has come between.
   bool is_ordered(const History::Access& access) {
-    if (access.thread == kMail) return threads_[current_].exchange == Exchange::kHasMail;
+    if (access.thread == kMail) return threads_[current_].exchanges > access.time;
     if (access.thread < 0 || access.thread == current_) return true;
     if (access.thread / shape_.threads != current_ / shape_.threads) return false;
     return block().meeting.ordered > access.time ||
@@ -286,10 +347,12 @@ class Cluster {
   void end_thread() {
     if (!threads_[current_].copies.empty()) fail("a copy that was never waited for");
     if (threads_[current_].exchange == Exchange::kArrived) fail("an arrival without a wait");
-    const Mailbox& mailbox = block().mailbox;
-    if (--block().running == 0 && mailbox.address >= 0 && !mailbox.is_collected) {
-      fail("the end of a block that others may still be sending to");
+    if (--block().running > 0) return;
+    int uses = 0;
+    for (const auto& [address, mailbox] : block().mailboxes) {
+      uses += mailbox.uses + (mailbox.is_expecting || mailbox.missing_bytes != 0 ? 1 : 0);
     }
+    if (uses > block().exchanges) fail("the end of a block that others may still be sending to");
   }
 
   const LaunchShape& shape_;
@@ -337,13 +400,17 @@ std::byte* reach_shared(int offset, std::size_t bytes, std::size_t alignment, Us
 
 void arrive_at_cluster() { running->arrive_at_cluster(); }
 
-void open_mailbox(int mailbox, int bytes) { running->open_mailbox(mailbox, bytes); }
+std::uint32_t ballot(bool flag, int line) { return running->ballot(flag, line); }
 
-void send(int rank, int mailbox, int to, const Raw& pack) {
-  running->send(rank, mailbox, to, pack);
+void open_mailbox(int mailbox) { running->open_mailbox(mailbox); }
+
+void expect_mail(int mailbox, int bytes) { running->expect_mail(mailbox, bytes); }
+
+void send(int rank, int mailbox, int to, const void* value, int bytes) {
+  running->send(rank, mailbox, to, value, bytes);
 }
 
-void await_mail(int mailbox) { running->await_mail(mailbox); }
+void await_mail(int mailbox, int use) { running->await_mail(mailbox, use); }
 
 void copy_pack(int offset, const void* from) { running->copy_pack(offset, from); }
 

@@ -16,6 +16,8 @@ namespace softlane::cuda::host {
 struct KernelEntry {
   void (*run)(const void* arguments);
   std::size_t argument_bytes;
+  /// The mangled name of its type.
+  const char* name;
 };
 
 class Fault : public std::runtime_error {
@@ -52,7 +54,9 @@ void arrive_at_cluster();
 inline constexpr std::size_t kMostShuffledBytes = 128;
 void shuffle(void* value, std::size_t bytes, int lanes, int line);
 
-enum class Use { kRead, kWrite };
+std::uint32_t ballot(bool flag, int line);
+
+enum class Use { kRead, kWrite, kAtomic };
 
 void check_global(const void* address, std::size_t bytes, std::size_t alignment, Use use);
 
@@ -64,8 +68,9 @@ void copy_pack(int offset, const void* from);
 void await_copies();
 
 /// A thread may read what has been sent only after its own await_mail().
-void open_mailbox(int mailbox, int bytes);
-void send(int rank, int mailbox, int to, const Raw& pack);
-void await_mail(int mailbox);
+void open_mailbox(int mailbox);
+void expect_mail(int mailbox, int bytes);
+void send(int rank, int mailbox, int to, const void* value, int bytes);
+void await_mail(int mailbox, int use);
 
 }  // namespace softlane::cuda::host

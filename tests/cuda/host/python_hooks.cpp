@@ -56,6 +56,13 @@ bool test_launch_graph(void* graph, void* stream) {
          cudaSuccess;
 }
 
+bool test_instantiate_again(void* graph) {
+  cudaGraphExec_t ready = nullptr;
+  return cudaGraphInstantiate(&ready, static_cast<cudaGraph_t>(graph), 0) == cudaSuccess;
+}
+
+void test_break_kernels(const char* name) { break_kernels(name); }
+
 int test_take_waits() { return take_journal().waits; }
 
 }  // extern "C"

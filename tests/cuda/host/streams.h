@@ -22,6 +22,9 @@ struct Graph {
   /// What its nodes allocate and do not free. While that is so, it can be launched only once.
   std::set<void*> unfreed;
   bool has_run = false;
+  /// If it allocates at all, it can be instantiated only once.
+  bool allocates = false;
+  bool is_instantiated = false;
 };
 
 struct Capture {

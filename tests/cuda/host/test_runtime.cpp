@@ -45,6 +45,7 @@ struct Machine {
   bool is_fault_new = false;
   std::optional<Order> order;
   int executed = 0;
+  std::optional<std::string> broken;
   Journal journal;
 };
 
@@ -125,6 +126,8 @@ void enqueue(cudaStream_t stream, std::function<void(int device)> work) {
     }
   });
 }
+
+void break_kernels(std::string name) { machine.broken = std::move(name); }
 
 void set_order(std::optional<Order> order) { machine.order = order; }
 
@@ -225,6 +228,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph,
                                  unsigned long long /*flags*/) {
+  Graph& own = *reinterpret_cast<Graph*>(graph);
+  if (std::exchange(own.is_instantiated, true) && own.allocates) return cudaErrorNotSupported;
   *ready = reinterpret_cast<cudaGraphExec_t>(graph);
   return cudaSuccess;
 }
@@ -310,6 +315,7 @@ cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_
   if (queue.capture) {
     // Such memory is the graph's, and not the pool's.
     queue.capture->graph->unfreed.insert(*data);
+    queue.capture->graph->allocates = true;
   } else {
     owner.used += bytes;
     owner.reserved = std::max(owner.reserved, owner.used);
@@ -391,7 +397,7 @@ cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* kernel,
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
                                 void** parameters) {
   const Lock lock(machine.mutex);
-  const LaunchShape shape = shape_of(*config);
+  LaunchShape shape = shape_of(*config);
   Queue& queue = queue_of(config->stream);
   if (queue.device != current_device) return cudaErrorInvalidResourceHandle;
   if (const cudaError_t error = check_launch(shape, kernel); error != cudaSuccess) return error;
@@ -399,6 +405,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
   const auto& entry = *static_cast<const KernelEntry*>(kernel);
   const auto* const first = static_cast<const std::byte*>(parameters[0]);
   ++machine.journal.launches[kernel];
+  if (machine.broken && std::strstr(entry.name, machine.broken->c_str()) != nullptr) {
+    shape.blocks = 0;
+  }
   return submit(queue, [&entry, shape, device = queue.device,
                         arguments = std::vector(first, first + entry.argument_bytes)] {
     // Not by parity alone: a call of two launches would then always give each the same order.

@@ -11,6 +11,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <string>
 
 #include "executor.h"
 
@@ -29,6 +30,9 @@ Journal take_journal();
 
 /// Queues work on the default stream of the current device. It may throw Fault.
 void enqueue(cudaStream_t stream, std::function<void(int device)> work);
+
+/// From now on, the kernels whose type has this in its name do nothing.
+void break_kernels(std::string name);
 
 /// By default, launches take the two orders in turn.
 void set_order(std::optional<Order> order);

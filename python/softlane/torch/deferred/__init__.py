@@ -40,7 +40,7 @@ def habits_of(layer: Any) -> dict[Any, Any]:
 def _product_type(x: Any, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """Returns None unless the head takes these operands, and PyTorch would not refuse them."""
     operands = [t for t in (x, weight, bias) if t is not None]
-    if not (_compat.is_direct(*operands) and is_supported(x)) or hasattr(weight, "ds_id"):
+    if not (_compat.is_direct(*operands) and is_supported(x, "head")) or hasattr(weight, "ds_id"):
         return None
     dtype, classes = autocast_type(x) or x.dtype, len(weight)
     is_alike = all(

@@ -118,9 +118,10 @@ def run(
     """Returns the task's results, with their gradients in autograd's care."""
     operands, x = layer[:OPERANDS], layer.input
     tensors = *operands, *task.tensors()
-    is_direct = (
-        not torch.compiler.is_compiling() and _compat.is_direct(*tensors) and is_supported(x)
+    takes = is_supported(x, "head") and (
+        not isinstance(task, Divergence) or is_supported(x, "distillation")
     )
+    is_direct = takes and not torch.compiler.is_compiling() and _compat.is_direct(*tensors)
     if not is_direct or group is not None:
         check_tensors(op, input=x)
         with _shards.on_every_rank(op, group, x.device):
@@ -128,7 +129,7 @@ def run(
             task.check(op, layer)
             _checks.check_sizes(op, memory_budget=memory_budget, num_classes=num_classes)
             is_fused = (
-                is_supported(x)
+                takes
                 and all(t is None or is_strided(t) for t in tensors)
                 and not _compat.is_transformed()
             )

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include <numbers>
+#include <typeinfo>
 
 #include "core/convert.h"
 #include "cuda/kernels/raw.h"
@@ -19,7 +20,7 @@ const void* entry() {
   using Arguments = typename K::Arguments;
   static const host::KernelEntry kernel{
       [](const void* arguments) { K::run(*static_cast<const Arguments*>(arguments)); },
-      sizeof(Arguments)};
+      sizeof(Arguments), typeid(K).name()};
   return &kernel;
 }
 
@@ -32,7 +33,7 @@ const void* entry_with_constants() {
     Constants::for_each_constant(arguments, [](auto& argument, auto value) { argument = value; });
     static_cast<const host::KernelEntry*>(entry<K>())->run(&arguments);
   };
-  static const host::KernelEntry kernel{run, sizeof(Arguments)};
+  static const host::KernelEntry kernel{run, sizeof(Arguments), typeid(K).name()};
   return &kernel;
 }
 
@@ -46,6 +47,10 @@ T shuffle_xor(T value, int lanes, int line = __builtin_LINE()) {
   static_assert(sizeof(T) <= host::kMostShuffledBytes);
   host::shuffle(&value, sizeof(T), lanes, line);
   return value;
+}
+
+inline std::uint32_t ballot(bool flag, int line = __builtin_LINE()) {
+  return host::ballot(flag, line);
 }
 
 inline void sync_warp(int line = __builtin_LINE()) { host::wait_at(host::Barrier::kWarp, line); }
@@ -74,8 +79,6 @@ T in_register(T value) {
 
 inline int shared_start() { return 0; }
 
-// The kernels move only whole packs of shared memory. The executor's own tests move less.
-
 template <class T = Raw>
 T load_shared(int offset) {
   return core::load_unaligned<T>(
@@ -91,8 +94,20 @@ void store_shared(int offset, const T& value) {
 using host::await_copies;
 using host::await_mail;
 using host::copy_pack;
+using host::expect_mail;
 using host::open_mailbox;
-using host::send;
+
+template <class T = Raw>
+void send(int rank, int mailbox, int to, const T& value) {
+  host::send(rank, mailbox, to, &value, sizeof(T));
+}
+
+inline std::uint32_t add_shared(int offset, std::uint32_t x) {
+  std::byte* const word = host::reach_shared(offset, sizeof(x), sizeof(x), host::Use::kAtomic);
+  const auto old = core::load_unaligned<std::uint32_t>(word);
+  core::store_unaligned(word, old + x);
+  return old;
+}
 
 inline void prefetch(const void* address) { host::check_global(address, 0, 1, host::Use::kRead); }
 
@@ -152,6 +167,13 @@ T cos_pi(T x) {
 }
 
 inline int log2(int x) { return std::bit_width(static_cast<unsigned>(x)) - 1; }
+
+using std::popcount;
+
+template <class T>
+int bit_width(T x) {
+  return static_cast<int>(std::bit_width(x));
+}
 
 inline std::uint32_t funnel(std::uint32_t low, std::uint32_t high, int shift) {
   return static_cast<std::uint32_t>((std::uint64_t{high} << 32U | low) >> shift);
