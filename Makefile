@@ -85,7 +85,7 @@ quick: $(VENV)/.has-build $(VENV)/.has-test
 	PYTHONPATH="$(CURDIR)/build/quick/python" $(PYTEST) -m "not slow" $(PYTHON_TESTS)
 
 # Flags go in ARGS: make bench ARGS="--quick". The commit AGAINST is built, and timed too.
-AGAINST ?= ff91660
+AGAINST ?= f0070d7
 bench: build $(VENV)/.has-bench
 	SOFTLANE_OTHER_COMMIT="$(if $(AGAINST),$$(python scripts/other_commit.py build $(AGAINST)))" \
 	ONEDNN_LIBRARY="$${ONEDNN_LIBRARY:-$$(scripts/find-onednn)}" \
