@@ -63,7 +63,7 @@ endfunction()
 # for the products alone.
 function(softlane_add_kernels target isa flags)
   set(sources loss_kernels.cpp softmax_kernels.cpp transfer.cpp loss_rows.cpp load_step.cpp
-    selection.cpp distillation.cpp kernel_set.cpp)
+    selection.cpp distillation.cpp distillation_lanes.cpp kernel_set.cpp)
   list(TRANSFORM sources PREPEND ${softlane_SOURCE_DIR}/src/cpu/kernels/)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # These analyses take a sixth of the time to compile, and find nothing in vector code.

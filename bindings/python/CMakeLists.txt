@@ -9,7 +9,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   distillation_functions.cpp head_functions.cpp module.cpp sampling_functions.cpp
   tensor_arguments.cpp tensor_class.cpp tensor_exchange.cpp tensor_functions.cpp
   thread_exit.cpp torch_abi.cpp torch_calls.cpp torch_heads.cpp torch_overrides.cpp
-  torch_storage.cpp)
+  torch_small_calls.cpp torch_storage.cpp)
 softlane_compile_settings(_native)
 softlane_batch(_native 6)
 target_link_libraries(_native PRIVATE softlane::softlane Python::NumPy)

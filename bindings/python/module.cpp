@@ -92,6 +92,7 @@ void define_module(nb::module_& module) {
   define_tensor_functions(module);
   define_tensor_exchange(module);
   torch::define_calls(module);
+  torch::define_small_calls(module);
   torch::define_heads(module);
   torch::define_overrides(module);
   // Tensors that a program still holds when it ends are no leak worth a report.

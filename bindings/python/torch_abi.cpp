@@ -94,6 +94,8 @@ void connect(const char* path, const nb::capsule& exchange) {
   find(abi.library_init_impl, "aoti_torch_library_init_impl");
   find(abi.library_impl, "aoti_torch_library_impl");
   find(abi.delete_library, "aoti_torch_delete_library_object");
+  abi.to_python =
+      reinterpret_cast<decltype(abi.to_python)>(dlsym(library, "torch_tensor_to_pyobject"));
   for (const bool is_cuda : {false, true}) {
     for (const bool is_log : {false, true}) {
       const auto own = [&](const std::string& suffix, const char* arguments) {

@@ -60,6 +60,8 @@ struct Abi {
   Status (*delete_tensor)(Handle);
   Status (*empty_strided)(std::int64_t, const std::int64_t*, const std::int64_t*, std::int32_t,
                           std::int32_t, std::int32_t, Handle*);
+  /// Null before PyTorch 2.14. It gives a new reference, and leaves the handle as it is.
+  Status (*to_python)(Handle, void*, PyObject**);
   Status (*library_init_impl)(const char*, const char*, const char*, std::uint32_t, void**);
   Status (*library_impl)(void*, const char*, BoxedKernel);
   Status (*delete_library)(void*);
@@ -88,6 +90,7 @@ bool find_storage_layout(void* tensor, void* storage, void* data);
 void move_to_cache(void* tensor, const View& view, const void* input);
 
 void define_calls(nb::module_& module);
+void define_small_calls(nb::module_& module);
 void define_heads(nb::module_& module);
 void define_overrides(nb::module_& module);
 

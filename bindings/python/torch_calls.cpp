@@ -208,20 +208,6 @@ void check_loss_options(std::string_view op, handle config) {
   ops::check_options(read_loss_options(op, config), {.op = op});
 }
 
-/// Whether these are a matrix of logits that is not empty, and an int64 label for each row.
-bool are_rows_and_labels(handle logits, handle labels) {
-  nb::dlpack::dltensor x;
-  nb::dlpack::dltensor y;
-  if (abi.exchange->borrow(logits.ptr(), &x) != 0 || abi.exchange->borrow(labels.ptr(), &y) != 0) {
-    PyErr_Clear();
-    return false;
-  }
-  const bool is_floating = x.dtype.code == nb::dtype<float>().code ||
-                           x.dtype.code == static_cast<int>(nb::dlpack::dtype_code::Bfloat);
-  return is_floating && y.dtype == nb::dtype<std::int64_t>() && x.ndim == 2 && y.ndim == 1 &&
-         x.shape[0] == y.shape[0] && x.shape[0] > 0 && x.shape[1] > 0;
-}
-
 void* as_pointer(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
@@ -231,7 +217,6 @@ void* as_pointer(std::uintptr_t address) {
 void define_calls(nb::module_& module) {
   module.def("torch_connect", connect);
   module.attr("torch_cached_result_bytes") = kCachedResultBytes;
-  module.def("torch_are_rows_and_labels", are_rows_and_labels);
   module.def("torch_find_storage_layout", [](std::uintptr_t tensor, std::uintptr_t storage,
                                              std::uintptr_t data) {
     return find_storage_layout(as_pointer(tensor), as_pointer(storage), as_pointer(data));

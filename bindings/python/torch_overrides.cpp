@@ -8,7 +8,7 @@
 
 #include "core/layout.h"
 #include "core/message.h"
-#include "ops/self_check.h"
+#include "softlane/cuda.h"
 #include "softlane/ops.h"
 #include "torch_abi.h"
 
@@ -79,8 +79,9 @@ Owned new_result(std::string_view op, const Owned& like, const View& input, std:
 bool has_passed_self_check(const Owned& x) {
   if (ask(abi.get_device_type, x) != abi.cuda) return true;
   const int device = ask(abi.get_device_index, x);
-  const auto family = static_cast<std::size_t>(ops::Family::kSoftmax);
-  if (cuda::self_check(device).at(family).failure.empty()) return true;
+  const auto& checks = cuda::self_check(device);
+  if (std::ranges::find(checks, "softmax", &cuda::FamilyCheck::family)->failure.empty())
+    return true;
   const nb::gil_scoped_acquire acquired;
   nb::module_::import_("softlane.torch._arguments").attr("works_on_gpu")(device, "softmax");
   return false;

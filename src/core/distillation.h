@@ -4,7 +4,8 @@
 // and an error in a normaliser counts only squared. These terms need both normalisers, so a row
 // takes several passes, all but the first from the cache. A back end supplies a `Pair` for them:
 //
-//   V                  its vector type. Lanes outside the row hold -inf on both sides.
+//   Rows               OneRow<V>, where lanes outside the row hold -inf on both sides, or the like
+//                      of it for a V that has another row in each lane
 //   normalize(row)     joins what find_normalizers() gives for each part that the row is held in
 //   maxima()           the largest logit of each side in the part at hand, as Sums<2>
 //   sum<N>(o, f)       that part's totals of `f(student, teacher, terms)`, which fills N terms. `o`
@@ -42,30 +43,50 @@ struct DistillationSettings {
   bool has_entropy;
 };
 
-template <int N>
+/// The types of a row's own values, where all lanes of a V belong to one row.
+template <class Vector>
+struct OneRow {
+  using V = Vector;
+  using Narrow = RealOf<V>;
+  using Wide = double;
+
+  SOFTLANE_INLINE static Narrow narrow(Wide x) { return static_cast<Narrow>(x); }
+  SOFTLANE_INLINE static Wide widen(Narrow x) { return x; }
+  /// For a V that has the row's value in each of its lanes.
+  SOFTLANE_INLINE static Narrow from_lanes(const V& x) { return first_lane(x); }
+  SOFTLANE_INLINE static bool are_zero(Narrow x) { return x == 0; }
+  SOFTLANE_INLINE static Wide log(Wide x) { return ::log(x); }
+};
+
+template <int N, class Wide = double>
 struct Sums {
-  double of[N];
+  Wide of[N];
 };
 
 /// What turns the logits x of one side into probabilities.
-struct Normalizer {
-  double max;
+template <class Wide>
+struct NormalizerOf {
+  Wide max;
   /// The sum of exp(x - max), and that of exp(x - max) (max - x), which gives the entropy.
-  double sum;
-  double gap;
+  Wide sum;
+  Wide gap;
 };
 
 /// For some of a row's classes, or for all.
-struct DistillationSummary {
-  Normalizer student;
-  Normalizer teacher;
+template <class Wide>
+struct SummaryOf {
+  NormalizerOf<Wide> student;
+  NormalizerOf<Wide> teacher;
   /// KL(s || m) and KL(t || m). The mixture m is s in the forward KL, and t in the reverse one.
-  double of_student;
-  double of_teacher;
+  Wide of_student;
+  Wide of_teacher;
   /// The sums of s and of the slopes (see ClassTerms), without the student's dominant class.
-  double rest;
-  double rest_slope;
+  Wide rest;
+  Wide rest_slope;
 };
+
+using Normalizer = NormalizerOf<double>;
+using DistillationSummary = SummaryOf<double>;
 
 SOFTLANE_INLINE Normalizer merged(const Normalizer& a, const Normalizer& b) {
   const Normalizer top = a.max < b.max ? b : a;
@@ -77,23 +98,47 @@ SOFTLANE_INLINE Normalizer merged(const Normalizer& a, const Normalizer& b) {
           top.gap + (factor > 0 ? factor * (other.gap + drop * other.sum) : 0)};
 }
 
-/// Whether there are probabilities: no logit is NaN or +inf, and not all are -inf.
-SOFTLANE_INLINE bool is_sound(const Normalizer& n) { return is_finite(n.max) && n.sum > 0; }
+/// Joins the summaries of the stage before, which `summary_of(shard)` returns.
+template <class F>
+SOFTLANE_INLINE DistillationSummary joined(const DistillationSettings& settings, F&& summary_of) {
+  DistillationSummary row = summary_of(0);
+  for (std::int64_t shard = 1; shard < settings.shards; ++shard) {
+    const DistillationSummary other = summary_of(shard);
+    // From kDivergences on, each summary has the normalisers of all classes.
+    if (settings.stage == DistillationStage::kDivergences) {
+      row.student = merged(row.student, other.student);
+      row.teacher = merged(row.teacher, other.teacher);
+    }
+    row.of_student += other.of_student;
+    row.of_teacher += other.of_teacher;
+    row.rest += other.rest;
+    row.rest_slope += other.rest_slope;
+  }
+  return row;
+}
+
+/// 0 if there are probabilities, and NaN if a logit is NaN or +inf, or if all are -inf.
+template <class Wide>
+SOFTLANE_INLINE Wide unless_unsound(const NormalizerOf<Wide>& n) {
+  const Wide nan = not_a_number<Wide>();
+  return select(is_finite(n.max), select(less(Wide(0), n.sum), Wide(0), nan), nan);
+}
 
 /// One side's exponentials, ready for a loop.
-template <class V>
+template <class Rows>
 struct Side {
-  using Real = RealOf<V>;
+  using V = typename Rows::V;
+  using Narrow = typename Rows::Narrow;
 
   Side() = default;
-  SOFTLANE_INLINE explicit Side(double max) {
-    const Shift<V> shift = shift_for(V(static_cast<Real>(max)));
+  SOFTLANE_INLINE explicit Side(const typename Rows::Wide& max) {
+    const Shift<V> shift = shift_for(V(Rows::narrow(max)));
     const DoubleWord<V> own_peak = peak_of(shift);
-    offset = first_lane(shift.offset);
-    top = first_lane(shift.top);
-    rounder = first_lane(shift.rounder);
-    floor = first_lane(shift.floor);
-    peak = double{first_lane(own_peak.hi)} + first_lane(own_peak.lo);
+    offset = Rows::from_lanes(shift.offset);
+    top = Rows::from_lanes(shift.top);
+    rounder = Rows::from_lanes(shift.rounder);
+    floor = Rows::from_lanes(shift.floor);
+    peak = Rows::widen(Rows::from_lanes(own_peak.hi)) + Rows::widen(Rows::from_lanes(own_peak.lo));
   }
 
   SOFTLANE_INLINE V less_offset(const V& x, bool has_offset) const {
@@ -103,11 +148,11 @@ struct Side {
 
   SOFTLANE_INLINE V term(const V& x) const { return term_of(x, rounder, floor); }
 
-  Real offset;
-  Real top;
-  Real rounder;
-  Real floor;
-  double peak;
+  Narrow offset;
+  Narrow top;
+  Narrow rounder;
+  Narrow floor;
+  typename Rows::Wide peak;
 };
 
 template <class V>
@@ -126,31 +171,40 @@ struct ClassTerms {
 /// A class is dominant if the student gives it well over half of the probability. Its gradient is
 /// a difference that cancels as the student grows confident. A row's gradients add up to 0, so it
 /// is found from those of the other classes instead. This returns a logit that only it reaches.
-SOFTLANE_INLINE double dominant_from(const Normalizer& student) {
+template <class Wide>
+SOFTLANE_INLINE Wide dominant_from(const NormalizerOf<Wide>& student) {
   // With such a sum, the second logit is over 0.1 below the first.
-  return student.sum < 1.9 ? student.max - 0.05 : infinity<double>();
+  return select(less(student.sum, Wide(1.9)), student.max - Wide(0.05), infinity<Wide>());
 }
 
 /// The terms of some classes, where both normalisers are known.
-template <class V>
+template <class Rows>
 class Divergence {
+  using V = typename Rows::V;
+  using Narrow = typename Rows::Narrow;
+  using Wide = typename Rows::Wide;
   using Real = RealOf<V>;
   using C = Constants<Real>;
 
  public:
   Divergence() = default;
-  SOFTLANE_INLINE Divergence(const DistillationSummary& row, double beta)
+  SOFTLANE_INLINE Divergence(const SummaryOf<Wide>& row, double beta)
       : student_(row.student.max),
         teacher_(row.teacher.max),
-        student_share_(static_cast<Real>(1 / (student_.peak * row.student.sum))),
-        teacher_share_(static_cast<Real>(1 / (teacher_.peak * row.teacher.sum))),
-        lead_(split<Real>(two_sum(double{teacher_.top}, -double{student_.top}) +
-                          ::log(row.teacher.sum / row.student.sum))),
+        student_share_(Rows::narrow(Wide(1) / (student_.peak * row.student.sum))),
+        teacher_share_(Rows::narrow(Wide(1) / (teacher_.peak * row.teacher.sum))),
         // A beta that is too small for the type must not pass for the forward KL.
         beta_(static_cast<Real>(beta > 0 && beta < 1e-30 ? 1e-30 : beta)),
-        rest_(static_cast<Real>(1 - beta)) {}
+        rest_(static_cast<Real>(1 - beta)) {
+    const DoubleWord<Wide> lead = two_sum(Rows::widen(teacher_.top), -Rows::widen(student_.top)) +
+                                  Rows::log(row.teacher.sum / row.student.sum);
+    lead_.hi = Rows::narrow(lead.hi);
+    lead_.lo = Rows::narrow((lead.hi - Rows::widen(lead_.hi)) + lead.lo);
+  }
 
-  SOFTLANE_INLINE bool has_offset() const { return student_.offset != 0 || teacher_.offset != 0; }
+  SOFTLANE_INLINE bool has_offset() const {
+    return !Rows::are_zero(student_.offset) || !Rows::are_zero(teacher_.offset);
+  }
 
   SOFTLANE_INLINE V student_probability(const V& logits) const {
     return student_.term(logits - V(student_.offset)) * V(student_share_);
@@ -167,9 +221,9 @@ class Divergence {
     const V d =
         (exact.hi - V(lead_.hi)) + (select(is_finite(exact.hi), exact.lo, V(0)) - V(lead_.lo));
     const auto student_leads = less(d, V(0));
-    const auto by_leader = [&](Real of_student, Real of_teacher) SOFTLANE_INLINE_LAMBDA {
-      return select(student_leads, V(of_student), V(of_teacher));
-    };
+    const auto by_leader =
+        [&](const auto& of_student, const auto& of_teacher)
+            SOFTLANE_INLINE_LAMBDA { return select(student_leads, V(of_student), V(of_teacher)); };
     // The larger of the two probabilities. The smaller is that times Ratio::value.
     const V larger =
         term_of(select(student_leads, s, t), by_leader(student_.rounder, teacher_.rounder),
@@ -262,23 +316,24 @@ class Divergence {
             less(distance, V(kNear))};
   }
 
-  Side<V> student_;
-  Side<V> teacher_;
-  Real student_share_;
-  Real teacher_share_;
+  Side<Rows> student_;
+  Side<Rows> teacher_;
+  Narrow student_share_;
+  Narrow teacher_share_;
   /// The teacher's logsumexp less the student's.
-  DoubleWord<Real> lead_;
+  DoubleWord<Narrow> lead_;
   Real beta_;
   Real rest_;
 };
 
-template <class Pair>
-SOFTLANE_INLINE void find_normalizers(Pair& pair, bool has_entropy, DistillationSummary& part) {
-  using V = typename Pair::V;
-  const Sums<2> maxima = pair.maxima();
-  const Side<V> student(maxima.of[0]);
-  const Side<V> teacher(maxima.of[1]);
-  const bool has_offset = student.offset != 0 || teacher.offset != 0;
+template <class Pair, class Wide>
+SOFTLANE_INLINE void find_normalizers(Pair& pair, bool has_entropy, SummaryOf<Wide>& part) {
+  using Rows = typename Pair::Rows;
+  using V = typename Rows::V;
+  const Sums<2, Wide> maxima = pair.maxima();
+  const Side<Rows> student(maxima.of[0]);
+  const Side<Rows> teacher(maxima.of[1]);
+  const bool has_offset = !Rows::are_zero(student.offset) || !Rows::are_zero(teacher.offset);
   // Where all logits are -inf, their gaps are 0.
   const auto top = maximum(student.floor, student.top);
   const auto add_terms = [=]<int N>(const V& s, const V& t, V(&terms)[N]) SOFTLANE_INLINE_LAMBDA {
@@ -288,33 +343,34 @@ SOFTLANE_INLINE void find_normalizers(Pair& pair, bool has_entropy, Distillation
     terms[1] = teacher.term(teacher.less_offset(t, has_offset));
     if constexpr (N == 3) terms[2] = terms[0] * (V(top) - x);
   };
-  Sums<3> sums;
+  Sums<3, Wide> sums;
   if (has_entropy) {
     sums = pair.template sum<3>(has_offset, add_terms);
   } else {
-    const Sums<2> two = pair.template sum<2>(has_offset, add_terms);
-    sums = {{two.of[0], two.of[1], 0}};
+    const Sums<2, Wide> two = pair.template sum<2>(has_offset, add_terms);
+    sums = {{two.of[0], two.of[1], Wide(0)}};
   }
   if (!pair.leads()) return;
   part.student = {maxima.of[0], sums.of[0] / student.peak, sums.of[2] / student.peak};
-  part.teacher = {maxima.of[1], sums.of[1] / teacher.peak, 0};
+  part.teacher = {maxima.of[1], sums.of[1] / teacher.peak, Wide(0)};
 }
 
 /// What the passes after the normalisers need of a row.
-template <class V>
+template <class Rows>
 struct NormalizedRow {
-  Divergence<V> divergence;
-  RealOf<V> dominant;
+  Divergence<Rows> divergence;
+  typename Rows::Narrow dominant;
   /// What every gradient is multiplied by.
-  RealOf<V> factor;
+  typename Rows::Narrow factor;
 };
 
 /// The forward KL needs only the first two sums. `sum(f)` runs the pass.
-template <bool kIsForward, class V, class Sum>
-SOFTLANE_INLINE void find_divergences(const NormalizedRow<V>& given, bool has_offset, Sum&& sum,
-                                      DistillationSummary& row) {
+template <bool kIsForward, class Rows, class Sum>
+SOFTLANE_INLINE void find_divergences(const NormalizedRow<Rows>& given, bool has_offset, Sum&& sum,
+                                      SummaryOf<typename Rows::Wide>& row) {
+  using V = typename Rows::V;
   constexpr int kSums = kIsForward ? 2 : 4;
-  const Sums<kSums> sums =
+  const auto sums =
       sum([=](const V& student, const V& teacher, V(&terms)[kSums]) SOFTLANE_INLINE_LAMBDA {
         const ClassTerms<V> own =
             given.divergence.template terms_of<kIsForward>(student, teacher, has_offset);
@@ -335,53 +391,43 @@ SOFTLANE_INLINE void find_divergences(const NormalizedRow<V>& given, bool has_of
   }
 }
 
-struct DistilledRow {
+template <class Wide>
+struct Distilled {
   /// Of the classes that the Pair holds.
-  DistillationSummary summary;
+  SummaryOf<Wide> summary;
   /// Of all classes, in the stages that know them.
-  double loss;
-  double entropy;
+  Wide loss;
+  Wide entropy;
 };
 
-/// Takes a row through a stage. `summary_of(shard)` returns one from the stage before. If
+using DistilledRow = Distilled<double>;
+
+/// Takes a row through a stage. `earlier()` returns the joined summaries of the stage before. If
 /// `has_gradient`, it stores the gradient of `upstream` times the loss.
-template <class Pair, class SummaryOf>
-SOFTLANE_INLINE DistilledRow distill(Pair& pair, const DistillationSettings& settings,
-                                     SummaryOf&& summary_of, bool has_gradient, double upstream) {
-  using V = typename Pair::V;
-  using Real = RealOf<V>;
+template <class Pair, class Earlier, class Wide>
+SOFTLANE_INLINE Distilled<Wide> distill(Pair& pair, const DistillationSettings& settings,
+                                        Earlier&& earlier, bool has_gradient, Wide upstream) {
+  using Rows = typename Pair::Rows;
+  using V = typename Rows::V;
+  using Narrow = typename Rows::Narrow;
   using enum DistillationStage;
   const DistillationStage stage = settings.stage;
-  DistillationSummary row{};
+  SummaryOf<Wide> row{};
   if (stage == kWhole || stage == kNormalizers) {
     pair.normalize(row);
-    if (stage == kNormalizers) return {row, 0, 0};
+    if (stage == kNormalizers) return {row, Wide(0), Wide(0)};
   } else {
-    row = summary_of(0);
-    for (std::int64_t shard = 1; shard < settings.shards; ++shard) {
-      const DistillationSummary other = summary_of(shard);
-      // From kDivergences on, each summary has the normalisers of all classes.
-      if (stage == kDivergences) {
-        row.student = merged(row.student, other.student);
-        row.teacher = merged(row.teacher, other.teacher);
-      }
-      row.of_student += other.of_student;
-      row.of_teacher += other.of_teacher;
-      row.rest += other.rest;
-      row.rest_slope += other.rest_slope;
-    }
+    row = earlier();
   }
 
   const double beta = settings.beta;
-  const double unless_unsound =
-      is_sound(row.student) && is_sound(row.teacher) ? 0 : not_a_number<double>();
-  const double student_weight = beta == 1 ? 1 : 1 - beta;
-  NormalizedRow<V> given;
+  const Wide zero_or_nan = unless_unsound(row.student) + unless_unsound(row.teacher);
+  const Wide student_weight(beta == 1 ? 1 : 1 - beta);
+  NormalizedRow<Rows> given;
   if (pair.leads()) {
-    given = {
-        {row, beta},
-        static_cast<Real>(dominant_from(row.student)),
-        static_cast<Real>(upstream * student_weight * settings.student.scale + unless_unsound)};
+    given = {{row, beta},
+             Rows::narrow(dominant_from(row.student)),
+             Rows::narrow(upstream * student_weight * Wide(settings.student.scale) + zero_or_nan)};
   }
   pair.share(given);
   const bool has_offset = given.divergence.has_offset();
@@ -409,20 +455,20 @@ SOFTLANE_INLINE DistilledRow distill(Pair& pair, const DistillationSettings& set
 
   if (has_gradient) {
     struct {
-      Real rest;
-      Real rest_slope;
-      Real mean;
+      Narrow rest;
+      Narrow rest_slope;
+      Narrow mean;
     } sums;
     if (pair.leads()) {
       // The two are equal where no class is dominant, but the second shares the slopes' errors.
-      const double mean =
-          is_finite(given.dominant) || beta == 0 ? row.of_student : row.rest_slope / row.rest;
-      sums = {static_cast<Real>(row.rest), static_cast<Real>(row.rest_slope),
-              static_cast<Real>(mean)};
+      const Wide mean = beta == 0 ? row.of_student
+                                  : select(is_finite(Rows::widen(given.dominant)), row.of_student,
+                                           row.rest_slope / row.rest);
+      sums = {Rows::narrow(row.rest), Rows::narrow(row.rest_slope), Rows::narrow(mean)};
     }
     pair.share(sums);
     pair.store(
-        has_stored ? given.dominant : -infinity<Real>(),
+        has_stored ? given.dominant : -infinity<Narrow>(),
         [=](const V& student, V slope) SOFTLANE_INLINE_LAMBDA {
           const auto is_rest = less(student, V(given.dominant));
           if (beta == 0) {
@@ -441,9 +487,9 @@ SOFTLANE_INLINE DistilledRow distill(Pair& pair, const DistillationSettings& set
         });
   }
   if (!pair.leads()) return {};
-  const double loss = student_weight * row.of_student + (beta == 0 ? 1 : beta) * row.of_teacher;
-  const double entropy = ::log(row.student.sum) + row.student.gap / row.student.sum;
-  return {row, loss + unless_unsound, (entropy < 0 ? 0 : entropy) + unless_unsound};
+  const Wide loss = student_weight * row.of_student + Wide(beta == 0 ? 1 : beta) * row.of_teacher;
+  const Wide entropy = Rows::log(row.student.sum) + row.student.gap / row.student.sum;
+  return {row, loss + zero_or_nan, maximum(Wide(0), entropy) + zero_or_nan};
 }
 
 }  // namespace softlane::core

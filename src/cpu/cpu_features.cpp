@@ -38,6 +38,8 @@ bool has_slow_misses() {
 #endif
 }
 
+bool has_slow_l2() { return __builtin_cpu_is("intel"); }
+
 bool has_fast_pairs() {
 #if defined(__x86_64__)
   __builtin_cpu_init();

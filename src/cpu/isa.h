@@ -15,6 +15,10 @@ bool cpu_supports(std::string_view isa);
 /// servers, whose core Cascade Lake and Cooper Lake share. Zen 4 is the other way round.
 bool has_slow_misses();
 
+/// Whether such a loop gains from prefetches even where its operands are in L2, as on Intel's
+/// cores.
+bool has_slow_l2();
+
 /// Whether it has AVX512_BF16, and multiplies pairs faster with that than floats without. By their
 /// published timings, Intel's cores do not: it takes as long there as two multiply-adds or more.
 bool has_fast_pairs();

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/convert.h"
 #include "core/loss_sum.h"
 #include "core/problem.h"
 #include "cpu/plan.h"
@@ -81,16 +82,30 @@ struct SelectionKernels {
   void (*write_filtered)(const SelectionJob& job);
 };
 
-/// One row of a DistillationProblem.
+/// Rows of a DistillationProblem: one, or up to kDistilledTile if they have few classes.
 struct DistillationJob {
   const core::DistillationProblem& problem;
-  std::int64_t row;
-  /// Whether it has no weight, and so gets zeros without being read.
-  bool is_skipped;
-  double upstream;
-  /// As in a SelectionJob.
+  std::int64_t first_row;
+  int rows;
+  /// A row that has no weight gets zeros, whatever its logits are.
+  const double* weight;
+  const double* upstream;
+  /// As in a SelectionJob, for the classes of kDistilledTile rows if they are few.
   std::byte* scratch;
+  core::DistilledRow* results;
 };
+
+inline constexpr int kDistilledTile = 64;
+
+/// What the stage before has found for a row.
+SOFTLANE_INLINE core::DistillationSummary earlier_summary(const core::DistillationProblem& problem,
+                                                          std::int64_t row) {
+  using Summary = core::DistillationSummary;
+  return core::joined(problem.settings, [&](std::int64_t shard) SOFTLANE_INLINE_LAMBDA {
+    return core::load_unaligned<Summary>(problem.summaries +
+                                         (shard * problem.rows + row) * sizeof(Summary));
+  });
+}
 
 struct KernelSet {
   int register_bytes;
@@ -98,7 +113,8 @@ struct KernelSet {
   bool is_minimal;
   Kernel (*find)(core::OpKind op, Precision precision);
   SelectionKernels (*selection)(bool is_double);
-  core::DistilledRow (*distill)(const DistillationJob& job);
+  void (*distill_row)(const DistillationJob& job);
+  void (*distill_tile)(const DistillationJob& job);
   const ProductKernels* products;
 };
 

@@ -42,7 +42,7 @@ Launch::Launch(const core::Problem& problem, const Context& context, std::size_t
     plan_ = make_plan(problem, kernel_.traits,
                       {active_kernels().register_bytes, std::max(threads_.size(), 1),
                        tuning::thresholds.has_slow_misses.value_or(has_slow_misses()),
-                       active_kernels().is_minimal});
+                       active_kernels().is_minimal, has_slow_l2()});
   }
   const std::size_t worker_bytes = plan_.workers * plan_.worker_bytes();
   const std::size_t statistics_bytes =

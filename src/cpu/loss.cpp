@@ -69,22 +69,20 @@ bool are_all_below(const std::int64_t* labels, int count, std::int64_t end) {
   return signs >> 63U == 0;
 }
 
-/// Adds the products of two batches of weights, of which either may be null.
-void add_weights(const double* a, const double* b, int count, bool is_double, LossSum& sum) {
-  if (a == nullptr) std::swap(a, b);
+/// Adds the products `a(i) * b(i)` of two batches of weights.
+template <class A, class B>
+void add_weights(A a, B b, int count, bool is_double, LossSum& sum) {
   int i = 0;
   if (!is_double) {
     // Plain doubles have bits to spare for a batch, and four of them do not wait for each other.
     std::array<double, 4> parts{};
     for (; i + 4 <= count; i += 4) {
 #pragma GCC unroll 4
-      for (int k = 0; k < 4; ++k) parts[k] += b != nullptr ? a[i + k] * b[i + k] : a[i + k];
+      for (int k = 0; k < 4; ++k) parts[k] += a(i + k) * b(i + k);
     }
     for (const double part : parts) sum.add(double_word(part));
   }
-  for (; i < count; ++i) {
-    sum.add(b != nullptr ? double_word(a[i]) * double_word(b[i]) : double_word(a[i]));
-  }
+  for (; i < count; ++i) sum.add(double_word(a(i)) * double_word(b(i)));
 }
 
 /// What the labels and weights of some rows come to.
@@ -130,12 +128,15 @@ Survey survey_rows(const Problem& problem, const LossJob& job, std::int64_t begi
       is_bad = is_bad || !are_all_below(labels.data(), count, loss.all_classes);
     }
     if (!is_weighted || is_bad) return;
-    if (by_class) {
-      read_label_weights(loss.class_weight, job.class_weight, labels.data(), count,
-                         of_labels.data());
+    const auto add = [&](auto a, auto b) { add_weights(a, b, count, problem.is_double, sum); };
+    const auto one = [](int /*i*/) { return 1.0; };
+    const auto of_row = [&](int i) { return of_rows[i]; };
+    if (!by_class) return add(of_row, one);
+    if (!by_sample && job.class_weight != nullptr) {
+      return add([&](int i) { return job.class_weight[labels[i]]; }, one);
     }
-    add_weights(by_sample ? of_rows.data() : nullptr, by_class ? of_labels.data() : nullptr, count,
-                problem.is_double, sum);
+    read_label_weights(loss.class_weight, job.class_weight, labels.data(), count, of_labels.data());
+    add([&](int i) { return of_labels[i]; }, [&](int i) { return by_sample ? of_rows[i] : 1; });
   });
   return {ignored, is_bad, sum};
 }

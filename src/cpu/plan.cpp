@@ -82,6 +82,16 @@ bool should_stream(const Problem& problem, const core::OpTraits& traits, const M
          (address | row_bytes | output.rows.stride()) % kCacheLine == 0;
 }
 
+/// A store of a whole cache line's width is much slower if it lies across two.
+bool should_align(const Problem& problem, const Machine& machine, const Plan& plan) {
+  const Matrix& output = problem.output;
+  const auto size = static_cast<std::int64_t>(size_of(output.dtype));
+  const auto address = reinterpret_cast<std::intptr_t>(output.data);
+  if (machine.register_bytes < kCacheLine || !is_direct(output, plan.storage)) return false;
+  return problem.classes * size >= thresholds.aligned_row_bytes && address % size == 0 &&
+         (address | output.rows.stride()) % kCacheLine != 0;
+}
+
 void assign_workers(const Problem& problem, int threads, Plan& plan) {
   const std::int64_t worthwhile = problem.rows * problem.classes / thresholds.elements_per_thread;
   const std::int64_t workers = std::clamp<std::int64_t>(worthwhile, 1, threads);
@@ -97,6 +107,7 @@ void assign_workers(const Problem& problem, int threads, Plan& plan) {
   plan.shares = static_cast<int>(divide_up(plan.tiles, plan.tiles_per_share));
   plan.workers = static_cast<int>(
       std::min<std::int64_t>(workers, plan.split_rows ? plan.blocks : plan.shares));
+  plan.evens_out = problem.rows * problem.classes > thresholds.resident_elements * plan.workers;
 }
 
 /// The sizes that the geometries are measured out in.
@@ -186,7 +197,8 @@ void plan_contiguous_backward(const Problem& problem, const core::OpTraits& trai
   const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
   plan.tile_rows = static_cast<int>(rows_of_group(problem, traits, units.quad / 4, machine, plan));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
-  if (machine.has_slow_misses && (traits.memory_bound || plan.accumulators == 1) &&
+  const bool prefetches = machine.has_slow_misses || machine.has_slow_l2;
+  if (prefetches && (traits.memory_bound || plan.accumulators == 1) &&
       problem.rows > thresholds.groups_prefetch_from_bytes / row_bytes) {
     plan.prefetch_bytes[0] = tuning::kPrefetchBytes;
   }
@@ -262,7 +274,8 @@ void plan_contiguous(const Problem& problem, const core::OpTraits& traits, const
                      const Machine& machine, Plan& plan) {
   plan.geometry = Geometry::kContiguous;
   const std::int64_t row_bytes = problem.classes * units.real_bytes;
-  const int wanted_bytes = traits.shifts ? thresholds.tile_bytes : thresholds.light_tile_bytes;
+  const bool is_light = !traits.shifts || problem.rows <= thresholds.few_tiles_bytes / row_bytes;
+  const int wanted_bytes = is_light ? thresholds.light_tile_bytes : thresholds.tile_bytes;
   plan.tile_rows =
       static_cast<int>(std::clamp<std::int64_t>(wanted_bytes / row_bytes, 1, units.quad));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
@@ -339,6 +352,7 @@ Plan make_plan(const Problem& problem, const core::OpTraits& traits, const Machi
   plan.band_tiles = 1;
   plan_geometry(problem, traits, units, machine, plan);
   plan.streaming = should_stream(problem, traits, machine, plan);
+  plan.aligns_stores = plan.streaming || should_align(problem, machine, plan);
   assign_workers(problem, machine.threads, plan);
   return plan;
 }

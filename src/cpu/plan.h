@@ -53,10 +53,14 @@ struct Plan {
   std::ptrdiff_t prefetch_bytes[2];
   /// Whether stores bypass the caches.
   bool streaming;
+  /// Whether a row's stores start at a cache line, with its edges apart. Streaming ones must.
+  bool aligns_stores;
 
   int workers;
   /// Whether the workers split each tile by blocks. Otherwise they take whole tiles.
   bool split_rows;
+  /// See ShareQueue.
+  bool evens_out;
   /// With split_rows, they join their statistics after this many blocks.
   std::int64_t shared_blocks;
   /// A share is a run of whole bands. Shares do not depend on the number of workers.
@@ -86,6 +90,8 @@ struct Machine {
   /// The portable kernels are for old or rare CPUs, and would take longest to compile. So they have
   /// only the two general geometries, and convert halves in scratch memory.
   bool is_minimal;
+  /// See cpu/isa.h.
+  bool has_slow_l2 = false;
 };
 
 /// For a problem with rows and classes.

@@ -44,13 +44,19 @@ void parallel_for(ThreadPool& pool, int count, ThreadPool::Task task, void* stat
   pool.run(count, in_kernel_mode, &call);
 }
 
-ShareQueue::ShareQueue(int shares, int workers) : runs_(std::min(workers, kMaxRuns)) {
-  for (int i = 0; i < runs_; ++i) run_[i] = {shares * i / runs_, shares * (i + 1) / runs_};
+ShareQueue::ShareQueue(int shares, int workers, bool evens_out)
+    : runs_(std::min(workers, kMaxRuns)), evens_out_(evens_out) {
+  for (int i = 0, first = 0; i < runs_; first = run_[i++].end) {
+    run_[i] = {first, first, shares * (i + 1) / runs_};
+  }
 }
 
 int ShareQueue::take(int worker, int& visited) {
-  for (; visited < runs_; ++visited) {
+  if (runs_ == 1) return run_[0].next < run_[0].end ? run_[0].next++ : -1;
+  for (bool is_own = true; visited < runs_; ++visited, is_own = false) {
     Run& run = run_[(worker + visited) % runs_];
+    if (!is_own && !evens_out_ && __atomic_load_n(&run.next, __ATOMIC_RELAXED) > run.first)
+      continue;
     const int share = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED);
     if (share < run.end) return share;
   }

@@ -24,10 +24,11 @@ SOFTLANE_INLINE void parallel_for(ThreadPool& pool, int count, F f) {
 }
 
 /// Hands out the shares [0, shares). A worker gets the same run of them in every call, which its
-/// caches may still hold, and then helps with the runs of the others.
+/// caches may still hold, and then helps with the runs of the others. Unless the queue `evens_out`,
+/// it helps only with those that nobody has begun.
 class ShareQueue {
  public:
-  ShareQueue(int shares, int workers);
+  ShareQueue(int shares, int workers, bool evens_out = true);
 
   /// The next share for a worker, or -1 when all are taken. `visited` starts at 0.
   int take(int worker, int& visited);
@@ -37,10 +38,12 @@ class ShareQueue {
   struct alignas(64) Run {
     // Not a std::atomic, which would have every unused run initialised on each call.
     int next;
+    int first;
     int end;
   };
 
   int runs_;
+  bool evens_out_;
   Run run_[kMaxRuns];
 };
 

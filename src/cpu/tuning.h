@@ -1,5 +1,5 @@
 // Every threshold of the CPU back end, with its reason. None of them changes a row's bits,
-// except kShortRowBytes and those that cut a product's sums.
+// except kShortRowBytes, kFewDistilledClasses and those that cut a product's sums.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,9 @@ namespace softlane::cpu::tuning {
 /// Rows up to this many bytes, in the compute type, share vectors with their neighbours. Up to
 /// here transposing costs less than a horizontal reduction and a masked tail for each row.
 inline constexpr int kShortRowBytes = 192;
+
+/// The same for distillation, in classes. It has several reductions and logarithms for each row.
+inline constexpr int kFewDistilledClasses = 160;
 
 /// Interleaved rows are gathered one at a time if they are fewer than this in all, as most lanes
 /// would idle, or if fewer than the second lie side by side, as each move would be tiny.
@@ -40,6 +43,9 @@ inline constexpr std::int64_t kSelectionRowClasses = 2 << 10;
 /// Work is handed out in at most this many shares. Enough to even out unequal threads; few enough
 /// that each is a long run through memory.
 inline constexpr int kShares = 1024;
+
+/// Up to this many classes, comparing the labels with each costs less than looking up their logits.
+inline constexpr int kComparedClasses = 6;
 
 /// So many class weights go into a table in the time that it takes to read one where it lies.
 inline constexpr int kTableEntriesPerLookup = 16;
@@ -88,6 +94,10 @@ struct Thresholds {
   /// counts is that the store step finds the inputs still close by.
   int light_tile_bytes = 16 << 10;
 
+  /// Logits up to this size take light tiles for any op. In a few large ones, the first search for
+  /// maxima and the last store step would be most of the work, and those overlap with nothing.
+  std::int64_t few_tiles_bytes = 512 << 10;
+
   /// A memory-bound op on operands of this size waits for L3 or memory, which deliver most when
   /// reads and writes alternate often. So it takes small groups.
   std::int64_t small_groups_from_bytes = 4 << 20;
@@ -106,9 +116,13 @@ struct Thresholds {
   /// They cover vocabularies of 512k floats. Longer rows compute theirs twice.
   std::int64_t kept_bytes = 2 << 20;
 
-  /// The elements that make another thread pay: somewhat more work than the 7 microseconds it takes
-  /// to start and join one in a virtual machine.
-  std::int64_t elements_per_thread = 24 << 10;
+  /// The elements that make another thread pay: it takes 2 to 7 microseconds to start and join one
+  /// in a virtual machine.
+  std::int64_t elements_per_thread = 16 << 10;
+
+  /// Up to this many elements for each thread, operands stay in its L2 from call to call. To take
+  /// over some of another's rows would then cost more than to wait.
+  std::int64_t resident_elements = 128 << 10;
 
   /// The elements that make a share worth the atomic operation that takes it.
   std::int64_t share_elements = 8 << 10;
@@ -126,6 +140,9 @@ struct Thresholds {
   /// are cached stores. A memory-bound op has no arithmetic to hide those behind.
   std::int64_t streaming_row_bytes = 2 << 10;
   std::int64_t memory_bound_streaming_row_bytes = 16 << 10;
+
+  /// From this size, a row's aligned stores repay the two edges that they leave.
+  std::int64_t aligned_row_bytes = 2 << 10;
 
   /// Logits of fewer bytes are likely to be in L2 or L3 with their results. Prefetches then cost
   /// more than they save, except where L3 is slow, which has the second size.

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "cpu/cpu_quota.h"
+#include "cpu/threads.h"
 #include "support/case.h"
 #include "support/pools.h"
 
@@ -20,6 +21,19 @@ namespace softlane::test {
 namespace {
 
 const Case kThreaded{.op = Op::kIndexLoss, .shape = {100, 1000}};
+
+TEST(Shares, AWorkerHelpsABusyOneOnlyIfTheQueueEvensOut) {
+  for (const bool evens_out : {false, true}) {
+    // Worker 1 has begun its run of shares, 2 and 3. Worker 2 never comes.
+    cpu::ShareQueue queue(6, 3, evens_out);
+    int visited = 0;
+    EXPECT_EQ(queue.take(1, visited), 2);
+    std::vector<int> taken;
+    for (int own = 0, share = 0; (share = queue.take(0, own)) >= 0;) taken.push_back(share);
+    EXPECT_EQ(taken, evens_out ? std::vector({0, 1, 3, 4, 5}) : std::vector({0, 1, 4, 5}));
+    EXPECT_EQ(queue.take(1, visited), evens_out ? -1 : 3);
+  }
+}
 
 // The suite runs once for each instruction set, and must not fall back to another unnoticed.
 TEST(Isa, IsTheOneExpected) {

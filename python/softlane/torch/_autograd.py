@@ -37,7 +37,7 @@ class Op:
     def __init__(self, name: str, tensors: int, save: Any, backward: Any, check: Any) -> None:
         self.kernel = kernel = getattr(_operators, name)
         self.operator, self.reference = getattr(ops, name).default, getattr(_reference, name)
-        self.tensors, self.check = tensors, check
+        self.tensors, self.check, self.backward = tensors, check, backward
         self.family = _FAMILIES.get(name, "softmax")
         torch.library.register_autograd(
             self.operator,

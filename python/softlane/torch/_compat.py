@@ -14,12 +14,6 @@ _native.torch_connect(torch._C.__file__, Tensor.__dlpack_c_exchange_api__)
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 TENSOR_TYPES = (*_PLAIN_TYPES, FakeTensor)
-# The dispatcher's keys for a dense CPU tensor that nothing watches, as a number.
-PLAIN_CPU_KEYS = (
-    torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-    .add(torch._C.DispatchKey.AutogradCPU)
-    .raw_repr()
-)
 
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 is_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -45,6 +39,21 @@ def cached(result: Tensor, x: Tensor) -> Tensor:
 def is_forward_mode() -> bool:
     """Returns whether forward-mode autograd is at work."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+_native.torch_set_names(
+    plain_types=_PLAIN_TYPES,
+    watchers=(
+        torch._C._len_torch_dispatch_stack,
+        torch._C._are_functorch_transforms_active,
+        torch._C._is_tracing,
+        is_forward_mode,
+    ),
+    is_grad_enabled=torch.is_grad_enabled,
+    is_autocast_enabled=torch._C._is_any_autocast_enabled,
+    is_neg=Tensor.is_neg,
+    get_requires_grad=Tensor.requires_grad.__get__,
+)
 
 
 def is_transformed() -> bool:

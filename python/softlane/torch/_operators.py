@@ -13,12 +13,9 @@ from torch import Tensor
 from softlane import _native
 from softlane._distillation import DistillationConfig
 from softlane._loss import LossConfig
-from softlane.torch._arguments import FLOATS, batch_shape, class_dim, compute_type, reduced_shape
+from softlane.torch._arguments import batch_shape, class_dim, compute_type, reduced_shape
 from softlane.torch._compat import cached
 from softlane.torch._library import library, operator, ops
-
-# Copying the form of one of these takes half as long as asking for a shape and a dtype.
-_SCALARS = {dtype: torch.empty((), dtype=dtype, device="cpu") for dtype in FLOATS}
 
 
 def result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -109,10 +106,8 @@ def loss_alone(
     config: LossConfig,
 ) -> Tensor:
     """Returns the loss, where no gradient will be asked for."""
-    if config.reduction == "none":
-        result = x.new_empty(batch_shape(x, class_dim(x, config.dim)), dtype=dtype)
-    else:
-        result = torch.empty_like(_SCALARS[dtype]) if x.is_cpu else x.new_empty((), dtype=dtype)
+    shape = batch_shape(x, class_dim(x, config.dim)) if config.reduction == "none" else ()
+    result = x.new_empty(shape, dtype=dtype)
     wanted = {"loss": result}
     _native.torch_loss_forward("cross_entropy", x, target, weight, sample_weight, config, wanted)
     return result

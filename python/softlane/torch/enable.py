@@ -15,10 +15,9 @@ from torch import Tensor
 
 from softlane import _native, cuda
 from softlane._loss import LossConfig
-from softlane.torch import _autograd, _compat, _operators
+from softlane.torch import _autograd, _compat, _operators, _small
 from softlane.torch._arguments import FLOATS, is_pytorchs_loss, result_type, runs_on
 
-_REDUCTIONS = ("none", "mean", "sum")
 # Where PyTorch has kernels of its own, whose calls are counted on their way there.
 _OTHER_KEYS = ("CUDA", "MPS", "XPU", "NestedTensorCPU", "NestedTensorCUDA")
 
@@ -39,7 +38,6 @@ def call_counts() -> CallCounts:
 
 
 def _cross_entropy_loss(
-    keys: Any,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -47,15 +45,12 @@ def _cross_entropy_loss(
     ignore_index: int = -100,
     smoothing: float = 0.0,
 ) -> Tensor:
-    # The dispatcher's keys answer most of what the general checks ask, in a tenth of the time.
-    is_usual = (
-        keys.raw_repr() == _compat.PLAIN_CPU_KEYS
-        and weight is None
-        and smoothing == 0
-        and not _compat.is_forward_mode()
-        and _native.torch_are_rows_and_labels(x, target)
-    )
-    is_fused = is_usual or (
+    options = reduction, ignore_index, smoothing
+    small = _native.torch_small_loss(x, target, weight, options, False)
+    if small is not None and small is not True:
+        _counts["softlane"] += 1
+        return small
+    is_fused = small or (
         _compat.is_direct(x, target, weight)
         and is_pytorchs_loss(x, target, weight, ignore_index, smoothing)
         # PyTorch's steps are faster for a target that needs a gradient or has a wider dtype.
@@ -69,14 +64,17 @@ def _cross_entropy_loss(
         # It is then counted as the log-softmax that it begins with.
         return _decomposed_loss(x, target, weight, reduction, ignore_index, smoothing)
     _counts["softlane"] += 1
+    # PyTorch's loss saves tensors of its own in the place of the target and the logits, so a
+    # program may change them.
+    if learns and (not target.is_contiguous() or (smoothing != 0 and target.is_floating_point())):
+        target = target.clone()
+    if small:
+        return _small.loss(x, (target, weight, options, True))[0]
     # A GPU's autocast does not cast for this op, but for the steps that PyTorch makes of it.
     dtype = result_type(x, on_cpu_too=True)
-    config = LossConfig(ignore_index, _REDUCTIONS[reduction], smoothing)
+    config = LossConfig(ignore_index, _small.REDUCTIONS[reduction], smoothing)
     if not learns:
         return _operators.loss_alone(x, target, weight, None, dtype, config)
-    # PyTorch's loss saves tensors of its own in the place of these, so a program may change them.
-    if not target.is_contiguous() or (smoothing != 0 and target.is_floating_point()):
-        target = target.clone()
     if x.is_cpu and x.nbytes >= _native.torch_cached_result_bytes:
         x = _compat.cached(x.new_empty(x.shape), x).copy_(x)
     else:
@@ -119,14 +117,15 @@ class _Registration:
             if keys and key not in keys and _compat.has_kernel(f"aten::{name}", key)
         ]
         for key in keys:
-            kernels.append(("cross_entropy_loss", _cross_entropy_loss, f"Autograd{key}"))
             kernels.append(("logsumexp", _logsumexp(_counted("logsumexp", key)), key))
         # PyTorch warns once in a process of a kernel that replaces another.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for kernel in kernels:
                 self._library.impl(*kernel, with_keyset=True)
-        self._names = {name for name, _, _ in kernels}
+            for key in keys:
+                self._library.impl("cross_entropy_loss", _cross_entropy_loss, f"Autograd{key}")
+        self._names = {name for name, _, _ in kernels} | ({"cross_entropy_loss"} if keys else set())
         self._native_kernels = [_native.torch_override(key) for key in keys]
 
     def remove(self) -> None:

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from softlane import _native
 from softlane._implicit import implicit_dim
 from softlane._loss import LossConfig, TokenLogprobs
-from softlane.torch import _autograd, _compat, head
+from softlane.torch import _autograd, _compat, _small, head
 from softlane.torch._arguments import (
     FLOATS,
     FLOATS_TEXT,
@@ -28,6 +30,8 @@ from softlane.torch._arguments import (
     is_supported,
     result_type,
 )
+
+_REDUCTIONS = {name: number for number, name in enumerate(_small.REDUCTIONS)}
 
 
 def _is_dim(dim: object, x: Tensor) -> bool:
@@ -74,6 +78,10 @@ def softmax(
         causal: Whether row i of each matrix in the last two dims sees only its first i + 1 entries.
     """
     if scale is None and mask is None and causal is False:
+        if dtype is None and type(_stacklevel) is int and not is_dynamo_compiling():
+            result = _native.torch_small_softmax(input, dim, False)
+            if result is not None:
+                return _small.softmax(input, (dim, False)) if result is True else result
         return _plain_softmax("softmax", input, dim, _stacklevel, dtype)
     check_tensors("softmax", input=input, mask=mask)
     if not isinstance(_stacklevel, int):
@@ -90,6 +98,10 @@ def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
     """`torch.nn.functional.log_softmax`. The result keeps the input's order of dims in memory."""
+    if dtype is None and type(_stacklevel) is int and not is_dynamo_compiling():
+        result = _native.torch_small_softmax(input, dim, True)
+        if result is not None:
+            return _small.softmax(input, (dim, True)) if result is True else result
     return _plain_softmax("log_softmax", input, dim, _stacklevel, dtype)
 
 
@@ -108,6 +120,10 @@ def logsumexp(
         scale: Any finite number.
         bias: Broadcasts to the input. The result has the input's dtype.
     """
+    if out is scale is bias is None and not is_dynamo_compiling():
+        result = _native.torch_small_logsumexp(input, dim, keepdim)
+        if result is not None:
+            return _small.logsumexp(input, (dim, keepdim)) if result is True else result
     dims: list[Any] = list(dim) if isinstance(dim, list | tuple) else [dim]
     if scale is not None or bias is not None:
         check_tensors("logsumexp", input=input, bias=bias)
@@ -167,6 +183,17 @@ def cross_entropy(
         sample_weight: A weight for each row. It also counts in the divisor of a mean.
         dim: The dim of the classes. The default is 1, or 0 for 1-D logits.
     """
+    is_plain = softcap is sample_weight is dim is None and z_loss == 0 and temperature == 1
+    if (
+        is_plain
+        and size_average is reduce is dtype is group is num_classes is None
+        and type(reduction) is str
+        and not is_dynamo_compiling()
+    ):
+        options = _REDUCTIONS.get(reduction), ignore_index, label_smoothing
+        loss = _native.torch_small_loss(input, target, weight, options, False)
+        if loss is not None:
+            return _small.loss(input, (target, weight, options, False)) if loss is True else loss
     op = "cross_entropy"
     if sample_weight is not None:
         sample_weight = as_weights(sample_weight)
@@ -182,7 +209,7 @@ def cross_entropy(
         (loss,) = head.run(op, layer, task, group, None, num_classes)
         return loss.to(dtype or result_type(input, on_cpu_too=True))
 
-    if softcap is None and z_loss == 0 and temperature == 1 and sample_weight is dim is None:
+    if is_plain:
         own = result_type(input, on_cpu_too=True) if is_strided(input) else None
         if not (
             reduction in ("none", "mean", "sum")

@@ -29,6 +29,7 @@ class Group {
         classes_(job.problem.classes),
         blocks_(job.plan.blocks),
         streaming_(job.plan.streaming),
+        aligns_(job.plan.aligns_stores),
         ahead_(job.plan.prefetch_bytes[0]) {
     for (int i = 0; i < 3; ++i) {
       const core::Matrix& matrix = i < 2 ? job.problem.inputs[i] : job.problem.output;
@@ -182,7 +183,7 @@ class Group {
     const RowSource<Real> source = this->source(first, lane, block);
     std::byte* const output = address(2, first + lane, block.first);
     const int classes = block.classes;
-    const Middle<T> middle(output, classes, streaming_);
+    const Middle<T> middle(output, classes, aligns_);
     for (std::ptrdiff_t c = middle.first; c < middle.first + middle.size; c += C::kSize) {
       store<T>(output + c * kSize, op_.output(ContiguousAccess<T, C>{source, c}, row), streaming_);
       if constexpr (Op::kTraits.memory_bound) {
@@ -204,6 +205,7 @@ class Group {
   std::int64_t classes_;
   std::int64_t blocks_;
   bool streaming_;
+  bool aligns_;
   std::ptrdiff_t ahead_;
   /// Of the inputs, then of the output.
   std::byte* data_[3];

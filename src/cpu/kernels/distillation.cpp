@@ -24,20 +24,20 @@ class LoadedRow {
       : whole_quads_(job.problem.classes / Q::kSize) {
     const int64_t classes = job.problem.classes;
     const core::Scaler<Real> scaler(scaling);
-    data_ = next_ = matrix.data + matrix.rows.offset(job.row);
+    data_ = next_ = matrix.data + matrix.rows.offset(job.first_row);
     factor_ = scaler.is_capped() ? 1 : scaler.factor();
     if (!is_direct(matrix, dtype_of<Real>()) || scaler.is_capped()) {
       for (int64_t index = 0; index * kBlockClasses < classes; ++index) {
         const Block block(index, classes);
         Real* const line = copy + block.first;
-        move_classes(read_line<Real>, matrix, job.row, block.first, block.classes, line);
+        move_classes(read_line<Real>, matrix, job.first_row, block.first, block.classes, line);
         for (int c = 0; scaler.is_capped() && c < block.classes; c += Q::kSize) {
           store<Real>(line + c, scaler(load<Real, Q>(line + c)));
         }
       }
       data_ = next_ = reinterpret_cast<std::byte*>(copy);
-    } else if (job.row + 1 < job.problem.rows) {
-      next_ = matrix.data + matrix.rows.offset(job.row + 1);
+    } else if (job.first_row + 1 < job.problem.rows) {
+      next_ = matrix.data + matrix.rows.offset(job.first_row + 1);
     }
     if (classes % Q::kSize == 0) return;
     std::memcpy(&tail_, data_ + whole_quads_ * sizeof(Q), classes % Q::kSize * sizeof(Real));
@@ -73,7 +73,7 @@ class Pair {
   using Q = Quad<Real>;
 
  public:
-  using V = Q;
+  using Rows = core::OneRow<Q>;
 
   explicit Pair(const DistillationJob& job)
       : student_(job.problem.student, job.problem.settings.student, job, array(job, 0)),
@@ -139,7 +139,7 @@ class Pair {
   [[gnu::noinline]] void store(Real /*least*/, const G g, const F f) const {
     const core::Matrix& grad = job_.problem.grad;
     const int64_t classes = job_.problem.classes;
-    std::byte* const row = grad.data + grad.rows.offset(job_.row);
+    std::byte* const row = grad.data + grad.rows.offset(job_.first_row);
     // These go straight to their place, and the others through scratch memory.
     const int64_t direct = is_direct(grad, dtype_of<Real>()) ? classes / Q::kSize : 0;
     for (int64_t i = 0; i < quads_; ++i) {
@@ -156,7 +156,7 @@ class Pair {
     for (int64_t first = direct * Q::kSize; first < classes; first += kBlockClasses) {
       const auto count =
           static_cast<int>(classes - first < kBlockClasses ? classes - first : kBlockClasses);
-      move_classes(write_line<Real>, grad, job_.row, first, count, kept_ + first);
+      move_classes(write_line<Real>, grad, job_.first_row, first, count, kept_ + first);
     }
   }
 
@@ -177,28 +177,26 @@ class Pair {
 template <class Real>
 core::DistilledRow distill_in(const DistillationJob& job) {
   const core::DistillationProblem& problem = job.problem;
-  if (job.is_skipped) {
+  if (*job.weight == 0) {
     auto* const zeros = reinterpret_cast<Real*>(job.scratch);
     for (int64_t i = 0; problem.grad.data != nullptr && i * kBlockClasses < problem.classes; ++i) {
       const Block block(i, problem.classes);
       std::memset(zeros, 0, padded_classes(block.classes) * sizeof(Real));
-      move_classes(write_line<Real>, problem.grad, job.row, block.first, block.classes, zeros);
+      move_classes(write_line<Real>, problem.grad, job.first_row, block.first, block.classes,
+                   zeros);
     }
     return {};
   }
   Pair<Real> pair(job);
-  const auto summary_of = [&](int64_t shard) {
-    return core::load_unaligned<core::DistillationSummary>(
-        problem.summaries + (shard * problem.rows + job.row) * sizeof(core::DistillationSummary));
-  };
-  return core::distill(pair, problem.settings, summary_of, problem.grad.data != nullptr,
-                       job.upstream);
+  return core::distill(
+      pair, problem.settings, [&] { return earlier_summary(problem, job.first_row); },
+      problem.grad.data != nullptr, *job.upstream);
 }
 
 }  // namespace
 
-core::DistilledRow distill_row(const DistillationJob& job) {
-  return job.problem.is_double ? distill_in<double>(job) : distill_in<float>(job);
+void distill_row(const DistillationJob& job) {
+  *job.results = job.problem.is_double ? distill_in<double>(job) : distill_in<float>(job);
 }
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

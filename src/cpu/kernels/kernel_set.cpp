@@ -13,6 +13,7 @@ Kernel find(core::OpKind op, Precision precision) {
 }  // namespace
 
 constinit const KernelSet kKernels{SOFTLANE_ISA_BYTES, kIsMinimal,  find,
-                                   selection_kernels,  distill_row, &kProductKernels};
+                                   selection_kernels,  distill_row, distill_tile,
+                                   &kProductKernels};
 
 }  // namespace softlane::cpu::SOFTLANE_ISA

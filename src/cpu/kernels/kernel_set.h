@@ -11,7 +11,8 @@ Kernel find_loss_kernel(core::OpKind op, Precision precision);
 
 SelectionKernels selection_kernels(bool is_double);
 
-core::DistilledRow distill_row(const DistillationJob& job);
+void distill_row(const DistillationJob& job);
+void distill_tile(const DistillationJob& job);
 
 extern const ProductKernels kProductKernels;
 

@@ -4,6 +4,7 @@
 #include "cpu/kernels/quad_sum.h"
 #include "cpu/kernels/transfer.h"
 #include "cpu/row_values.h"
+#include "cpu/tuning.h"
 
 namespace softlane::cpu::SOFTLANE_ISA {
 namespace {
@@ -70,8 +71,7 @@ const core::LossInputs<Quad<Real>>& LossRows<Real>::read(Tile& tile) {
   if (!core::is_loss_backward(problem_.op)) {
     if (loss.log_probs) tile.live = tile.all();
   } else if (loss.row_max.data != nullptr) {
-    read_rows(loss.row_max, tile, inputs_.saved.max);
-    read_rows(loss.row_rest, tile, inputs_.saved.rest.hi);
+    read_statistics(tile);
     if (loss.has_entropy) {
       read_rows(loss.entropy, tile, inputs_.entropy);
       read_rows(loss.entropy_grad, tile, inputs_.entropy_grad);
@@ -101,14 +101,13 @@ void LossRows<Real>::read_weights(Tile& tile) {
 }
 
 template <class Real>
-void LossRows<Real>::read_label_values(Tile& tile) {
+void LossRows<Real>::look_up_labels(Tile& tile) {
   const core::Matrix& logits = problem_.inputs[0];
   const core::LossProblem& loss = loss_.problem;
   const std::int64_t ignore_index = loss_.ignore_index;
   const std::int64_t first_class = loss.first_class;
   const auto classes = static_cast<std::uint64_t>(problem_.classes);
   const auto all_classes = static_cast<std::uint64_t>(loss.all_classes);
-  read_labels(loss.labels, tile.first, tile.rows, labels_);
   std::uint64_t live = tile.live;
   // Labels below this need no further look.
   const std::uint64_t plain_end = first_class == 0 && live == tile.all() ? classes : 0;
@@ -145,10 +144,6 @@ void LossRows<Real>::read_label_values(Tile& tile) {
     });
   });
   tile.live = live;
-  if (problem_.finds_argmax) tile.labels = labels_;
-  if (!problem_.load.scaling.is_identity()) {
-    inputs_.label_logit = core::Scaler<Real>(problem_.load.scaling)(inputs_.label_logit);
-  }
   for (int i = 0; problem_.classes > kBlockClasses && i < tile.rows; ++i) {
     const std::int64_t block = labels_[i] / kBlockClasses;
     inputs_.label_block.set_lane(i, static_cast<Real>(block));
@@ -161,11 +156,104 @@ void LossRows<Real>::read_label_values(Tile& tile) {
                        first_class != 0 ? among_all : labels_, tile.rows, weights);
     inputs_.label_weight = split_lanes<Real>(weights);
   }
+}
+
+/// For a whole tile of interleaved rows with few classes, as in a segmentation map.
+template <class Real>
+void LossRows<Real>::compare_labels(Tile& tile) {
+  const core::Matrix& logits = problem_.inputs[0];
+  const std::int64_t ignore_index = loss_.ignore_index;
+  const auto narrowed = [&](int i) SOFTLANE_INLINE_LAMBDA {
+    Real numbers[kLanes<Real>];
+    for (int k = 0; k < kLanes<Real>; ++k) {
+      numbers[k] = static_cast<Real>(static_cast<std::int32_t>(labels_[i * kLanes<Real> + k]));
+    }
+    return core::load_unaligned<Register<Real>>(numbers);
+  };
+  const R labels = inputs_.label_index = R::generate(narrowed);
+  std::uint64_t ignored = 0;
+  for (int i = 0; loss_.may_skip_rows && i < R::kSize; ++i) {
+    ignored |= std::uint64_t{labels_[i] == ignore_index} << i;
+  }
+  tile.live &= ~ignored;
+  for (int c = 0; c < problem_.classes; ++c) {
+    const auto is_label = equal(labels, R(static_cast<Real>(c)));
+    R of_class;
+    read_line(logits.data + logits.classes.offset(c), logits.dtype, logits.rows, tile.first,
+              R::kSize, reinterpret_cast<Real*>(&of_class));
+    inputs_.label_logit = select(is_label, of_class, inputs_.label_logit);
+    if (loss_.class_weight == nullptr) continue;
+    const auto weight = core::split<Real>(core::double_word(loss_.class_weight[c]));
+    inputs_.label_weight = select(is_label, core::splat<R>(weight), inputs_.label_weight);
+  }
+}
+
+template <class Real>
+void LossRows<Real>::read_label_values(Tile& tile) {
+  const core::LossProblem& loss = loss_.problem;
+  const core::Matrix& logits = problem_.inputs[0];
+  read_labels(loss.labels, tile.first, tile.rows, labels_);
+  const bool compares = loss.all_classes <= tuning::kComparedClasses && tile.rows == R::kSize &&
+                        loss.all_classes == problem_.classes &&
+                        logits.rows.stride() == static_cast<std::int64_t>(size_of(logits.dtype));
+  compares ? compare_labels(tile) : look_up_labels(tile);
+  if (problem_.finds_argmax) tile.labels = labels_;
+  if (!problem_.load.scaling.is_identity()) {
+    inputs_.label_logit = core::Scaler<Real>(problem_.load.scaling)(inputs_.label_logit);
+  }
   if (loss.summary.data != nullptr) {
     // A label counts for the shard that holds it.
     const DoubleWord<R> own =
         loss.class_weight.data != nullptr ? inputs_.label_weight : core::double_word(R(1));
     inputs_.label_weight = select(less(inputs_.label_index, R(0)), core::double_word(R(0)), own);
+  }
+}
+
+template <class Real>
+std::byte* LossRows<Real>::statistics_in_pairs(const Tile& tile) const {
+  const core::Line& max = loss_.problem.row_max;
+  const core::Line& rest = loss_.problem.row_rest;
+  const bool are_pairs = tile.rows == R::kSize && max.dtype == dtype_of<Real>() &&
+                         rest.data == max.data + sizeof(Real) && max.axis.is_uniform() &&
+                         max.axis.stride() == 2 * sizeof(Real);
+  return are_pairs ? max.data + tile.first * 2 * sizeof(Real) : nullptr;
+}
+
+template <class Real>
+void LossRows<Real>::read_statistics(const Tile& tile) {
+  using V = Vec<Real>;
+  core::MaxRest<R>& saved = inputs_.saved;
+  const std::byte* from = statistics_in_pairs(tile);
+  if (from == nullptr) {
+    read_rows(loss_.problem.row_max, tile, saved.max);
+    return read_rows(loss_.problem.row_rest, tile, saved.rest.hi);
+  }
+  constexpr auto kEven = [](int i) { return 2 * i; };
+  constexpr auto kOdd = [](int i) { return 2 * i + 1; };
+  for (int i = 0; i < R::kRegisters; ++i, from += 2 * sizeof(V)) {
+    const V first = load<Real, V>(from);
+    const V second = load<Real, V>(from + sizeof(V));
+    saved.max.part[i] = shuffle<kEven>(first, second).part[0];
+    saved.rest.hi.part[i] = shuffle<kOdd>(first, second).part[0];
+  }
+}
+
+template <class Real>
+void LossRows<Real>::write_statistics(const core::MaxRest<R>& statistics) const {
+  using V = Vec<Real>;
+  const R rests = core::rounded(statistics.rest);
+  std::byte* to = statistics_in_pairs(counted_);
+  if (to == nullptr || counted_.live != counted_.all()) {
+    write_counted(loss_.problem.row_max, statistics.max);
+    return write_counted(loss_.problem.row_rest, rests);
+  }
+  constexpr auto kFirst = [](int i) { return i / 2 + i % 2 * V::kSize; };
+  constexpr auto kSecond = [](int i) { return (V::kSize + i) / 2 + i % 2 * V::kSize; };
+  for (int i = 0; i < R::kRegisters; ++i, to += 2 * sizeof(V)) {
+    const V max(statistics.max.part[i]);
+    const V rest(rests.part[i]);
+    store<Real>(to, shuffle<kFirst>(max, rest));
+    store<Real>(to + sizeof(V), shuffle<kSecond>(max, rest));
   }
 }
 
@@ -211,10 +299,7 @@ void LossRows<Real>::write(DoubleWord<R> loss, const core::MaxRest<R>& statistic
   if (tile.rows < R::kSize || tile.live != tile.all()) {
     loss = select(tile.live_lanes<R>(), loss, core::double_word(R(0)));
   }
-  if (problem.row_max.data != nullptr) {
-    write_counted(problem.row_max, statistics.max);
-    write_counted(problem.row_rest, core::rounded(statistics.rest));
-  }
+  if (problem.row_max.data != nullptr) write_statistics(statistics);
   if (problem_.row_output.data != nullptr) {
     const R result = core::rounded(loss);
     return write_rows(problem_.row_output, tile, problem.is_negated ? R(0) - result : result);

@@ -41,6 +41,12 @@ class LossRows {
   static core::LossSettings<Real> settings(const Job& job);
   void read_weights(Tile& tile);
   void read_label_values(Tile& tile);
+  void look_up_labels(Tile& tile);
+  void compare_labels(Tile& tile);
+  void read_statistics(const Tile& tile);
+  void write_statistics(const core::MaxRest<R>& statistics) const;
+  /// Where the tile's statistics lie as pairs in the compute type, or null.
+  std::byte* statistics_in_pairs(const Tile& tile) const;
   void write(DoubleWord<R> loss, const core::MaxRest<R>& statistics, int share) const;
   void write_entropy(const R& entropy, const R& is_argmax) const;
   void write_summary(const core::MaxRest<R>& statistics, const DoubleWord<R>& loss,

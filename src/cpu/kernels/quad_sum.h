@@ -15,13 +15,14 @@ SOFTLANE_INLINE Real largest_lane(const Vec<Real>& lanes) {
   return largest;
 }
 
-/// The two halves of a register of floats, added as doubles.
+/// The first or the second half of a register of floats.
+SOFTLANE_INLINE simd::F64 half_as_doubles(const Vec<float>& x, int half) {
+  const auto* const floats = reinterpret_cast<const float*>(x.part) + half * kLanes<double>;
+  return __builtin_convertvector(core::load_unaligned<simd::HalfF32>(floats), simd::F64);
+}
+
 SOFTLANE_INLINE Vec<double> added_halves(const Vec<float>& x) {
-  const auto half = [&](int i) SOFTLANE_INLINE_LAMBDA {
-    const auto* const floats = reinterpret_cast<const float*>(x.part) + i * kLanes<double>;
-    return __builtin_convertvector(core::load_unaligned<simd::HalfF32>(floats), simd::F64);
-  };
-  return Vec<double>(half(0) + half(1));
+  return Vec<double>(half_as_doubles(x, 0) + half_as_doubles(x, 1));
 }
 
 SOFTLANE_INLINE double sum_of_lanes(const Vec<double>& x) {
@@ -46,6 +47,8 @@ class QuadSum {
     const core::DoubleWord<V> next = core::fast_two_sum(sum_.hi, terms);
     sum_ = {next.hi, sum_.lo + next.lo};
   }
+
+  SOFTLANE_INLINE const core::DoubleWord<V>& lanes() const { return sum_; }
 
   SOFTLANE_INLINE core::DoubleWord<double> total() const {
     if constexpr (std::is_same_v<Real, float>) {

@@ -111,14 +111,14 @@ SOFTLANE_INLINE void accumulate_tail(const Op& op, const Shift<RowVector<Op>>& s
   op.accumulate(ContiguousAccess<T, V, kIsSpread>{source, c, classes - c}, shift, partial);
 }
 
-/// The classes of a row that are stored in whole Quads. Streaming stores start at a cache line.
+/// The classes of a row that are stored in whole Quads. Aligned ones start at a cache line.
 template <class T>
 struct Middle {
   static constexpr int kStep = Quad<ComputeType<T>>::kSize;
 
   Middle() = default;
-  SOFTLANE_INLINE Middle(const std::byte* output, int classes, bool streaming) {
-    if (streaming) first = (-reinterpret_cast<std::uintptr_t>(output) & 63U) / sizeof(T);
+  SOFTLANE_INLINE Middle(const std::byte* output, int classes, bool aligns) {
+    if (aligns) first = (-reinterpret_cast<std::uintptr_t>(output) & 63U) / sizeof(T);
     if (first > classes) first = classes;
     size = (classes - first) & -kStep;
   }

@@ -121,12 +121,13 @@ template <class T, Steps kSteps, class TileOp>
       kTraits.sums > 0 && (kIsAny ? run.reduce_classes > 0 : kSteps != Steps::kStore);
   const bool looks_ahead = kTraits.shifts && kSteps != Steps::kStore && run.next_classes > 0;
   const bool streaming = stores && plan.streaming;
+  const bool aligns = stores && plan.aligns_stores;
   const std::ptrdiff_t ahead[2] = {plan.prefetch_bytes[0], plan.prefetch_bytes[1]};
-  const bool is_large = streaming || ahead[0] != 0;
+  const bool is_large = aligns || ahead[0] != 0;
   const std::ptrdiff_t reduce_end = reduces ? run.reduce_classes & -kStep : 0;
   const std::ptrdiff_t end = stores ? run.store_classes & -kStep : reduce_end;
   const std::ptrdiff_t next_end = looks_ahead ? run.next_classes & -kStep : 0;
-  const bool has_edges = stores && (streaming || end < run.store_classes);
+  const bool has_edges = stores && (aligns || end < run.store_classes);
   const bool has_tail = reduces && reduce_end < run.reduce_classes;
   const bool seeks_maximum = run.reduce_classes >= tuning::kSparseMaximumQuads * kStep;
   Middle<T> middle(nullptr, run.store_classes, false);
@@ -171,17 +172,16 @@ template <class T, Steps kSteps, class TileOp>
       }
       // The edges go first, while the kept values that they need are still there.
       if (has_edges) {
-        if (streaming) {
-          middle = {output, run.store_classes, true};
-          prefetch_edges<T>(output, sweep.next_output, run.store_classes);
-        }
+        if (aligns) middle = {output, run.store_classes, true};
+        if (streaming) prefetch_edges<T>(output, sweep.next_output, run.store_classes);
         store_edges<T, true>(op, row, previous, output, middle, run.store_classes);
       }
     }
-    const auto store_quad = [&](std::ptrdiff_t c, bool streams) SOFTLANE_INLINE_LAMBDA {
+    const auto store_quad = [&](std::ptrdiff_t c, bool is_aligned) SOFTLANE_INLINE_LAMBDA {
       if constexpr (kTraits.stores) {
-        store<T>(output + c * sizeof(T), op.output(At{previous, c, kStep, kIsAny || streams}, row),
-                 streams);
+        store<T>(output + c * sizeof(T),
+                 op.output(At{previous, c, kStep, kIsAny || is_aligned}, row),
+                 is_aligned && streaming);
       }
     };
 
@@ -189,8 +189,8 @@ template <class T, Steps kSteps, class TileOp>
     RunningMaximum<T> running;
     for (std::ptrdiff_t c = 0; c < end; c += kStep) {
       if (kIsAny || is_large) {
-        if (streaming && c < middle.size) store_quad(middle.first + c, true);
-        if (stores && !streaming) store_quad(c, false);
+        if (aligns && c < middle.size) store_quad(middle.first + c, true);
+        if (stores && !aligns) store_quad(c, false);
         if (is_large && stores && !streaming)
           prefetch<kStepBytes>(output, c * sizeof(T) + tuning::kPrefetchBytes);
       } else if (stores) {
@@ -208,7 +208,7 @@ template <class T, Steps kSteps, class TileOp>
     }
     if constexpr (!kIsAny && requires { row.label_gradient; }) {
       // In the loop, this would be a mispredicted branch for each row.
-      if (stores && !streaming && previous.label >= 0) {
+      if (stores && !aligns && previous.label >= 0) {
         store_first<T>(output + previous.label * sizeof(T), row.label_gradient, 1);
       }
     }

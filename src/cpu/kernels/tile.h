@@ -51,7 +51,7 @@ SOFTLANE_INLINE Tile tile_from(const Job& job, std::int64_t first) {
 /// Calls `work(queue, worker)` on each of the plan's threads, which share the queue.
 template <class F>
 SOFTLANE_INLINE void run_workers(const Job& job, F&& work) {
-  ShareQueue queue(job.plan.shares, job.plan.workers);
+  ShareQueue queue(job.plan.shares, job.plan.workers, job.plan.evens_out);
   parallel_for(job.threads, job.plan.workers, [&](int worker) {
     work(queue, worker);
     // This makes streamed stores visible to other threads.

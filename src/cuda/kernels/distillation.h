@@ -20,6 +20,7 @@ class DistillationPair {
  public:
   using V = Pack<T, kAccuracy>;
   using Real = typename V::Real;
+  using Rows = core::OneRow<V>;
 
   /// A team whose row is not live goes through every step, but has no classes.
   SOFTLANE_INLINE DistillationPair(const Arguments& a, Team& team, std::int64_t row, bool is_live)
@@ -252,8 +253,9 @@ struct Distill {
     core::DistillationSettings settings = a.settings;
     if (kIsForward) settings.beta = 0;
     const double upstream = value_or(a.grad_output, row, a.scalar_grad_output);
-    const core::DistilledRow result = core::distill(pair, settings, summary_of, a.has_output,
-                                                    upstream * weight * norm.inverse.hi);
+    const core::DistilledRow result = core::distill(
+        pair, settings, [&] { return core::joined(settings, summary_of); }, a.has_output,
+        upstream * weight * norm.inverse.hi);
     if (exists && !is_live && a.has_output) pair.held().fill_output(0);
     if (exists && team.is_leader()) write(a, row, weight, is_live ? result : core::DistilledRow{});
   }

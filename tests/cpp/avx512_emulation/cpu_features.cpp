@@ -7,5 +7,6 @@ bool softlane::cpu::cpu_supports(std::string_view isa) { return isa == "avx512";
 bool softlane::cpu::has_slow_misses() { return true; }
 bool softlane::cpu::has_fast_pairs() { return true; }
 
+bool softlane::cpu::has_slow_l2() { return false; }
 bool softlane::cpu::has_vnni() { return false; }
 bool softlane::cpu::has_matrix_unit() { return false; }

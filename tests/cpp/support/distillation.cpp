@@ -204,6 +204,8 @@ void distills_random_cases(const Case& base) {
     c.seed = i;
     Random random(i * 4 + static_cast<int>(c.dtype));
     c.shape = {1 + random.below(4), 1 + random.below(i % 50 == 7 ? 10000 : (i % 2 == 0 ? 9 : 400))};
+    // Several tiles of rows with few classes.
+    if (i % 10 == 3) c.shape = {60 + random.below(90), 1 + random.below(i % 20 == 3 ? 12 : 170)};
     c.input = {kLayouts[random.below(2) * random.below(6)], 0, i % 4 == 0};
     c.others = Placement{kLayouts[random.below(2) * random.below(6)]};
     c.in_place = i % 5 == 0;

@@ -54,6 +54,7 @@ std::vector<cpu::tuning::Thresholds> lowered_thresholds() {
       own.streaming_row_bytes = own.memory_bound_streaming_row_bytes = 0;
     }
     if (has(3)) own.kept_bytes = own.band_bytes = 0;
+    if (has(0)) own.aligned_row_bytes = own.resident_elements = 0;
     own.has_slow_misses = has(4);
     all.push_back(own);
   }
@@ -68,6 +69,7 @@ std::vector<Case> cases_for_sweep(const Case& base) {
                                            {{2, 2 * kBlock + 9}, Layout::kDense},
                                            {{2, kBlock + 9}, Layout::kReversed},
                                            {{2, 21, 67}, Layout::kDense},
+                                           {{2, 3, 131}, Layout::kDense},
                                            {{7, 100, 2}, Layout::kDense},
                                            {{3, 211, 3}, Layout::kDense},
                                            {{1, kBlock + 9, 2}, Layout::kDense},
