@@ -1,4 +1,6 @@
 cmake_minimum_required(VERSION 3.21)
+# Apple's C++ library has std::pmr from this release on.
+set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS to run on")
 project(softlane VERSION 0.2.0 LANGUAGES CXX)
 
 option(SOFTLANE_BUILD_TESTS "Build the C++ tests and examples (needs GoogleTest)" OFF)
@@ -6,11 +8,16 @@ option(SOFTLANE_BUILD_GPU_CHECK "Build the contract suite as a program for scrip
 option(SOFTLANE_BUILD_PYTHON "Build the Python extension" OFF)
 option(SOFTLANE_BUILD_ONNXRUNTIME "Build the custom-op library for ONNX Runtime" ${PROJECT_IS_TOP_LEVEL})
 option(SOFTLANE_BUILD_C "Build the shared library for C" ${PROJECT_IS_TOP_LEVEL})
-option(SOFTLANE_OPENMP "Use OpenMP for threads, if the compiler has it" ON)
+# Elsewhere, a second OpenMP runtime in a process with PyTorch's ends that process.
+string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux is_linux)
+option(SOFTLANE_OPENMP "Use OpenMP for threads, if the compiler has it" ${is_linux})
 option(SOFTLANE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "softlane needs GCC 11 or Clang 14, or later; found ${CMAKE_CXX_COMPILER_ID}")
+elseif(WIN32 AND NOT (MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  # GCC does not align the stack for AVX there.
+  message(FATAL_ERROR "On Windows, softlane needs Clang for MinGW: see cmake/zig.cmake")
 endif()
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -30,7 +37,6 @@ add_library(softlane_common OBJECT
   src/core/view.cpp
   src/core/workspace.cpp
   src/cpu/block_cache.cpp
-  src/cpu/cpu_quota.cpp
   src/cpu/distillation.cpp
   src/cpu/float_mode.cpp
   src/cpu/launch.cpp
@@ -44,6 +50,7 @@ add_library(softlane_common OBJECT
   src/cpu/screening.cpp
   src/cpu/selection.cpp
   src/cpu/shards.cpp
+  src/cpu/team.cpp
   src/cpu/thread_count.cpp
   src/cpu/threads.cpp
   src/cpu/tokens.cpp
@@ -75,12 +82,23 @@ add_library(softlane_common OBJECT
   src/ops/self_check.cpp
   src/ops/softmax.cpp
   src/ops/trials.cpp)
+if(WIN32)
+  set(os_sources windows.cpp)
+elseif(APPLE)
+  set(os_sources posix.cpp macos.cpp)
+else()
+  set(os_sources posix.cpp linux.cpp cgroups.cpp)
+endif()
+list(TRANSFORM os_sources PREPEND src/core/os/)
+target_sources(softlane_common PRIVATE ${os_sources})
+# The system's macros must not reach other files.
+set_source_files_properties(${os_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 softlane_compile_settings(softlane_common)
 softlane_batch(softlane_common 8)
 set_source_files_properties(src/core/version.cpp PROPERTIES
   COMPILE_DEFINITIONS SOFTLANE_VERSION="${PROJECT_VERSION}")
 
-add_library(softlane_cpu OBJECT src/cpu/cpu_features.cpp src/cpu/isa.cpp)
+add_library(softlane_cpu OBJECT src/core/os/processor.cpp src/cpu/isa.cpp)
 softlane_compile_settings(softlane_cpu)
 set(SOFTLANE_HOST_OBJECTS $<TARGET_OBJECTS:softlane_common> $<TARGET_OBJECTS:softlane_cpu>)
 foreach(isa IN LISTS SOFTLANE_ISAS)
@@ -100,7 +118,7 @@ if(SOFTLANE_USES_CUDA)
     SOFTLANE_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
   softlane_add_cuda_kernels(softlane_ops softlane_nvcc_settings)
   # The static runtime looks for the driver only when it is first called.
-  target_link_libraries(softlane_ops PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_link_libraries(softlane_ops PRIVATE CUDA::cudart_static)
   set_target_properties(softlane_ops PROPERTIES LINKER_LANGUAGE CXX)
 else()
   softlane_add_absent_cuda(softlane_ops)
@@ -112,16 +130,13 @@ target_compile_features(softlane_ops PUBLIC cxx_std_20)
 set_target_properties(softlane_ops PROPERTIES EXPORT_NAME ops VERSION ${PROJECT_VERSION})
 
 find_package(Threads REQUIRED)
-set(SOFTLANE_RUNTIME_LIBRARIES Threads::Threads)
+set(SOFTLANE_RUNTIME_LIBRARIES Threads::Threads ${CMAKE_DL_LIBS})
 set(SOFTLANE_USES_OPENMP OFF)
 if(SOFTLANE_OPENMP)
   find_package(OpenMP COMPONENTS CXX)
   if(OpenMP_CXX_FOUND)
     set(SOFTLANE_USES_OPENMP ON)
     list(APPEND SOFTLANE_RUNTIME_LIBRARIES OpenMP::OpenMP_CXX)
-  else()
-    message(WARNING "The compiler has no OpenMP, so softlane will run on one thread. "
-                    "For Clang, install libomp (Debian: libomp-dev).")
   endif()
 endif()
 target_link_libraries(softlane_common PRIVATE ${SOFTLANE_RUNTIME_LIBRARIES})

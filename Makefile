@@ -27,11 +27,13 @@ PYTEST = OMP_WAIT_POLICY=passive pytest --numprocesses=2
 PYTHON_TESTS = tests/python tests/tensor tests/pytorch tests/onnx tests/stored
 
 # The tools that each stage of the tests cannot do without, beside Python and a compiler.
-STAGES = lint test-cpp test-python test-cuda test-sanitize test-threads test-neon test-package
+STAGES = lint test-cpp test-python test-cuda test-sanitize test-threads test-neon test-windows \
+	test-macos test-package
 NEEDS_test-sanitize = gtest openblas $(if $(filter x86_64,$(shell uname -m)),simde)
 NEEDS_test-cpp = $(NEEDS_test-sanitize)
 NEEDS_test-cuda = $(NEEDS_test-cpp) nvcc boost-context cuobjdump
 NEEDS_test-neon = aarch64 qemu
+NEEDS_test-windows = wine
 NEEDS_test-package = $(NEEDS_test-cpp) pkg-config
 NEEDS_lint = $(NEEDS_test-cpp) clang-format clang-tidy
 NEEDS = $(sort $(foreach stage,$(STAGES),$(NEEDS_$(stage))) onnxruntime)
@@ -57,9 +59,9 @@ test:
 	+@missing=$$($(GET_TOOLS) python compiler $(OPTIONAL) $(NEEDS)) && \
 		$(MAKE) --no-print-directory stages MISSING="$$missing"
 
-stages: $(VENV)/.has-build
+stages: $(VENV)/.has-build $(VENV)/.has-cross
 	$(call beside,$(VENV)/.has-test test-threads test-neon,$(VENV)/.has-build test-cpp)
-	$(call beside,--assume-old=configure-tests $(VENV)/.has-build lint test-sanitize,test-python test-cuda test-package)
+	$(call beside,--assume-old=configure-tests $(VENV)/.has-build lint test-sanitize test-windows test-macos,test-python test-cuda test-package)
 ifeq ($(MISSING),)
 	@echo "All checks passed."
 else
@@ -123,7 +125,8 @@ configure-tests: $(VENV)/.has-build
 	$(CONFIGURE) -DSOFTLANE_BUILD_TESTS=ON -DSOFTLANE_WERROR=ON
 
 lint: configure-tests $(VENV)/.has-test
-	@$(GET_TOOLS) $(NEEDS_lint) $(OPTIONAL) aarch64 >/dev/null
+	@$(GET_TOOLS) $(NEEDS_lint) $(OPTIONAL) aarch64 actionlint >/dev/null
+	if command -v actionlint >/dev/null; then actionlint; fi
 	@clang-format --dry-run -Werror $(SOURCES)
 	ruff format --check
 	ruff check
@@ -184,6 +187,20 @@ test-neon: $(VENV)/.has-build
 	cmake --preset aarch64 --log-level=WARNING
 	cmake --build build/aarch64
 	ctest --test-dir build/aarch64
+
+test-windows: export WINEPREFIX = $(CURDIR)/build/wine
+test-windows: export WINEDEBUG = -all
+test-windows: $(VENV)/.has-build $(VENV)/.has-cross
+	@$(GET_TOOLS) $(NEEDS_test-windows)
+	cmake --preset windows --log-level=WARNING
+	cmake --build build/windows
+	wine build/windows/tests/cpp/support/check_threads.exe
+	wine build/windows/tests/cpp/support/check_contract.exe
+
+# The Python module is compiled against this machine's headers.
+test-macos: $(VENV)/.has-build $(VENV)/.has-cross
+	cmake --preset macos --log-level=WARNING $(WITH_PYTHON)
+	cmake --build build/macos
 
 test-package: configure-tests $(VENV)/.has-test
 	@$(GET_TOOLS) pkg-config $(OPTIONAL) qemu >/dev/null

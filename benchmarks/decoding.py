@@ -11,16 +11,16 @@ import transformers
 from torch import Tensor
 
 import softlane.torch
-from benchmarks.jobs.language import PRETRAINED, model_of
-from benchmarks.timing import median_seconds
+from benchmarks.jobs.language import NAMES, PRETRAINED, model_of
+from benchmarks.timing import gain_of
 from softlane.transformers import patch
 
+_MODELS = ["smol", "gpt2", "gemma", "whisper"]
 _TEXT = "Once upon a time, in a small village by the sea, there lived an old fisherman and his cat."
 
 
 def _report(title: str, calls: dict[str, Callable[[], Any]], rounds: int) -> None:
-    stock, own = median_seconds(calls, rounds, 1).values()
-    print(f"{title:58} {stock * 1e3:8.1f} -> {own * 1e3:7.1f} ms {stock / own:5.2f}x", flush=True)
+    print(f"{title:58} {gain_of(calls['stock'], calls['own'], rounds)}", flush=True)
 
 
 def time_head(title: str, weight: Tensor, states: Tensor, rounds: int, cache_bytes: int) -> None:
@@ -66,11 +66,11 @@ def main() -> None:
     parser.add_argument(
         "--models",
         nargs="+",
-        default=["smol", "gemma", "whisper"],
-        choices=["smol", "gemma", "whisper"],
+        default=_MODELS,
+        choices=_MODELS,
     )
     parser.add_argument("--tokens", type=int, nargs="*", default=[64, 1], help="for `generate`")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--small", action="store_true", help="only to see that each case runs")
     flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -86,11 +86,11 @@ def main() -> None:
                 model = model_of(
                     "pretrained" if kind == "smol" else kind, flags.small, dtype
                 ).eval()
-                tokens = transformers.AutoTokenizer.from_pretrained(PRETRAINED)(
-                    _TEXT, return_tensors="pt"
-                ).input_ids
+                tokens = transformers.AutoTokenizer.from_pretrained(
+                    PRETRAINED if flags.small else NAMES.get(kind, PRETRAINED)
+                )(_TEXT, return_tensors="pt").input_ids
                 inputs = {"input_ids": tokens[:, :12] % model.config.vocab_size}
-                states = model.model(**inputs).last_hidden_state[0]
+                states = model.base_model(**inputs).last_hidden_state[0]
                 time_head(
                     title,
                     model.lm_head.weight,

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -32,14 +32,14 @@ def _seconds(call: Callable[[], object], repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def median_seconds(
+def seconds_of_turns(
     calls: dict[Key, Callable[[], object]],
     rounds: int,
     threads: int,
     prepare: Callable[[Key], object] = lambda _key: None,
     owner: Callable[[Key], Hashable] = lambda key: key,
-) -> dict[Key, float]:
-    """Returns the median time of each call over `rounds` turns.
+) -> dict[Key, list[float]]:
+    """Returns the time of each call in each of `rounds` turns.
 
     `prepare` runs before each turn. Calls with the same `owner` share their threads.
     """
@@ -62,4 +62,34 @@ def median_seconds(
             repeats = max(1, int(LAP_SECONDS / estimates[key]))
             laps = max(1, int(TURN_SECONDS / estimates[key] / repeats))
             times[key].append(statistics.median(_seconds(call, repeats) for _ in range(laps)))
+    return times
+
+
+def median_seconds(
+    calls: dict[Key, Callable[[], object]], *arguments: Any, **options: Any
+) -> dict[Key, float]:
+    """Returns the median of each call's `seconds_of_turns`."""
+    times = seconds_of_turns(calls, *arguments, **options)
     return {key: statistics.median(values) for key, values in times.items()}
+
+
+class Gain(NamedTuple):
+    """A job's median seconds without softlane and with it, and the ratio in each round."""
+
+    before: float
+    after: float
+    ratios: list[float]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.before * 1e3:8.1f} -> {self.after * 1e3:7.1f} ms "
+            f"{statistics.median(self.ratios):5.2f}x "
+            f"({min(self.ratios):.2f} to {max(self.ratios):.2f})"
+        )
+
+
+def gain_of(stock: Callable[[], object], own: Callable[[], object], rounds: int) -> Gain:
+    """Times the two in turns, after a call of each that is not counted."""
+    before, after = seconds_of_turns({"stock": stock, "own": own}, rounds, 1).values()
+    ratios = [a / b for a, b in zip(before, after, strict=True)]
+    return Gain(statistics.median(before), statistics.median(after), ratios)

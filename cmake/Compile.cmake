@@ -16,3 +16,10 @@ endfunction()
 function(softlane_batch target count)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${count})
 endfunction()
+
+# Another library in the process may have a CUDA runtime of its own.
+function(softlane_hide_libraries target)
+  if(SOFTLANE_USES_CUDA OR CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    target_link_options(${target} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+  endif()
+endfunction()

@@ -30,7 +30,9 @@ endfunction()
 
 # show_config() prints this reason.
 set(SOFTLANE_WHY_NO_CUDA "SOFTLANE_CUDA was OFF")
-if(cuda_wanted)
+if(cuda_wanted STREQUAL "AUTO" AND NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  set(SOFTLANE_WHY_NO_CUDA "the system was not Linux")
+elseif(cuda_wanted)
   if(CMAKE_CUDA_COMPILER)
     set(nvcc ${CMAKE_CUDA_COMPILER})
   elseif(NOT "$ENV{CUDACXX}" STREQUAL "")

@@ -39,14 +39,14 @@ set(SOFTLANE_TENSOR_OBJECTS $<TARGET_OBJECTS:softlane_tensor>)
 foreach(isa IN LISTS SOFTLANE_ISAS)
   # These leave the floating-point flags and errno unspecified, and change no value.
   softlane_add_for_isa(softlane_tensor ${isa}
-    "${SOFTLANE_FLAGS_${isa}};-ftree-vectorize;-fopenmp-simd;-fno-math-errno;-fno-trapping-math"
+    "${SOFTLANE_FLAGS_${isa}};-ftree-vectorize;-fopenmp-simd;-fno-math-errno;-fno-trapping-math;$<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>"
     src/arrays/cpu/blocks.cpp)
   list(APPEND SOFTLANE_TENSOR_OBJECTS $<TARGET_OBJECTS:softlane_tensor_${isa}>)
 endforeach()
 
 add_library(softlane ${SOFTLANE_TENSOR_OBJECTS})
 softlane_compile_settings(softlane)
-target_link_libraries(softlane PUBLIC softlane_ops PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(softlane PUBLIC softlane_ops)
 set_target_properties(softlane PROPERTIES VERSION ${PROJECT_VERSION} LINKER_LANGUAGE CXX)
 
 if(SOFTLANE_USES_CUDA)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,13 +12,14 @@ from matplotlib.figure import Figure
 
 from benchmarks.heads import in_new_process, peak_bytes
 from benchmarks.jobs import Pair, general, language
-from benchmarks.timing import median_seconds
+from benchmarks.timing import Gain, gain_of
 
 _LANGUAGE: dict[str, Callable[..., Pair]] = {
     "Generation, small Qwen3": partial(language.generation, "qwen3"),
     "Generation, SmolLM2-135M": partial(language.generation, "pretrained"),
     "Fine-tuning, small Llama": partial(language.fine_tuning, "llama"),
     "Fine-tuning, SmolLM2-135M": partial(language.fine_tuning, "pretrained"),
+    "Fine-tuning, GPT-2": partial(language.fine_tuning, "gpt2"),
     "Fine-tuning, Gemma-3-270M's shape": partial(language.fine_tuning, "gemma"),
     "TRL SFT, small Llama": partial(language.trl_training, "SFT", "llama"),
     "TRL SFT, SmolLM2-135M": partial(language.trl_training, "SFT", "pretrained"),
@@ -38,14 +40,13 @@ JOBS: dict[str, Callable[[bool], Pair]] = {
 }
 
 
-def measure(name: str, is_small: bool, rounds: int) -> tuple[float, float, int, int]:
-    """Returns a job's seconds without softlane and with it, and then its peak bytes likewise."""
+def measure(name: str, is_small: bool, rounds: int) -> tuple[Gain, int, int]:
+    """Returns a job's gain, and its peak bytes without softlane and with it."""
     torch.manual_seed(0)
     stock, own = JOBS[name](is_small)
     # A process's peak only rises, so the side that needs less goes first.
     own_peak = (own(), own(), peak_bytes())[-1]
-    before, after = median_seconds({"stock": stock, "own": own}, rounds, 1).values()
-    return before, after, peak_bytes(), own_peak
+    return gain_of(stock, own, rounds), peak_bytes(), own_peak
 
 
 def draw(ratios: dict[str, float], path: Path) -> None:
@@ -69,20 +70,20 @@ def draw(ratios: dict[str, float], path: Path) -> None:
 def main() -> None:
     """Prints a row for each job."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a part of the names of the jobs to run")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the jobs' names")
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--small", action="store_true", help="only to see that each job runs")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     flags = parser.parse_args()
     ratios = {}
-    for name in (name for name in JOBS if flags.only in name):
+    for name in (name for name in JOBS if any(part in name for part in flags.only)):
         arguments = name, flags.small, flags.rounds
         # Each has a process, as the heap that one job leaves behind makes the next one faster.
-        found = measure(*arguments) if flags.small else in_new_process(measure, *arguments)
-        ratios[name] = found[0] / found[1]
-        times = f"{found[0] * 1e3:7.0f} -> {found[1] * 1e3:5.0f} ms"
-        peaks = f"{found[2] / 1e9:.2f} -> {found[3] / 1e9:.2f} GB"
-        print(f"{name:44} {times} {ratios[name]:6.2f}x   peak {peaks}", flush=True)
+        gain, *peaks = measure(*arguments) if flags.small else in_new_process(measure, *arguments)
+        ratios[name] = statistics.median(gain.ratios)
+        print(
+            f"{name:44} {gain}   peak {peaks[0] / 1e9:.2f} -> {peaks[1] / 1e9:.2f} GB", flush=True
+        )
     flags.output.mkdir(parents=True, exist_ok=True)
     (flags.output / "jobs.json").write_text(json.dumps(ratios, indent=1))
     draw(ratios, flags.output / "jobs.png")

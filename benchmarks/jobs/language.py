@@ -17,6 +17,7 @@ from benchmarks.jobs import Pair, training_step, under
 from softlane.transformers import patch
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = {"pretrained": PRETRAINED, "gpt2": "openai-community/gpt2"}
 # Random models, whose head is most of their work.
 _RANDOM = {"llama": (2, 128, 49152), "qwen3": (4, 256, 151936)}
 # The shape of Gemma-3-270M.
@@ -27,12 +28,12 @@ _GEMMA = {
 
 
 def model_of(kind: str, is_small: bool, dtype: torch.dtype) -> Any:
-    """Returns the pretrained model, or a random one of this kind."""
+    """Returns a pretrained or a random model of this kind."""
     if kind == "gemma" and not is_small:
         config = transformers.Gemma3TextConfig(**_GEMMA)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    if kind == "pretrained" and not is_small:
-        return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=dtype)
+    if kind in NAMES and not is_small:
+        return transformers.AutoModelForCausalLM.from_pretrained(NAMES[kind], dtype=dtype)
     layers, features, classes = (1, 16, 100) if is_small else _RANDOM[kind]
     config = transformers.AutoConfig.for_model(
         "llama" if is_small else kind, num_hidden_layers=layers, hidden_size=features,

@@ -7,9 +7,10 @@ target_compile_definitions(softlane_onnxruntime_ops PRIVATE
 
 add_library(softlane_onnxruntime MODULE)
 target_link_libraries(softlane_onnxruntime PRIVATE softlane_onnxruntime_ops softlane::ops)
-# ONNX Runtime has a CUDA runtime of its own. It also unloads a library with the options that
-# loaded it, while threads still hold scratch memory from it.
+softlane_hide_libraries(softlane_onnxruntime)
+# ONNX Runtime unloads a library with the options that loaded it, while threads still hold scratch
+# memory from it.
 target_link_options(softlane_onnxruntime PRIVATE
-  $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL,-z,nodelete,--no-undefined>)
+  $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete,--no-undefined>)
 install(TARGETS softlane_onnxruntime DESTINATION softlane COMPONENT python)
 install(TARGETS softlane_onnxruntime DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT cpp)

@@ -1,7 +1,7 @@
 #include "run.h"
 
 #include "core/message.h"
-#include "cpu/cpu_quota.h"
+#include "core/os.h"
 #include "cuda/devices.h"
 
 namespace softlane::ort {
@@ -71,7 +71,7 @@ void Run::check_labels() const {
 // ONNX Runtime does not say how many threads its pool has. If it has fewer than this, the first
 // tasks take over the shares of the others, which then find nothing left.
 int Run::size() const {
-  static const int cpus = cpu::usable_cpus();
+  static const int cpus = os::usable_cpus();
   return cpus;
 }
 

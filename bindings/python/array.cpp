@@ -9,13 +9,10 @@
 
 #include "core/layout.h"
 #include "core/message.h"
+#include "core/os.h"
 #include "cpu/block_cache.h"
 
 namespace softlane::python {
-
-// Before 3.13, Python's own header declares these two with C++ linkage.
-extern "C" int PyTraceMalloc_Track(unsigned domain, std::uintptr_t address, std::size_t bytes);
-extern "C" int PyTraceMalloc_Untrack(unsigned domain, std::uintptr_t address);
 
 namespace {
 
@@ -48,8 +45,8 @@ Code code_of(PyArrayObject* array) {
   if (PyArray_ISBOOL(array)) return Code::Bool;
   if (PyArray_ISSIGNED(array)) return Code::Int;
   if (PyArray_ISUNSIGNED(array)) return Code::UInt;
-  const bool is_bfloat16 =
-      std::string_view(PyArray_DESCR(array)->typeobj->tp_name).ends_with("bfloat16");
+  const nb::str name = nb::type_name(reinterpret_cast<PyObject*>(PyArray_DESCR(array)->typeobj));
+  const bool is_bfloat16 = std::string_view(name.c_str()).ends_with("bfloat16");
   return is_bfloat16 ? Code::Bfloat : Code::Complex;
 }
 
@@ -68,16 +65,26 @@ PyArray_Descr* new_descriptor(std::string_view op, DType dtype, bool only_memory
   return reinterpret_cast<PyArray_Descr*>(bfloat16.inc_ref().ptr());
 }
 
+/// The functions for tracemalloc are not in the stable ABI.
+template <class... Arguments>
+auto tracemalloc_function(const char* name) {
+  return reinterpret_cast<int (*)(unsigned, std::uintptr_t, Arguments...)>(
+      os::find_loaded(nullptr, name));
+}
+
 /// An object that owns `bytes` bytes from the cache of blocks, and their address.
 std::pair<nb::object, void*> cached_memory(std::string_view op, std::size_t bytes,
                                            const void* input) {
   constexpr unsigned kNumpyTraceDomain = 389047;
+  static const auto track = tracemalloc_function<std::size_t>("PyTraceMalloc_Track");
+  static const auto untrack = tracemalloc_function<>("PyTraceMalloc_Untrack");
   auto block = std::make_unique<cpu::ResultBlock>(op, bytes, input);
   void* const data = block->data();
-  PyTraceMalloc_Track(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(data), bytes);
+  if (track != nullptr) track(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(data), bytes);
   const auto release = [](void* pointer) noexcept {
     const std::unique_ptr<cpu::ResultBlock> owned(static_cast<cpu::ResultBlock*>(pointer));
-    PyTraceMalloc_Untrack(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(owned->data()));
+    if (untrack != nullptr)
+      untrack(kNumpyTraceDomain, reinterpret_cast<std::uintptr_t>(owned->data()));
   };
   return {nb::capsule(block.release(), release), data};
 }

@@ -23,6 +23,11 @@ void import_numpy();
 
 void define_array_functions(nb::module_& module);
 void define_capsules(nb::module_& module);
+
+bool holds_gil();
+
+/// Whether Python has come to its exit handlers.
+bool is_python_exiting();
 void define_decoding_head(nb::module_& module);
 void define_distillation_functions(nb::module_& module);
 void define_head_functions(nb::module_& module);

@@ -4,7 +4,6 @@
 // deleter then needs the GIL, but Python never gives it out once it has begun to shut down. The
 // thread would stop for good, and the library's destructor would wait for it. So from Python's exit
 // handlers on, these threads leave the memory to the end of the process.
-#include <pthread.h>
 
 #include <atomic>
 #include <cstdint>
@@ -12,6 +11,7 @@
 #include <thread>
 
 #include "array.h"
+#include "core/os.h"
 
 namespace softlane::python {
 namespace {
@@ -46,7 +46,7 @@ template <class Managed>
 void delete_unless_exiting(Managed* pointer) {
   const std::unique_ptr<Managed> outer(pointer);
   auto* const inner = static_cast<Managed*>(outer->context);
-  if (PyGILState_Check() != 0) return inner->deleter(inner);
+  if (holds_gil()) return inner->deleter(inner);
   ++deleting;
   if (!is_exiting) inner->deleter(inner);
   --deleting;
@@ -75,11 +75,20 @@ nb::capsule finish_capsule(const nb::capsule& capsule, bool is_copy) {
 
 }  // namespace
 
+bool holds_gil() {
+  // Every Python has it, but not in the stable ABI.
+  static const auto check =
+      reinterpret_cast<int (*)()>(os::find_loaded(nullptr, "PyGILState_Check"));
+  return check != nullptr && check() != 0;
+}
+
+bool is_python_exiting() { return is_exiting; }
+
 void define_capsules(nb::module_& module) {
   module.def("finish_capsule", finish_capsule);
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(begin_exit));
   // A forked child has none of the other threads.
-  pthread_atfork(nullptr, nullptr, [] { deleting = 0; });
+  os::at_fork(nullptr, nullptr, [] { deleting = 0; });
 }
 
 }  // namespace softlane::python

@@ -15,7 +15,7 @@ using core::fail;
 constexpr std::array kTensorTypes = {DType::kFloat32,  DType::kFloat64, DType::kFloat16,
                                      DType::kBFloat16, DType::kInt64,   DType::kBool};
 
-std::string_view name_of_type(nb::handle value) { return Py_TYPE(value.ptr())->tp_name; }
+std::string name_of_type(nb::handle value) { return nb::inst_name(value).c_str(); }
 
 bool is_sequence(nb::handle value) {
   return PyTuple_Check(value.ptr()) || PyList_Check(value.ptr());
@@ -72,7 +72,7 @@ std::vector<Tensor> read_tensors(std::string_view op, std::string_view name, nb:
 
 std::optional<Operand> try_operand(nb::handle value) {
   if (nb::isinstance<Tensor>(value)) return nb::cast<const Tensor&>(value);
-  if (PyFloat_Check(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
+  if (PyFloat_Check(value.ptr())) return PyFloat_AsDouble(value.ptr());
   if (PyBool_Check(value.ptr())) return value.ptr() == Py_True;
   if (PyLong_Check(value.ptr())) {
     const std::int64_t number = PyLong_AsLongLong(value.ptr());

@@ -307,7 +307,7 @@ void define_autograd(Class& tensor) {
 
 void define_tensor(nb::module_& module) {
   detail::wait_hooks = {
-      []() -> void* { return PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr; },
+      []() -> void* { return holds_gil() ? PyEval_SaveThread() : nullptr; },
       [](void* state) noexcept { PyEval_RestoreThread(static_cast<PyThreadState*>(state)); }};
   Class tensor(module, "Tensor",
                "An array with autograd, on the CPU or a GPU. Make one with softlane.tensor().",

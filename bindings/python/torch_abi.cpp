@@ -1,11 +1,11 @@
 #include "torch_abi.h"
 
-#include <dlfcn.h>
-
 #include <map>
 #include <string>
 
 #include "core/message.h"
+#include "core/os.h"
+#include "cpu/threads.h"
 
 namespace softlane::python::torch {
 
@@ -63,10 +63,8 @@ class TorchScratch final : public std::pmr::memory_resource {
 }  // namespace
 
 void connect(const char* path, const nb::capsule& exchange) {
-  void* const library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
   const auto find = [&]<class Function>(Function& function, const std::string& name) {
-    function =
-        reinterpret_cast<Function>(library != nullptr ? dlsym(library, name.c_str()) : nullptr);
+    function = reinterpret_cast<Function>(os::find_loaded(path, name));
     if (function == nullptr)
       core::fail<Error>("softlane.torch", "PyTorch has no ", name, "; install 2.11 or later");
   };
@@ -91,11 +89,12 @@ void connect(const char* path, const nb::capsule& exchange) {
   find(abi.get_const_data_ptr, "torch_get_const_data_ptr");
   find(abi.delete_tensor, "aoti_torch_delete_tensor_object");
   find(abi.empty_strided, "aoti_torch_empty_strided");
+  find(abi.check, "aoti_torch_check");
   find(abi.library_init_impl, "aoti_torch_library_init_impl");
   find(abi.library_impl, "aoti_torch_library_impl");
   find(abi.delete_library, "aoti_torch_delete_library_object");
   abi.to_python =
-      reinterpret_cast<decltype(abi.to_python)>(dlsym(library, "torch_tensor_to_pyobject"));
+      reinterpret_cast<decltype(abi.to_python)>(os::find_loaded(path, "torch_tensor_to_pyobject"));
   for (const bool is_cuda : {false, true}) {
     for (const bool is_log : {false, true}) {
       const auto own = [&](const std::string& suffix, const char* arguments) {
@@ -103,7 +102,7 @@ void connect(const char* path, const nb::capsule& exchange) {
         const std::string mangled = (is_cuda ? "_ZN2at4cuda" : "_ZN2at3cpu") +
                                     core::text(name.size()) + name + "ERNS_6TensorERKS1_" +
                                     arguments;
-        return dlsym(library, mangled.c_str());
+        return os::find_loaded(path, mangled);
       };
       abi.own_kernels.at(is_cuda ? 1 : 0).at(is_log ? 1 : 0) = {
           reinterpret_cast<decltype(OwnKernels::forward)>(own("_out", "lb")),
@@ -120,6 +119,7 @@ void connect(const char* path, const nb::capsule& exchange) {
     core::fail<Error>("softlane.torch",
                       "this PyTorch does not have version 1 of DLPack's exchange API");
   }
+  cpu::lend_threads(*context_for({}).threads);
 }
 
 Context context_for(Device device) {

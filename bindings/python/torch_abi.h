@@ -34,7 +34,7 @@ struct ExchangeApi {
 };
 
 /// PyTorch's own kernels for softmax or log-softmax, which write to their first argument. They are
-/// not part of the stable ABI, and null if they are gone.
+/// not part of the stable ABI, and null if they are gone, as on Windows.
 struct OwnKernels {
   Handle (*forward)(Handle out, Handle x, std::int64_t dim, bool half_to_float);
   Handle (*backward)(Handle out, Handle grad, Handle output, std::int64_t dim, std::int8_t dtype);
@@ -61,7 +61,9 @@ struct Abi {
   Status (*empty_strided)(std::int64_t, const std::int64_t*, const std::int64_t*, std::int32_t,
                           std::int32_t, std::int32_t, Handle*);
   /// Null before PyTorch 2.14. It gives a new reference, and leaves the handle as it is.
-  Status (*to_python)(Handle, void*, PyObject**);
+  Status (*to_python)(Handle, void*, void**);
+  /// Throws PyTorch's own kind of exception, with the last argument for its message.
+  void (*check)(bool, const char*, const char*, std::uint32_t, const char*);
   Status (*library_init_impl)(const char*, const char*, const char*, std::uint32_t, void**);
   Status (*library_impl)(void*, const char*, BoxedKernel);
   Status (*delete_library)(void*);

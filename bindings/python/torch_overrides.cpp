@@ -145,16 +145,28 @@ void backward_kernel(std::uint64_t* stack, std::uint64_t /*inputs*/, std::uint64
   stack[0] = reinterpret_cast<std::uint64_t>(result.release());
 }
 
+/// On Windows, PyTorch cannot catch the exceptions of softlane's compiler. So it throws its own.
+template <BoxedKernel kKernel>
+void guarded(std::uint64_t* stack, std::uint64_t inputs, std::uint64_t outputs) {
+  thread_local std::string message;
+  try {
+    return kKernel(stack, inputs, outputs);
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  abi.check(false, "softlane", "softlane", 0, message.c_str());
+}
+
 /// Registers the kernels for a dispatch key, until the capsule is dropped.
 nb::capsule override_kernels(const char* key) {
   void* library = nullptr;
   Status status = abi.library_init_impl("aten", key, "softlane.torch", 0, &library);
   if (status != 0) core::fail<Error>("enable", "PyTorch refused a library for ", key);
   nb::capsule owner(library, [](void* own) noexcept { abi.delete_library(own); });
-  status |= abi.library_impl(library, "_softmax", forward_kernel<false>);
-  status |= abi.library_impl(library, "_log_softmax", forward_kernel<true>);
-  status |= abi.library_impl(library, "_softmax_backward_data", backward_kernel<false>);
-  status |= abi.library_impl(library, "_log_softmax_backward_data", backward_kernel<true>);
+  status |= abi.library_impl(library, "_softmax", guarded<forward_kernel<false>>);
+  status |= abi.library_impl(library, "_log_softmax", guarded<forward_kernel<true>>);
+  status |= abi.library_impl(library, "_softmax_backward_data", guarded<backward_kernel<false>>);
+  status |= abi.library_impl(library, "_log_softmax_backward_data", guarded<backward_kernel<true>>);
   if (status != 0) core::fail<Error>("enable", "PyTorch refused the kernels for ", key);
   return owner;
 }

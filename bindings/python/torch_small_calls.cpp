@@ -107,11 +107,11 @@ struct Result {
     abi.empty_strided(static_cast<std::int64_t>(shape.size()), shape.begin(), strides.begin(),
                       abi.dtypes.at(static_cast<int>(dtype)), abi.cpu, -1, &handle);
     if (handle == nullptr) throw std::bad_alloc();
-    PyObject* object = nullptr;
+    void* object = nullptr;
     abi.to_python(handle, nullptr, &object);
     abi.delete_tensor(handle);
     if (object == nullptr) throw std::bad_alloc();
-    return nb::steal(object);
+    return nb::steal(static_cast<PyObject*>(object));
   }
 
   static Dims strides_for(const View& like) {

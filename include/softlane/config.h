@@ -10,7 +10,7 @@ void set_num_threads(int count);
 
 /// The most threads a call may use: the last set_num_threads(), else SOFTLANE_NUM_THREADS, else
 /// OMP_NUM_THREADS, else the CPUs that affinity and the container's quota allow. It is 1 in a
-/// forked child and in a build without OpenMP.
+/// forked child.
 int get_num_threads();
 
 /// The instruction set in use: "avx512", "avx2", "neon" or "portable". It is the best one that the

@@ -48,7 +48,7 @@ class Workspace {
 
 /// Set fields by name (`{.threads = &pool}`): later releases may add more.
 struct Context {
-  /// Null: OpenMP, with get_num_threads() threads.
+  /// Null: get_num_threads() threads, which are OpenMP's if the build has that.
   ThreadPool* threads = nullptr;
   /// Null: a workspace that belongs to the calling thread. A GPU has `gpu_memory` instead.
   Workspace* workspace = nullptr;

@@ -40,7 +40,7 @@ def show_config() -> None:
 
     It also reports the self-check of the current GPU, and runs it if nothing has used that yet.
     """
-    runtime = "OpenMP" if _native.has_openmp else "built without OpenMP"
+    runtime = "OpenMP" if _native.has_openmp else "without OpenMP"
     print(
         f"softlane {_native.version()}\n"
         f"  ISA:          {_native.isa()}\n"

@@ -43,9 +43,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def _copy_access(old: Path, new: Path) -> None:
     owners, written = old.stat(), new.stat()
-    # Anyone may choose among their own groups, but only root may give a file away.
+    # Anyone may choose among their own groups, but only root may give a file away. Windows
+    # has no chown.
     for user, group in ((-1, owners.st_gid), (owners.st_uid, -1)):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, AttributeError):
             os.chown(new, user, group)
     # This takes access control lists too, and the times, which must stay those of the new content.
     shutil.copystat(old, new)

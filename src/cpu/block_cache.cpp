@@ -1,9 +1,5 @@
 #include "cpu/block_cache.h"
 
-#include <malloc.h>
-#include <pthread.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -14,12 +10,12 @@
 #include <string_view>
 
 #include "core/message.h"
+#include "core/os.h"
 
 namespace softlane::cpu {
 namespace {
 
 constexpr std::size_t kPage = 4096;
-constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 
 /// The freed blocks, oldest first.
 std::array<MemoryBlock, 32> cached;
@@ -29,8 +25,8 @@ std::size_t cached_bytes = 0;
 std::size_t kept_bytes = 0;
 std::mutex cache_mutex;
 /// A child must not inherit the lock from a thread that it does not have.
-const int kLocksForFork = pthread_atfork([] { cache_mutex.lock(); }, [] { cache_mutex.unlock(); },
-                                         [] { cache_mutex.unlock(); });
+[[maybe_unused]] const bool kLocksForFork = os::at_fork(
+    [] { cache_mutex.lock(); }, [] { cache_mutex.unlock(); }, [] { cache_mutex.unlock(); });
 
 MemoryBlock remove_cached(std::size_t index) {
   const MemoryBlock block = cached[index];
@@ -40,24 +36,15 @@ MemoryBlock remove_cached(std::size_t index) {
   return block;
 }
 
-void free_oldest() { std::free(remove_cached(0).data); }
-
-void* allocate(std::size_t bytes) {
-  void* data = nullptr;
-  if (posix_memalign(&data, bytes >= kHugePage ? kHugePage : 64, bytes) != 0) return nullptr;
-#ifdef MADV_HUGEPAGE
-  if (bytes >= kHugePage) madvise(data, bytes, MADV_HUGEPAGE);
-#endif
-  return data;
-}
+void free_oldest() { os::free(remove_cached(0).data); }
 
 std::size_t read_limit() {
   const char* value = std::getenv("SOFTLANE_CACHE_MB");  // NOLINT(concurrency-mt-unsafe): only read
   std::uint32_t megabytes = 512;
   if (value != nullptr && *value != '\0') {
     const std::string_view text(value);
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), megabytes);
-    if (error != std::errc() || end != text.end()) {
+    const auto [end, error] = std::from_chars(value, value + text.size(), megabytes);
+    if (error != std::errc() || *end != '\0') {
       core::fail<ValueError>("softlane", "SOFTLANE_CACHE_MB is '", text,
                              "', but must be a whole number, 0 or more");
     }
@@ -83,30 +70,28 @@ MemoryBlock acquire_block(std::size_t bytes) {
   for (std::size_t i = cached_count; i-- > 0;) {
     if (cached[i].bytes == bytes) return remove_cached(i);
   }
-  void* data = allocate(bytes);
+  void* data = os::allocate(bytes);
   if (data == nullptr) {
     while (cached_count > 0) free_oldest();
-    data = allocate(bytes);
+    data = os::allocate(bytes);
   }
   return {data, bytes};
 }
 
 void release_block(MemoryBlock block) noexcept {
   const std::lock_guard lock(cache_mutex);
-  if (block.bytes > kept_bytes) return std::free(block.data);
+  if (block.bytes > kept_bytes) return os::free(block.data);
   while (cached_count == cached.size() || cached_bytes + block.bytes > kept_bytes) free_oldest();
   cached[cached_count++] = block;
   cached_bytes += block.bytes;
 }
 
-void free_block(MemoryBlock block) noexcept { std::free(block.data); }
+void free_block(MemoryBlock block) noexcept { os::free(block.data); }
 
 void empty_cache() {
   const std::lock_guard lock(cache_mutex);
   while (cached_count > 0) free_oldest();
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
+  os::trim_heap();
 }
 
 ResultBlock::ResultBlock(std::string_view op, std::size_t bytes, const void* input)

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "core/message.h"
+#include "core/os.h"
 #include "softlane/config.h"
 
 namespace softlane::cpu {
@@ -48,20 +49,26 @@ constexpr std::array<Isa, 4> kIsas = {{
 #endif
 }};
 
+bool cpu_supports(std::string_view isa) {
+  const os::Processor& cpu = os::processor();
+  return (isa == "avx512" && cpu.has_avx512) || (isa == "avx2" && cpu.has_avx2) ||
+         (isa == "neon" && cpu.has_neon) || isa == "portable";
+}
+
 const Isa& choose() {
   const char* cap = std::getenv("SOFTLANE_ISA");  // NOLINT(concurrency-mt-unsafe): only read
-  const auto* first = kIsas.begin();
+  const Isa* first = kIsas.data();
+  const Isa* const end = first + kIsas.size();
   if (cap != nullptr && *cap != '\0') {
-    first = std::find_if(first, kIsas.end(), [&](const Isa& isa) { return isa.name == cap; });
-    if (first == kIsas.end()) {
+    first = std::find_if(first, end, [&](const Isa& isa) { return isa.name == cap; });
+    if (first == end) {
       core::fail<ValueError>("softlane", "SOFTLANE_ISA is '", cap,
                              "', but must be avx512, avx2, neon or portable");
     }
   }
-  const auto* chosen = std::find_if(first, kIsas.end(), [](const Isa& isa) {
-    return isa.kernels != nullptr && cpu_supports(isa.name);
-  });
-  if (chosen == kIsas.end()) {
+  const auto* chosen = std::find_if(
+      first, end, [](const Isa& isa) { return isa.kernels != nullptr && cpu_supports(isa.name); });
+  if (chosen == end) {
     core::fail<Error>("softlane", "this build has no kernels that the CPU and SOFTLANE_ISA allow");
   }
   return *chosen;

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/os.h"
 #include "cpu/backend.h"
 #include "cpu/float_mode.h"
 #include "cpu/isa.h"
@@ -41,8 +42,8 @@ Launch::Launch(const core::Problem& problem, const Context& context, std::size_t
   if (problem.rows > 0 && problem.classes > 0) {
     plan_ = make_plan(problem, kernel_.traits,
                       {active_kernels().register_bytes, std::max(threads_.size(), 1),
-                       tuning::thresholds.has_slow_misses.value_or(has_slow_misses()),
-                       active_kernels().is_minimal, has_slow_l2()});
+                       tuning::thresholds.has_slow_misses.value_or(os::processor().has_slow_misses),
+                       active_kernels().is_minimal, os::processor().has_slow_l2});
   }
   const std::size_t worker_bytes = plan_.workers * plan_.worker_bytes();
   const std::size_t statistics_bytes =

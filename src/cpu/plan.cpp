@@ -1,12 +1,11 @@
 #include "cpu/plan.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <optional>
 
+#include "core/os.h"
 #include "cpu/tuning.h"
 
 namespace softlane::cpu {
@@ -50,11 +49,7 @@ bool is_in_place(const Problem& problem) {
 
 /// The bytes that a call can touch and still find in the last-level cache afterwards.
 std::int64_t cached_bytes() {
-#ifdef _SC_LEVEL3_CACHE_SIZE
-  static const std::int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
-#else
-  const std::int64_t reported = 0;
-#endif
+  static const std::int64_t reported = os::last_level_cache_bytes();
   if (reported <= 0) return thresholds.most_cached_bytes;
   return std::clamp(reported / 4 * 3, thresholds.least_cached_bytes, thresholds.most_cached_bytes);
 }
@@ -197,7 +192,8 @@ void plan_contiguous_backward(const Problem& problem, const core::OpTraits& trai
   const auto row_bytes = static_cast<std::int64_t>(problem.classes * size_of(plan.storage));
   plan.tile_rows = static_cast<int>(rows_of_group(problem, traits, units.quad / 4, machine, plan));
   plan.tiles = divide_up(problem.rows, plan.tile_rows);
-  const bool prefetches = machine.has_slow_misses || machine.has_slow_l2;
+  const bool prefetches = machine.has_slow_misses ||
+                          (machine.has_slow_l2 && !should_stream(problem, traits, machine, plan));
   if (prefetches && (traits.memory_bound || plan.accumulators == 1) &&
       problem.rows > thresholds.groups_prefetch_from_bytes / row_bytes) {
     plan.prefetch_bytes[0] = tuning::kPrefetchBytes;

@@ -85,12 +85,12 @@ struct Plan {
 struct Machine {
   int register_bytes;
   int threads;
-  /// See cpu/isa.h.
+  /// See os::Processor.
   bool has_slow_misses;
   /// The portable kernels are for old or rare CPUs, and would take longest to compile. So they have
   /// only the two general geometries, and convert halves in scratch memory.
   bool is_minimal;
-  /// See cpu/isa.h.
+  /// See os::Processor.
   bool has_slow_l2 = false;
 };
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/os.h"
 #include "cpu/backend.h"
 #include "cpu/float_mode.h"
 #include "cpu/isa.h"
@@ -95,8 +96,8 @@ void run(const core::ProductProblem& problem, const Context& context) {
   }
   const ProductKernels& kernels = *active_kernels().products;
   ThreadPool& threads = threads_of(context);
-  const bool may_use_pairs =
-      kernels.has_pairs && tuning::thresholds.multiplies_pairs.value_or(has_fast_pairs());
+  const bool may_use_pairs = kernels.has_pairs && tuning::thresholds.multiplies_pairs.value_or(
+                                                      os::processor().has_fast_pairs);
   const ProductPlan plan(problem, may_use_pairs, threads.size());
 
   core::StridedMatrix slices =

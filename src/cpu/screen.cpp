@@ -9,6 +9,7 @@
 #include <span>
 
 #include "core/message.h"
+#include "core/os.h"
 #include "cpu/backend.h"
 #include "cpu/float_mode.h"
 #include "cpu/isa.h"
@@ -179,7 +180,7 @@ bool Screen::bound(const core::ProductOperand& hidden, const float* bias,
     }
   }
   const auto scan = active_kernels().products->screen.scan;
-  const bool uses_vnni = tuning::thresholds.scans_with_vnni && has_vnni();
+  const bool uses_vnni = tuning::thresholds.scans_with_vnni && os::processor().has_vnni;
   for_each_run(context, [&](std::int64_t first, std::int64_t end) {
     scan({static_cast<const std::byte*>(memory_.data), features_, first, end, rows.data(), count,
           center ? center->products.data() : nullptr, bias, uses_vnni});

@@ -6,6 +6,8 @@
 // them.
 #pragma once
 
+#include "core/penalties.h"
+#include "core/problem.h"
 #include "cpu/screen.h"
 
 namespace softlane::cpu {

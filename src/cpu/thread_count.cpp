@@ -1,15 +1,12 @@
 // The number of threads: its default, its setting, and the rule for forked children.
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
 #include <charconv>
 #include <cstdlib>
-#include <fstream>
-#include <sstream>
 
 #include "core/message.h"
-#include "cpu/cpu_quota.h"
+#include "core/os.h"
 #include "softlane/config.h"
 
 namespace softlane {
@@ -20,33 +17,20 @@ constexpr int kMaxThreads = 1024;
 /// 0 until it is set or first read.
 std::atomic<int> thread_count{0};
 
-/// Whether Linux says that the process has forked and not run a new program since.
-[[maybe_unused]] bool was_forked_before_loading() {
-  constexpr unsigned kForkedWithoutExec = 0x40;
-  std::string stat;
-  std::getline(std::ifstream("/proc/self/stat"), stat);
-  // The flags are the seventh field after the command name, which ends at the last ')'.
-  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-  std::string skipped;
-  for (int i = 0; i < 6; ++i) fields >> skipped;
-  unsigned flags = 0;
-  fields >> flags;
-  return (flags & kForkedWithoutExec) != 0;
-}
-
-// If anything in the parent has used GNU OpenMP, a parallel region in a forked child waits for
-// ever for threads that were not copied. So a child runs on one thread.
+// A forked child has none of its parent's threads, and GNU OpenMP would wait for them for ever. So
+// a child runs on one thread.
 std::atomic<bool> is_forked_child{false};
 
 [[gnu::constructor]] void watch_for_forks() {
-  pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+  os::at_fork(nullptr, nullptr, [] { is_forked_child = true; });
 }
 
 /// The count at the start of `text`, or 0. With `whole`, nothing may follow it.
 int parse_count(std::string_view text, bool whole) {
   int count = 0;
-  const char* end = std::from_chars(text.begin(), text.end(), count).ptr;
-  return count >= 1 && count <= kMaxThreads && (!whole || end == text.end()) ? count : 0;
+  const char* const last = text.data() + text.size();
+  const char* const end = std::from_chars(text.data(), last, count).ptr;
+  return count >= 1 && count <= kMaxThreads && (!whole || end == last) ? count : 0;
 }
 
 int default_count() {
@@ -61,7 +45,7 @@ int default_count() {
   }
   // OpenMP's variable may be a list, and OpenMP reports a bad one itself.
   if (const int count = openmp != nullptr ? parse_count(openmp, false) : 0) return count;
-  return std::min(cpu::usable_cpus(), kMaxThreads);
+  return std::min(os::usable_cpus(), kMaxThreads);
 }
 
 }  // namespace
@@ -77,13 +61,9 @@ void set_num_threads(int count) {
 int get_num_threads() {
   if (int unset = 0; thread_count == 0)
     thread_count.compare_exchange_strong(unset, default_count());
-#ifdef _OPENMP
   if (is_forked_child) return 1;
-  static const bool loaded_in_child = was_forked_before_loading();
+  static const bool loaded_in_child = os::is_forked_without_exec();
   return loaded_in_child ? 1 : thread_count.load();
-#else
-  return 1;
-#endif
 }
 
 }  // namespace softlane

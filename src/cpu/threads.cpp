@@ -1,34 +1,48 @@
 #include "cpu/threads.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "cpu/float_mode.h"
+#include "cpu/team.h"
 #include "softlane/config.h"
 
 namespace softlane::cpu {
 namespace {
 
-class OpenMpPool final : public ThreadPool {
+std::atomic<ThreadPool*> lent_pool = nullptr;
+
+class DefaultPool final : public ThreadPool {
  public:
   int size() const override { return get_num_threads(); }
 
-  void run(int count, Task task, void* state) override {
 #ifdef _OPENMP
+  void run(int count, Task task, void* state) override {
     // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and starts
     // new ones for the next call.
 #pragma omp parallel for num_threads(size()) schedule(static, 1)
-#endif
     for (int i = 0; i < count; ++i) task(state, i);
   }
+#else
+  void run(int count, Task task, void* state) override {
+    ThreadPool* const lent = lent_pool;
+    lent != nullptr ? lent->run(count, task, state) : team_.run(size(), count, task, state);
+  }
+
+ private:
+  Team team_;
+#endif
 };
 
 }  // namespace
 
 ThreadPool& default_pool() {
   // Never destroyed, so that it serves threads that outlive main().
-  static auto* const pool = new OpenMpPool;
+  static auto* const pool = new DefaultPool;
   return *pool;
 }
+
+void lend_threads(ThreadPool& pool) { lent_pool = &pool; }
 
 void parallel_for(ThreadPool& pool, int count, ThreadPool::Task task, void* state) {
   if (count == 1) return task(state, 0);

@@ -6,8 +6,11 @@
 
 namespace softlane::cpu {
 
-/// OpenMP, with get_num_threads() threads.
+/// It has get_num_threads() threads, which are OpenMP's if the build has that.
 ThreadPool& default_pool();
+
+/// Without OpenMP, the default pool runs on `pool` from now on, so that two do not compete.
+void lend_threads(ThreadPool& pool);
 
 inline ThreadPool& threads_of(const Context& context) {
   return context.threads != nullptr ? *context.threads : default_pool();

@@ -96,7 +96,7 @@ struct Thresholds {
 
   /// Logits up to this size take light tiles for any op. In a few large ones, the first search for
   /// maxima and the last store step would be most of the work, and those overlap with nothing.
-  std::int64_t few_tiles_bytes = 512 << 10;
+  std::int64_t few_tiles_bytes = 128 << 10;
 
   /// A memory-bound op on operands of this size waits for L3 or memory, which deliver most when
   /// reads and writes alternate often. So it takes small groups.
@@ -118,7 +118,7 @@ struct Thresholds {
 
   /// The elements that make another thread pay: it takes 2 to 7 microseconds to start and join one
   /// in a virtual machine.
-  std::int64_t elements_per_thread = 16 << 10;
+  std::int64_t elements_per_thread = 12 << 10;
 
   /// Up to this many elements for each thread, operands stay in its L2 from call to call. To take
   /// over some of another's rows would then cost more than to wait.
@@ -184,7 +184,7 @@ struct Thresholds {
   /// Whether the scan uses VNNI where there is any.
   bool scans_with_vnni = true;
 
-  /// See cpu/isa.h. The defaults are what the processor has.
+  /// See os::Processor. The defaults are what the processor has.
   std::optional<bool> multiplies_pairs = std::nullopt;
   std::optional<bool> has_slow_misses = std::nullopt;
 };

@@ -1,11 +1,11 @@
 // New tensors.
-#include <pthread.h>
 
 #include <cmath>
 #include <cstring>
 #include <mutex>
 #include <random>
 
+#include "core/os.h"
 #include "cuda/devices.h"
 #include "tensor/promotion.h"
 
@@ -58,12 +58,12 @@ struct Generator {
 constinit Generator generator;
 
 /// Forked workers would else all draw what their parent draws next.
-const int kReseedsAtFork =
-    pthread_atfork([] { generator.mutex.lock(); }, [] { generator.mutex.unlock(); },
-                   [] {
-                     if (!generator.is_seeded_by_program) generator.seed.reset();
-                     generator.mutex.unlock();
-                   });
+[[maybe_unused]] const bool kReseedsAtFork =
+    os::at_fork([] { generator.mutex.lock(); }, [] { generator.mutex.unlock(); },
+                [] {
+                  if (!generator.is_seeded_by_program) generator.seed.reset();
+                  generator.mutex.unlock();
+                });
 
 Formula random_formula(MapOp op, DType dtype, const std::array<arrays::Number, 3>& k) {
   const std::lock_guard lock(generator.mutex);

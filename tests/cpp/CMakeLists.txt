@@ -17,7 +17,8 @@ if(CMAKE_CROSSCOMPILING)
     Contract.*SpecialValues/softmax_* Contract.*SpecialValues/dense_* Contract.*EveryWidth/softmax_float32
     Contract.*Misalignment/softmax_* Contract.*MixedTypes/* Contract.*RandomCases/* Contract.*WithMasks/*
     Contract.*WithExtras/*float32 Contract.*Options*float32 Contract.*OnEveryPlan/*float32
-    Contract.*OnEveryPlan/softmax_b* Contract.Multiplies* Determinism.ForAnyLayout*float32 Isa.*
+    Contract.*OnEveryPlan/softmax_b* Contract.Multiplies* Contract.Decodes*float32
+    Contract.Decodes*bfloat16 Determinism.ForAnyLayout*float32 Isa.*
     FloatMode.* Conver* Shapes.* Values.* Tensors.* Threads.*-Tensors.AGraphDeeper*)
   # Debian's googletest package has the sources.
   set(INSTALL_GTEST OFF)
@@ -87,7 +88,7 @@ endforeach()
 
 # What this CPU cannot run of AVX-512 is emulated: all of it, or only the products of bfloat16 pairs.
 if("avx512" IN_LIST SOFTLANE_ISAS AND NOT HOST_MULTIPLIES_PAIRS)
-  add_executable(softlane_tests_emulated avx512_emulation/cpu_features.cpp
+  add_executable(softlane_tests_emulated avx512_emulation/processor.cpp
     ${PROJECT_SOURCE_DIR}/src/cpu/isa.cpp $<TARGET_OBJECTS:softlane_common>)
   softlane_compile_settings(softlane_tests_emulated)
   softlane_add_absent_cuda(softlane_tests_emulated)

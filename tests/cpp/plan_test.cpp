@@ -17,7 +17,7 @@ using cpu::Geometry;
 
 /// For float32 arrays whose classes are dim 1. Their memory is never touched.
 cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& strides = {},
-                   bool has_slow_misses = false) {
+                   bool has_slow_misses = false, bool has_slow_l2 = false) {
   alignas(64) static std::array<float, 32> memory;
   const View input(memory.data(), shape, strides);
   const core::Folding folding(input, 2);
@@ -26,8 +26,9 @@ cpu::Plan plan_for(OpKind op, const Dims& shape, int threads = 1, const Dims& st
   folding.fold(input, problem.inputs[1]);
   folding.fold(View(memory.data() + 16, shape, strides), problem.output);
   const cpu::KernelSet& kernels = cpu::active_kernels();
-  return cpu::make_plan(problem, kernels.find(op, cpu::Precision::kFloat).traits,
-                        {kernels.register_bytes, threads, has_slow_misses, /*is_minimal=*/false});
+  return cpu::make_plan(
+      problem, kernels.find(op, cpu::Precision::kFloat).traits,
+      {kernels.register_bytes, threads, has_slow_misses, /*is_minimal=*/false, has_slow_l2});
 }
 
 TEST(Plans, AreAllReachedByTheContractsShapes) {
@@ -123,6 +124,14 @@ TEST(Plans, WithSlowMissesALargeMemoryBoundOpPrefetchesInPlaceOfStreaming) {
     EXPECT_EQ(plan.prefetch_bytes[0] > 0, is_slow);
     EXPECT_EQ(plan_for(OpKind::kSoftmaxBackward, {9, 99}, 1, {}, is_slow).prefetch_bytes[0], 0);
     EXPECT_TRUE(plan_for(OpKind::kLogSoftmaxBackward, large, 1, {}, is_slow).streaming);
+  }
+}
+
+TEST(Plans, WithASlowL2OnlyStoresThroughTheCachesArePrefetched) {
+  for (const Dims& shape : {Dims{100, 1024}, Dims{8192, 1024}}) {
+    const cpu::Plan plan = plan_for(OpKind::kSoftmaxBackward, shape, 1, {}, false, true);
+    EXPECT_EQ(plan.streaming, shape[0] > 100);
+    EXPECT_NE(plan.prefetch_bytes[0] > 0, plan.streaming);
   }
 }
 

@@ -12,7 +12,7 @@
 #include <map>
 #include <thread>
 
-#include "cpu/cpu_quota.h"
+#include "core/os/cgroups.h"
 #include "cpu/threads.h"
 #include "support/case.h"
 #include "support/pools.h"
@@ -150,7 +150,7 @@ TEST(Threads, RespectAContainersQuota) {
       fs::create_directories((root / name).parent_path());
       std::ofstream(root / name) << text;
     }
-    EXPECT_EQ(cpu::cgroup_cpu_quota(root), cpus);
+    EXPECT_EQ(os::cgroup_cpu_quota(root), cpus);
     fs::remove_all(root);
   }
 }

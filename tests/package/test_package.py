@@ -73,6 +73,25 @@ def test_the_wheel_works_in_a_new_environment(home, wheel):
     assert python_in(home, "-c", code).startswith(f"[0.5 0.5] {home}")
 
 
+def test_the_wheel_passes_the_tests_of_every_system(tmp_path, wheel):
+    """Beside this environment's PyTorch and ONNX Runtime."""
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    found = run(sys.executable, "-c", "import softlane; print(softlane.__file__)", **options)
+    assert found.startswith(str(tmp_path))
+    run(sys.executable, "-m", "pytest", ROOT / "tests" / "installed", **options)
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "expected"),
+    [("linux", "x86_64", "manylinux_x86_64"), ("linux", "aarch64", "manylinux_aarch64"),
+     ("macos", "arm64", "macosx_arm64"), ("windows", "AMD64", "win_amd64")],
+)  # fmt: skip
+def test_cibuildwheel_takes_the_settings(system, machine, expected):
+    flags = "--print-build-identifiers", "--platform", system, "--archs", machine
+    assert f"cp312-{expected}" in run(sys.executable, "-m", "cibuildwheel", *flags, cwd=ROOT)
+
+
 @pytest.mark.parametrize(("first", "second"), [("softlane", "torch"), ("torch", "softlane")])
 def test_the_wheel_and_pytorch_share_one_openmp_runtime(tmp_path, wheel, first, second):
     zipfile.ZipFile(wheel).extractall(tmp_path)

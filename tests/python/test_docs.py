@@ -149,14 +149,14 @@ def test_the_distillation_benchmark_checks_and_times_each_case():
 @pytest.mark.slow
 def test_the_decoding_benchmark_times_each_case():
     flags = ["--small", "--dtypes", "float32", "--tokens", "2", "--rounds", "1"]
-    assert run("-m", "benchmarks.decoding", *flags).count(" ms ") == 7
+    assert run("-m", "benchmarks.decoding", *flags).count(" ms ") == 10
 
 
 @pytest.mark.usefixtures("trl")
 @pytest.mark.slow
 def test_each_whole_job_runs(tmp_path):
     output = run("-m", "benchmarks.jobs", "--small", "--rounds", "1", "--output", tmp_path)
-    assert output.count("peak") == 24
+    assert output.count("peak") == 26
     assert (tmp_path / "jobs.png").stat().st_size > 0
 
 

@@ -55,3 +55,15 @@ def test_pytorchs_private_names_are_in_one_file(torch):
     files = [file for file in (ROOT / "python").rglob("*.py") if "torch" in file.read_text()]
     assert [file.name for file in files if private.search(file.read_text())] == ["_compat.py"]
     assert private.search("head._forward_pre_hooks")
+
+
+def test_only_the_seam_includes_the_systems_headers():
+    others = r"(nanobind|numpy)/.*|cuda_\w+\.h|immintrin\.h|arm_neon\.h|unwind\.h|std(def|int)\.h"
+    folders = {
+        file.parent.relative_to(ROOT).as_posix()
+        for top in ("src", "bindings", "include")
+        for file in (ROOT / top).rglob("*.*")
+        for header in re.findall(r"#include <(.*\.h)>", file.read_text())
+        if not re.fullmatch(others, header)
+    }
+    assert folders == {"src/core/os"}

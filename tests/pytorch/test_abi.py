@@ -16,7 +16,10 @@ ROOT = Path(__file__).resolve().parents[2]
 def test_the_declarations_are_pytorchs(torch):
     source, header = ((ROOT / f"bindings/python/torch_abi.{e}").read_text() for e in ("cpp", "h"))
     pairs = re.findall(r'find\(abi\.(\w+), "(\w+)"\)', source)
-    assert {own for own, _ in pairs} == set(re.findall(r"Status \(\*(\w+)\)", header))
+    pairs.append(("to_python", "torch_tensor_to_pyobject"))
+    assert {own for own, _ in pairs} == {"check", *re.findall(r"Status \(\*(\w+)\)", header)}
+    if torch.__version__ < "2.14":
+        pairs.pop()
     folders = [ROOT / "bindings", ROOT / "include", Path(torch.__file__).parent / "include"]
     folders += [nanobind.include_dir(), sysconfig.get_path("include")]
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only"]

@@ -231,7 +231,8 @@ def _find_blas() -> None:
     spec = importlib.util.find_spec("scipy_openblas32")
     if spec is not None and spec.origin is not None:
         for path in Path(spec.origin).parent.glob("lib/libscipy_openblas*"):
-            _native.set_blas_path(str(path))
+            if path.suffix in (".so", ".dylib", ".dll"):
+                _native.set_blas_path(str(path))
 
 
 _OTHERS: dict[str, Any] = {

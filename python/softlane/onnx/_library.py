@@ -1,17 +1,19 @@
 """Finds the custom-op library, and loads it."""
 
 import contextlib
+import sys
 from pathlib import Path
 from typing import Any
 
 import softlane
 
+_FILE = "libsoftlane_onnxruntime" + (".dll" if sys.platform == "win32" else ".so")
 _REGISTERED = "softlane.registered"
 
 
 def library_path() -> str:
     """Returns the path of the shared library, which any of ONNX Runtime's languages can load."""
-    path = Path(softlane.__file__).with_name("libsoftlane_onnxruntime.so")
+    path = Path(softlane.__file__).with_name(_FILE)
     if not path.exists():
         raise FileNotFoundError(
             f"library_path: {path} is missing; build softlane with SOFTLANE_BUILD_ONNXRUNTIME=ON"

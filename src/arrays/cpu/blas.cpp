@@ -1,7 +1,5 @@
 // The matrix product, by OpenBLAS. It is loaded on first use, as that takes longer than all of
 // softlane's start, and a program without matrix products need not have it.
-#include <dlfcn.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <cstdlib>
@@ -10,6 +8,7 @@
 
 #include "arrays/problems.h"
 #include "core/message.h"
+#include "core/os.h"
 #include "softlane/config.h"
 
 namespace softlane::arrays::on_cpu {
@@ -26,7 +25,7 @@ struct Blas {
 };
 
 std::string& blas_path() {
-  static std::string path = "libopenblas.so.0";
+  static std::string path = os::library_file("openblas", 0);
   return path;
 }
 
@@ -37,19 +36,18 @@ void wait_for_products_at_exit() {
   std::atexit([] {
     while (running_products > 0) std::this_thread::yield();
   });
-  pthread_atfork(nullptr, nullptr, [] { running_products = 0; });
+  os::at_fork(nullptr, nullptr, [] { running_products = 0; });
 }
 
 Blas load_blas() {
-  void* const library = dlopen(blas_path().c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const library = os::load_library(blas_path());
   if (library != nullptr) wait_for_products_at_exit();
   const auto find = [&](const std::string& name) {
     // The build on the Python index has a prefix on every name.
-    void* found = library != nullptr ? dlsym(library, ("scipy_" + name).c_str()) : nullptr;
-    if (library != nullptr && found == nullptr) found = dlsym(library, name.c_str());
+    void* found = library != nullptr ? os::find_symbol(library, "scipy_" + name) : nullptr;
+    if (library != nullptr && found == nullptr) found = os::find_symbol(library, name);
     if (found != nullptr) return found;
-    core::fail<Error>("matmul", "OpenBLAS could not be loaded (",
-                      dlerror(),  // NOLINT(concurrency-mt-unsafe)
+    core::fail<Error>("matmul", "OpenBLAS could not be loaded (", os::library_error(),
                       "); install libopenblas0, or for Python scipy-openblas32");
   };
   return {reinterpret_cast<Gemm<float>>(find("cblas_sgemm")),

@@ -5,7 +5,7 @@
 
 #include "core/convert.h"
 #include "core/dispatch.h"
-#include "cpu/isa.h"
+#include "core/os.h"
 #include "cuda/cublas.h"
 #include "ops/last_dim.h"
 
@@ -87,7 +87,7 @@ Matrices::~Matrices() {
     if (options_.memory != nullptr) {
       options_.memory->deallocate(block.data, block.bytes, kScratchAlignment);
     } else {
-      is_cached(block.bytes) ? cpu::release_block(block) : std::free(block.data);
+      is_cached(block.bytes) ? cpu::release_block(block) : os::free(block.data);
     }
   }
 }
@@ -104,8 +104,8 @@ std::byte* Matrices::allocate_bytes(std::int64_t count, std::int64_t size) {
   }
   cpu::MemoryBlock& block = blocks_.emplace_back();
   if (options_.memory == nullptr) {
-    block = is_cached(bytes) ? cpu::acquire_block(bytes)
-                             : cpu::MemoryBlock{std::aligned_alloc(64, bytes), bytes};
+    block =
+        is_cached(bytes) ? cpu::acquire_block(bytes) : cpu::MemoryBlock{os::allocate(bytes), bytes};
   } else {
     try {
       block = {options_.memory->allocate(bytes, kScratchAlignment), bytes};
@@ -172,7 +172,7 @@ void Matrices::to_device(void* to, const void* from, std::size_t bytes) const {
 
 }  // namespace head
 
-bool cpu_has_matrix_unit() { return cpu::has_matrix_unit(); }
+bool cpu_has_matrix_unit() { return os::processor().has_matrix_unit; }
 
 void scale_gradient(const View& gradient, const View& factor, const MutableView& out,
                     const Context& context) {

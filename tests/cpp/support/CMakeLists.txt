@@ -7,6 +7,7 @@ target_include_directories(test_support PUBLIC ..)
 softlane_batch(test_support 8)
 # The reference takes most of a test's time, and is not what the sanitizers are there to check.
 target_compile_options(test_support PRIVATE -O2 -fno-sanitize=address,undefined)
+set_source_files_properties(array.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ${CMAKE_CROSSCOMPILING})
 set_source_files_properties(clauses.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 if(SOFTLANE_BUILD_ONNXRUNTIME AND SOFTLANE_USES_CUDA)

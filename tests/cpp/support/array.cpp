@@ -1,7 +1,13 @@
 #include "support/array.h"
 
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#define NOMINMAX
+#include <windows.h>
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <cstdlib>
@@ -15,6 +21,30 @@ namespace softlane::test {
 namespace {
 
 constexpr char kFiller = '\xff';
+
+#ifdef _WIN32
+
+constexpr std::size_t kPageBytes = 4096;
+
+std::shared_ptr<std::byte> between_guard_pages(std::size_t size) {
+  void* const mapping = VirtualAlloc(nullptr, size + 2 * kPageBytes, MEM_RESERVE, PAGE_NOACCESS);
+  VirtualAlloc(static_cast<std::byte*>(mapping) + kPageBytes, size, MEM_COMMIT, PAGE_READWRITE);
+  return {static_cast<std::byte*>(mapping), [](std::byte* p) { VirtualFree(p, 0, MEM_RELEASE); }};
+}
+
+#else
+
+const std::size_t kPageBytes = sysconf(_SC_PAGESIZE);
+
+/// Returns the first guard page.
+std::shared_ptr<std::byte> between_guard_pages(std::size_t size) {
+  const std::size_t mapped = size + 2 * kPageBytes;
+  void* const mapping = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  mprotect(static_cast<std::byte*>(mapping) + kPageBytes, size, PROT_READ | PROT_WRITE);
+  return {static_cast<std::byte*>(mapping), [mapped](std::byte* p) { munmap(p, mapped); }};
+}
+
+#endif
 
 }  // namespace
 
@@ -52,13 +82,9 @@ Array::Array(DType dtype, const Dims& shape, Placement placement, const Values& 
     reach += std::max<std::int64_t>(shape[d] - 1, 0) * std::abs(strides[d]) * item;
   }
 
-  const std::size_t page = sysconf(_SC_PAGESIZE);
-  size_ = (reach + item + placement.gap + page - 1) / page * page;
-  const std::size_t mapped = size_ + 2 * page;
-  void* const mapping = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  mapping_.reset(static_cast<std::byte*>(mapping), [mapped](std::byte* p) { munmap(p, mapped); });
-  begin_ = mapping_.get() + page;
-  mprotect(begin_, size_, PROT_READ | PROT_WRITE);
+  size_ = (reach + item + placement.gap + kPageBytes - 1) / kPageBytes * kPageBytes;
+  mapping_ = between_guard_pages(size_);
+  begin_ = mapping_.get() + kPageBytes;
   std::memset(begin_, kFiller, size_);
 
   std::byte* origin = begin_ + (placement.at_start ? 0 : size_ - placement.gap - reach - item);

@@ -5,6 +5,7 @@ can use a matrix unit for bfloat16, which softlane has no kernel for.
 """
 
 import os
+import sys
 from typing import Any
 
 import torch
@@ -19,8 +20,10 @@ _BLOCK_ELEMENTS = 1 << 22
 
 
 def _cpu_dtypes() -> tuple[torch.dtype, ...]:
+    # Every Apple CPU has a matrix unit for these, which only its own library can use.
+    wide = (torch.float32, torch.float64) if sys.platform == "darwin" else ()
     choices = {
-        "": (torch.bfloat16,) if _native.cpu_has_matrix_unit() else (),
+        "": (torch.bfloat16, *wide) if _native.cpu_has_matrix_unit() else wide,
         "own": (),
         "host": (torch.float16, torch.bfloat16, torch.float32, torch.float64),
     }

@@ -1,17 +1,12 @@
-#include "cpu/cpu_quota.h"
+#include "core/os/cgroups.h"
 
 #include <algorithm>
 #include <cmath>
 #include <fstream>
 #include <sstream>
-#include <thread>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
-namespace softlane::cpu {
+namespace softlane::os {
 namespace {
 
 /// The quota of one group in CPUs, or 0. No limit reads "max" in version 2 and -1 in version 1.
@@ -68,15 +63,6 @@ std::vector<Mount> mounts_of(bool is_version_2, const std::string& root) {
   return mounts;
 }
 
-int affinity_cpus() {
-#if defined(_OPENMP)
-  // Under OMP_PROC_BIND the main thread's own mask is one CPU, but OpenMP remembers the process's.
-  return omp_get_num_procs();
-#else
-  return static_cast<int>(std::thread::hardware_concurrency());
-#endif
-}
-
 }  // namespace
 
 int cgroup_cpu_quota(const std::string& root) {
@@ -103,10 +89,4 @@ int cgroup_cpu_quota(const std::string& root) {
   return static_cast<int>(std::ceil(tightest));
 }
 
-int usable_cpus() {
-  const int cpus = std::max(affinity_cpus(), 1);
-  const int quota = cgroup_cpu_quota();
-  return quota > 0 ? std::min(cpus, quota) : cpus;
-}
-
-}  // namespace softlane::cpu
+}  // namespace softlane::os
