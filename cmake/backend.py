@@ -1,4 +1,4 @@
-"""Builds the Python package with scikit-build-core, and with Zig where no other compiler will do."""
+"""Builds the Python package with scikit-build-core, and with Zig where no other compiler does."""
 
 import os
 import shutil

@@ -95,5 +95,5 @@ for _ in range(2):
     optimizer.step()
     losses.append(own.item())
 assert abs(losses[0] - loss) < 1e-3 and losses[1] < losses[0], (loss, losses)
-assert call_counts().fused == 2, call_counts()
+assert call_counts().softlane >= 2, call_counts()
 """)

@@ -230,7 +230,7 @@ def _find_blas() -> None:
     """Without importing the package, which would load the library."""
     spec = importlib.util.find_spec("scipy_openblas32")
     if spec is not None and spec.origin is not None:
-        for path in Path(spec.origin).parent.glob("lib/libscipy_openblas*"):
+        for path in Path(spec.origin).parent.glob("lib/*scipy_openblas*"):
             if path.suffix in (".so", ".dylib", ".dll"):
                 _native.set_blas_path(str(path))
 

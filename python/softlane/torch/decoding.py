@@ -79,7 +79,7 @@ class DecodingHead:
         _check_in_memory("sample", hidden=hidden)
         given = all_filters(options) | {"seed": seed_for(hidden, seed, generator), "offset": offset}
         x, given = self._moved((hidden, given))
-        *filters, seeds, offsets = (as_option(*item, x.device) for item in given.items())
+        *filters, seeds, offsets = (as_option(key, given[key], x.device) for key in given)
         results = empty_picks(x)
         _native.torch_head_sample(self._head, x, *results, filters, seeds, offsets)
         return Sample(*self._moved(results, hidden.device))
