@@ -3,8 +3,8 @@
 # It builds for this machine, or for ZIG_TARGET, such as x86_64-windows-gnu or aarch64-macos.14.0.
 
 # The package has no program on the PATH.
-find_program(ZIG_PYTHON NAMES ${Python_EXECUTABLE} python python3 REQUIRED)
 if(NOT ZIG)
+  find_program(ZIG_PYTHON NAMES ${Python_EXECUTABLE} python python3 REQUIRED)
   execute_process(COMMAND ${ZIG_PYTHON} -c "import ziglang; print(ziglang.__path__[0], end='')"
     OUTPUT_VARIABLE zig_folder COMMAND_ERROR_IS_FATAL ANY)
   file(TO_CMAKE_PATH "${zig_folder}" zig_folder)
@@ -12,8 +12,8 @@ if(NOT ZIG)
 endif()
 set(CMAKE_TRY_COMPILE_PLATFORM_VARIABLES ZIG ZIG_TARGET)
 
-# Zig would otherwise use every instruction of this CPU, in all files. It compiles its libraries
-# at their first use, and once more for each other kind of build, so CMake's trials match a release.
+# Zig would otherwise use every instruction of this CPU, in all files. By default it also
+# adds a sanitizer and debug information.
 set(CMAKE_CXX_COMPILER "${ZIG}" c++ -mcpu=baseline -O2 -g0)
 if(ZIG_TARGET)
   list(APPEND CMAKE_CXX_COMPILER -target ${ZIG_TARGET})

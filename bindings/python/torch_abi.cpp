@@ -95,6 +95,7 @@ void connect(const char* path, const nb::capsule& exchange) {
   find(abi.delete_library, "aoti_torch_delete_library_object");
   abi.to_python =
       reinterpret_cast<decltype(abi.to_python)>(os::find_loaded(path, "torch_tensor_to_pyobject"));
+#if defined(__GLIBCXX__) || defined(__APPLE__)
   for (const bool is_cuda : {false, true}) {
     for (const bool is_log : {false, true}) {
       const auto own = [&](const std::string& suffix, const char* arguments) {
@@ -110,6 +111,7 @@ void connect(const char* path, const nb::capsule& exchange) {
               own("_backward_data_out", "S4_lN3c1010ScalarTypeE"))};
     }
   }
+#endif
 
   // A later major version comes with the earlier ones chained behind it.
   abi.exchange = static_cast<const ExchangeApi*>(exchange.data("dlpack_exchange_api"));

@@ -34,7 +34,8 @@ struct ExchangeApi {
 };
 
 /// PyTorch's own kernels for softmax or log-softmax, which write to their first argument. They are
-/// not part of the stable ABI, and null if they are gone, as on Windows.
+/// not part of the stable ABI, and null if they are gone, or throw another C++ runtime's
+/// exceptions.
 struct OwnKernels {
   Handle (*forward)(Handle out, Handle x, std::int64_t dim, bool half_to_float);
   Handle (*backward)(Handle out, Handle grad, Handle output, std::int64_t dim, std::int8_t dtype);

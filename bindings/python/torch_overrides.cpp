@@ -145,16 +145,23 @@ void backward_kernel(std::uint64_t* stack, std::uint64_t /*inputs*/, std::uint64
   stack[0] = reinterpret_cast<std::uint64_t>(result.release());
 }
 
-/// On Windows, PyTorch cannot catch the exceptions of softlane's compiler. So it throws its own.
-template <BoxedKernel kKernel>
-void guarded(std::uint64_t* stack, std::uint64_t inputs, std::uint64_t outputs) {
+/// Null if the kernel has run.
+[[gnu::noinline]] const char* error_of(BoxedKernel kernel, std::uint64_t* stack) {
   thread_local std::string message;
   try {
-    return kKernel(stack, inputs, outputs);
+    kernel(stack, 0, 0);
+    return nullptr;
   } catch (const Error& error) {
-    message = error.what();
+    return (message = error.what()).c_str();
   }
-  abi.check(false, "softlane", "softlane", 0, message.c_str());
+}
+
+/// Under Zig, softlane has a C++ runtime of its own, and neither it nor PyTorch's can handle the
+/// other's exceptions. So PyTorch throws the error, through a frame that has nothing to clean up.
+template <BoxedKernel kKernel>
+void guarded(std::uint64_t* stack, std::uint64_t /*inputs*/, std::uint64_t /*outputs*/) {
+  if (const char* const error = error_of(kKernel, stack))
+    abi.check(false, "enable", "softlane", 0, error);
 }
 
 /// Registers the kernels for a dispatch key, until the capsule is dropped.
