@@ -15,7 +15,11 @@ using core::fail;
 constexpr std::array kTensorTypes = {DType::kFloat32,  DType::kFloat64, DType::kFloat16,
                                      DType::kBFloat16, DType::kInt64,   DType::kBool};
 
-std::string name_of_type(nb::handle value) { return nb::inst_name(value).c_str(); }
+std::string name_of_type(nb::handle value) {
+  const std::string module = nb::str(nb::getattr(value.type(), "__module__", nb::none())).c_str();
+  return (module == "builtins" ? "" : module + ".") +
+         nb::str(value.type().attr("__name__")).c_str();
+}
 
 bool is_sequence(nb::handle value) {
   return PyTuple_Check(value.ptr()) || PyList_Check(value.ptr());

@@ -185,43 +185,41 @@ nb::object small_logsumexp_backward(handle grad, handle input, handle output, st
 /// The arguments of PyTorch's loss operator.
 class SmallLoss {
  public:
-  SmallLoss(handle input, handle target, handle weight, const nb::tuple& options)
-      : x_(small_logits(input)),
-        target_(x_ ? plain_view(target) : std::nullopt),
-        is_plain_(target_ && read_options(options) && read_weight(weight) && fits(target)) {}
+  SmallLoss(const View& x, const View& target) : x_(x), target_(target) {}
 
-  /// Whether PyTorch would not refuse them, and would give the loss the logits' dtype.
-  bool is_plain() const { return is_plain_; }
-  bool is_half() const { return size_of(x_->dtype()) == 2; }
+  /// Returns whether PyTorch would not refuse them, and would give the loss the logits' dtype.
+  bool read(handle target, handle weight, const nb::tuple& options) {
+    return read_options(options) && read_weight(weight) && fits(target);
+  }
 
   /// With the statistics that the backward pass needs, or alone.
   nb::object forward(bool with_statistics) const {
-    Dims batch = without(*x_, dim());
-    const Result loss(x_->dtype(), options_.reduction == ops::Reduction::kNone ? batch : Dims());
+    Dims batch = without(x_, dim());
+    const Result loss(x_.dtype(), options_.reduction == ops::Reduction::kNone ? batch : Dims());
     batch.push_back(2);
     std::optional<Result> statistics;
     if (with_statistics) {
-      statistics.emplace(x_->dtype() == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32, batch);
+      statistics.emplace(x_.dtype() == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32, batch);
     }
     const ops::LossResults results{.loss = &loss.view,
                                    .statistics = statistics ? &statistics->view : nullptr};
-    run_with_torch(*x_, [&](const Context& context) {
-      ops::loss_forward(*x_, *target_, results, options_, {}, context);
+    run_with_torch(x_, [&](const Context& context) {
+      ops::loss_forward(x_, target_, results, options_, {}, context);
     });
     return statistics ? nb::make_tuple(loss.tensor, statistics->tensor) : loss.tensor;
   }
 
   nb::object backward(const View& statistics, const View& upstream) const {
-    const Result out(*x_);
-    run_with_torch(*x_, [&](const Context& context) {
-      ops::loss_backward(*x_, *target_, {statistics, nullptr}, {.loss = &upstream}, out.view,
+    const Result out(x_);
+    run_with_torch(x_, [&](const Context& context) {
+      ops::loss_backward(x_, target_, {statistics, nullptr}, {.loss = &upstream}, out.view,
                          options_, context);
     });
     return out.tensor;
   }
 
  private:
-  std::int64_t dim() const { return x_->rank() > 1 ? 1 : 0; }
+  std::int64_t dim() const { return x_.rank() > 1 ? 1 : 0; }
 
   /// The reduction as a number, the ignored index and the smoothing.
   bool read_options(const nb::tuple& given) {
@@ -241,27 +239,30 @@ class SmallLoss {
   bool read_weight(handle weight) {
     if (weight.is_none()) return true;
     options_.weight = plain_view(weight);
-    return options_.weight && options_.weight->dtype() == x_->dtype() &&
-           options_.weight->shape() == Dims(x_->shape()[dim()]) &&
+    return options_.weight && options_.weight->dtype() == x_.dtype() &&
+           options_.weight->shape() == Dims(x_.shape()[dim()]) &&
            !is_true(names->get_requires_grad(weight));
   }
 
   bool fits(handle target) const {
-    if (target_->dtype() == DType::kInt64) return target_->shape() == without(*x_, dim());
-    return target_->dtype() == x_->dtype() && target_->shape() == x_->shape() &&
+    if (target_.dtype() == DType::kInt64) return target_.shape() == without(x_, dim());
+    return target_.dtype() == x_.dtype() && target_.shape() == x_.shape() &&
            options_.ignore_index < 0 && !learns(target);
   }
 
-  std::optional<MutableView> x_;
-  std::optional<MutableView> target_;
+  const View& x_;
+  const View& target_;
   ops::LossOptions options_;
-  bool is_plain_;
 };
 
 nb::object small_loss(handle input, handle target, handle weight, const nb::tuple& options,
                       bool with_statistics) {
-  const SmallLoss loss(input, target, weight, options);
-  if (!loss.is_plain() || (loss.is_half() && is_true(names->is_autocast_enabled()))) {
+  const std::optional<MutableView> x = small_logits(input);
+  const std::optional<MutableView> labels = x ? plain_view(target) : std::nullopt;
+  if (!x || !labels) return nb::none();
+  SmallLoss loss(*x, *labels);
+  if (!loss.read(target, weight, options) ||
+      (size_of(x->dtype()) == 2 && is_true(names->is_autocast_enabled()))) {
     return nb::none();
   }
   return learns(input) ? nb::bool_(true) : loss.forward(with_statistics);
@@ -269,10 +270,13 @@ nb::object small_loss(handle input, handle target, handle weight, const nb::tupl
 
 nb::object small_loss_backward(handle grad, handle input, handle target, handle weight,
                                handle statistics, const nb::tuple& options) {
-  const SmallLoss loss(input, target, weight, options);
+  const std::optional<MutableView> x = small_logits(input);
+  const std::optional<MutableView> labels = plain_view(target);
   const std::optional<MutableView> saved = plain_view(statistics);
   const std::optional<MutableView> upstream = plain_gradient(grad);
-  return loss.is_plain() && saved && upstream ? loss.backward(*saved, *upstream) : nb::none();
+  if (!x || !labels || !saved || !upstream) return nb::none();
+  SmallLoss loss(*x, *labels);
+  return loss.read(target, weight, options) ? loss.backward(*saved, *upstream) : nb::none();
 }
 
 }  // namespace

@@ -28,8 +28,9 @@ std::atomic<bool> is_forked_child{false};
 /// The count at the start of `text`, or 0. With `whole`, nothing may follow it.
 int parse_count(std::string_view text, bool whole) {
   int count = 0;
-  const char* const last = text.data() + text.size();
-  const char* const end = std::from_chars(text.data(), last, count).ptr;
+  const char* const first = std::to_address(text.begin());
+  const char* const last = first + text.size();
+  const char* const end = std::from_chars(first, last, count).ptr;
   return count >= 1 && count <= kMaxThreads && (!whole || end == last) ? count : 0;
 }
 

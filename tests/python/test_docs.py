@@ -70,7 +70,7 @@ def test_the_gpu_benchmark_runs_on_the_cpu_too(tmp_path):
     flags = ["--device", "cpu", "--shapes", "3x50x2", "--rounds", "1", "--compile-seconds", "0"]
     assert "Geometric mean" in run("-m", "benchmarks.gpu", *flags, "--output", tmp_path / "r.json")
     results = json.loads((tmp_path / "r.json").read_text())["results"]
-    assert len(results) == 32
+    assert len(results) == 38
     assert (results[0]["op"], results[0]["dtype"]) == ("loss", "bfloat16")
     for result in results:
         rivals = {"pytorch"} if result["op"] == "head" else {"pytorch", "copy"}
