@@ -13,6 +13,8 @@ nanobind_add_module(_native NOMINSIZE STABLE_ABI NB_SUPPRESS_WARNINGS
   torch_small_calls.cpp torch_storage.cpp)
 softlane_compile_settings(_native)
 softlane_batch(_native 6)
+# nanobind counts on Python.h for this header, which the stable ABI leaves out.
+target_compile_options(_native PRIVATE "SHELL:-include cstdio")
 target_link_libraries(_native PRIVATE softlane::softlane Python::NumPy)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_sources(_native PRIVATE thread_exit.cpp)
