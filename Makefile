@@ -188,14 +188,14 @@ test-neon: $(VENV)/.has-build
 	cmake --build build/aarch64
 	ctest --test-dir build/aarch64
 
-test-windows: export WINEPREFIX = $(CURDIR)/build/wine
+# Wine's folder has a link to /, so it stays out of the tree that an sdist is made from.
 test-windows: export WINEDEBUG = -all
 test-windows: $(VENV)/.has-build $(VENV)/.has-cross
 	@$(GET_TOOLS) $(NEEDS_test-windows)
 	cmake --preset windows --log-level=WARNING
 	cmake --build build/windows
-	wine build/windows/tests/cpp/support/check_threads.exe
-	wine build/windows/tests/cpp/support/check_contract.exe
+	export WINEPREFIX="$$(mktemp -d)"; trap 'rm -rf "$$WINEPREFIX"' EXIT; cd build/windows/tests/cpp/support && \
+		wine check_threads.exe && wine check_contract.exe
 
 # The Python module is compiled against this machine's headers.
 test-macos: $(VENV)/.has-build $(VENV)/.has-cross

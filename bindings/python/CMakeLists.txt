@@ -5,6 +5,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+# nanobind counts on Python.h for this header, which the stable ABI leaves out.
+add_compile_options("SHELL:-include cstdio")
 nanobind_add_module(_native NOMINSIZE STABLE_ABI NB_SUPPRESS_WARNINGS
   arguments.cpp array.cpp array_functions.cpp call.cpp capsules.cpp decoding_head.cpp
   distillation_functions.cpp head_functions.cpp module.cpp sampling_functions.cpp
@@ -13,8 +15,6 @@ nanobind_add_module(_native NOMINSIZE STABLE_ABI NB_SUPPRESS_WARNINGS
   torch_small_calls.cpp torch_storage.cpp)
 softlane_compile_settings(_native)
 softlane_batch(_native 6)
-# nanobind counts on Python.h for this header, which the stable ABI leaves out.
-target_compile_options(_native PRIVATE "SHELL:-include cstdio")
 target_link_libraries(_native PRIVATE softlane::softlane Python::NumPy)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_sources(_native PRIVATE thread_exit.cpp)
