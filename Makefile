@@ -61,7 +61,7 @@ test:
 
 stages: $(VENV)/.has-build $(VENV)/.has-cross
 	$(call beside,$(VENV)/.has-test test-threads test-neon,$(VENV)/.has-build test-cpp)
-	$(call beside,--assume-old=configure-tests $(VENV)/.has-build lint test-sanitize test-windows test-macos,test-python test-cuda test-package)
+	$(call beside,--assume-old=configure-tests $(VENV)/.has-build lint test-sanitize test-windows,test-python test-cuda test-package test-macos)
 ifeq ($(MISSING),)
 	@echo "All checks passed."
 else
