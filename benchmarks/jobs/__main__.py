@@ -79,7 +79,8 @@ def main() -> None:
     for name in (name for name in JOBS if any(part in name for part in flags.only)):
         arguments = name, flags.small, flags.rounds
         # Each has a process, as the heap that one job leaves behind makes the next one faster.
-        gain, *peaks = measure(*arguments) if flags.small else in_new_process(measure, *arguments)
+        fields, *peaks = measure(*arguments) if flags.small else in_new_process(measure, *arguments)
+        gain = Gain(*fields)
         ratios[name] = statistics.median(gain.ratios)
         print(
             f"{name:44} {gain}   peak {peaks[0] / 1e9:.2f} -> {peaks[1] / 1e9:.2f} GB", flush=True

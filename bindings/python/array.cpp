@@ -45,9 +45,13 @@ Code code_of(PyArrayObject* array) {
   if (PyArray_ISBOOL(array)) return Code::Bool;
   if (PyArray_ISSIGNED(array)) return Code::Int;
   if (PyArray_ISUNSIGNED(array)) return Code::UInt;
-  const nb::str name = nb::type_name(reinterpret_cast<PyObject*>(PyArray_DESCR(array)->typeobj));
-  const bool is_bfloat16 = std::string_view(name.c_str()).ends_with("bfloat16");
-  return is_bfloat16 ? Code::Bfloat : Code::Complex;
+  // To make a type's name takes as long as a small call.
+  static nb::handle bfloat16;
+  const nb::handle type = reinterpret_cast<PyObject*>(PyArray_DESCR(array)->typeobj);
+  if (!type.is(bfloat16) && std::string_view(nb::type_name(type).c_str()).ends_with("bfloat16")) {
+    bfloat16 = type.inc_ref();
+  }
+  return type.is(bfloat16) ? Code::Bfloat : Code::Complex;
 }
 
 PyArrayObject* as_array(nb::handle object) {

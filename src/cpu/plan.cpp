@@ -102,7 +102,8 @@ void assign_workers(const Problem& problem, int threads, Plan& plan) {
   plan.shares = static_cast<int>(divide_up(plan.tiles, plan.tiles_per_share));
   plan.workers = static_cast<int>(
       std::min<std::int64_t>(workers, plan.split_rows ? plan.blocks : plan.shares));
-  plan.evens_out = problem.rows * problem.classes > thresholds.resident_elements * plan.workers;
+  plan.evens_out = plan.shares >= tuning::kFewShares * plan.workers ||
+                   problem.rows * problem.classes > thresholds.resident_elements * plan.workers;
 }
 
 /// The sizes that the geometries are measured out in.

@@ -44,6 +44,9 @@ inline constexpr std::int64_t kSelectionRowClasses = 2 << 10;
 /// that each is a long run through memory.
 inline constexpr int kShares = 1024;
 
+/// With fewer shares than this for each thread, see Thresholds::resident_elements.
+inline constexpr int kFewShares = 3;
+
 /// Up to this many classes, comparing the labels with each costs less than looking up their logits.
 inline constexpr int kComparedClasses = 6;
 
@@ -121,7 +124,7 @@ struct Thresholds {
   std::int64_t elements_per_thread = 12 << 10;
 
   /// Up to this many elements for each thread, operands stay in its L2 from call to call. To take
-  /// over some of another's rows would then cost more than to wait.
+  /// over one of another's few shares would then cost more than to wait.
   std::int64_t resident_elements = 128 << 10;
 
   /// The elements that make a share worth the atomic operation that takes it.
